@@ -1,0 +1,1 @@
+"""Cases, metrics, providers, statistics and storage. Nothing here knows of a queue."""

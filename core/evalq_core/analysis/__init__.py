@@ -1,0 +1,1 @@
+"""Stored results turned into records, comparisons and verdicts."""

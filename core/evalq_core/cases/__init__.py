@@ -1,0 +1,1 @@
+"""Datasets: reading them as people save them."""

@@ -1,0 +1,48 @@
+"""What every metric is."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.providers.meter import Meter, Usage
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.protocol import Lane
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """From 0 to 1, higher being better. Each of `parts`, also from 0 to 1, gets its own mean."""
+
+    value: float
+    details: dict[str, Any] = field(default_factory=dict)
+    parts: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """The metric does not apply to this case. It is counted, and is no part of the mean."""
+
+    reason: str
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+class Metric(ABC):
+    """Shared by a worker's threads. A failure is raised, as one of `evalq_core.errors`."""
+
+    version: str
+    lane: Lane = "compute"
+    # Of "input", "context" and "expected": without them every case would be skipped.
+    needs: ClassVar[frozenset[str]] = frozenset()
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        """The models whose choice decides this metric's scores."""
+        return []
+
+    @abstractmethod
+    def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip: ...
+
+    def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
+        """The remote calls that `score` would probably make, for a dry run."""
+        return []

@@ -1,0 +1,1 @@
+"""Calls to models, remote and local."""

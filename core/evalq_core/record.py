@@ -1,0 +1,129 @@
+"""The benchmark record: what `show --json` prints and `Benchmark.run` returns."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+RunStatus = Literal["queued", "running", "paused", "complete", "cancelled"]
+
+
+class Figures(BaseModel):
+    """Keys that a later release added are passed over, so that workers upgrade one at a time."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class Mean(Figures):
+    mean: float | None = None
+    ci95: tuple[float, float] | None = None
+    scored: int = 0
+
+
+class MetricSummary(Mean):
+    """Counts are of cases. One with repeats is scored when any repeat is, by their mean.
+
+    `failed_repeats` counts the errors among the repeats of scored cases. `unsampled` is the part
+    of `skipped` that lay outside the metric's sample; `target_errors` is the part of `errors`
+    that had no answer to score.
+    """
+
+    skipped: int = 0
+    errors: int = 0
+    unsampled: int = 0
+    target_errors: int = 0
+    failed_repeats: int = 0
+    parts: dict[str, Mean] = Field(default_factory=dict)
+    skip_reasons: dict[str, int] = Field(default_factory=dict)
+    error_reasons: dict[str, int] = Field(default_factory=dict)
+
+
+class Latency(Figures):
+    mean: float
+    p50: float
+    p95: float
+
+
+class Cost(Figures):
+    """US dollars; None when a model's price is unknown.
+
+    `spent` is what this run itself paid: a rescored run keeps the cost of the answers it reuses.
+    `unmetered_answers` came from an application that reported no usage, and are outside the cost.
+    """
+
+    total: float | None = 0.0
+    answers: float | None = 0.0
+    scoring: float | None = 0.0
+    spent: float | None = 0.0
+    unpriced: list[str] = Field(default_factory=list)
+    unmetered_answers: int = 0
+    tokens: dict[str, int] = Field(default_factory=dict)
+
+
+class TargetHealth(Figures):
+    """Counts are of answers asked for: cases times repeats."""
+
+    answers: int
+    failures: int
+    first_attempt_failures: int
+    first_attempt_failure_rate: float
+    cut_off: int = 0
+
+
+class WorstCase(Figures):
+    id: str
+    metric: str
+    value: float
+    input: str | None = None
+
+
+class Results(Figures):
+    """The aggregate of a run's rows. `slices` goes by column, then value, then metric."""
+
+    scores: dict[str, MetricSummary] = Field(default_factory=dict)
+    latency: Latency | None = None
+    cost: Cost = Field(default_factory=Cost)
+    target: TargetHealth | None = None
+    slices: dict[str, dict[str, dict[str, MetricSummary]]] = Field(default_factory=dict)
+    worst: list[WorstCase] = Field(default_factory=list)
+
+
+class Progress(Figures):
+    """Counts are of tasks."""
+
+    done: int
+    total: int
+    errors: int
+    spent: float | None
+
+
+class RunRecord(Results):
+    """`problems` says why the figures cannot be trusted, and is empty when they can."""
+
+    id: str
+    benchmark: str
+    status: RunStatus
+    date: datetime
+    model: str | None
+    prompt_version: str | None
+    cases: int
+    repeats: int
+    group: str
+    progress: Progress
+    duration: float | None = None
+    commit: str | None = None
+    environment: str | None = None
+    rescored_from: str | None = None
+    max_cost: float | None = None
+    reason: str | None = None
+    notes: list[str] = Field(default_factory=list)
+    problems: list[str] = Field(default_factory=list)
+    scorers: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    fingerprints: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def trustworthy(self) -> bool:
+        return self.status == "complete" and not self.problems

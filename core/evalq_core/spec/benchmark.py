@@ -1,0 +1,48 @@
+"""A whole benchmark, with every file that it names already read, except the dataset."""
+
+from pydantic import Field
+
+from evalq_core.spec.base import Spec
+from evalq_core.spec.gate import GateSpec
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.service import EnvironmentSpec
+from evalq_core.spec.target import TargetSpec
+
+DEFAULT_JUDGE = "gpt-5.6-terra"
+DEFAULT_EMBEDDER = "text-embedding-3-large"
+DEFAULT_NLI = "local/cross-encoder/nli-deberta-v3-xsmall"
+
+
+class RunSettings(Spec):
+    """What a benchmark hands down to each of its runs.
+
+    `code_root` is a folder that is searched first for the user's Python targets and metrics.
+    """
+
+    judge: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_JUDGE))
+    embedder: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_EMBEDDER))
+    nli: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_NLI))
+    repeats: int = Field(default=1, ge=1, le=100)
+    cache: bool = True
+    max_attempts: int = Field(default=6, ge=1, le=50)
+    max_error_rate: float = Field(default=0.05, ge=0, le=1)
+    slices: list[str] = Field(default_factory=list)
+    gate: GateSpec = Field(default_factory=GateSpec)
+    code_root: str | None = None
+
+
+class BenchmarkSpec(RunSettings):
+    """No `targets` means the recorded outputs; no `metrics` means those that the columns allow.
+
+    `prompt_version` labels a run whose target gives no label, as recorded outputs cannot.
+    """
+
+    name: str = Field(min_length=1, max_length=200)
+    targets: list[TargetSpec] = Field(default_factory=list)
+    prompt_version: str | None = None
+    metrics: list[MetricSpec] = Field(default_factory=list)
+    concurrency: int | None = Field(default=None, ge=1, le=1024)
+    max_cost: float | None = Field(default=None, gt=0)
+    environments: dict[str, EnvironmentSpec] = Field(default_factory=dict)
+    schedule: str | None = None

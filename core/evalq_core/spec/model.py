@@ -1,0 +1,48 @@
+"""A model, and how to reach it."""
+
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
+
+from evalq_core.spec.base import Spec
+
+LOCAL_PREFIX = "local/"
+
+
+class Price(Spec):
+    """US dollars per million tokens. Cache reads and writes default to the input price."""
+
+    input: float = Field(ge=0)
+    output: float = Field(default=0, ge=0)
+    cache_read: float | None = Field(default=None, ge=0)
+    cache_write: float | None = Field(default=None, ge=0)
+
+
+class RateLimit(Spec):
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    tokens_per_minute: float | None = Field(default=None, gt=0)
+
+
+class ModelSpec(Spec):
+    """Holds the name of a key's variable, never the key: specs are stored with their runs."""
+
+    model: str = Field(min_length=1)
+    base_url: str | None = None
+    api_key_env: str | None = None
+    api: Literal["auto", "responses", "chat"] = "auto"
+    timeout: float = Field(default=120, gt=0)
+    temperature: float | None = Field(default=None, ge=0)
+    max_output_tokens: int | None = Field(default=None, gt=0)
+    reasoning_effort: str | None = None
+    context_tokens: int | None = Field(default=None, gt=0)
+    price: Price | None = None
+    rate_limit: RateLimit | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_name(cls, value: Any) -> Any:
+        return {"model": value} if isinstance(value, str) else value
+
+    @property
+    def is_local(self) -> bool:
+        return self.model.startswith(LOCAL_PREFIX)

@@ -1,0 +1,41 @@
+"""Everything that decides a run's results, frozen when it starts."""
+
+from typing import Literal
+
+from evalq_core.jsontext import digest
+from evalq_core.spec.base import Spec
+from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.target import TargetSpec
+
+# The kind of work that a task does, which is also the name of its queue.
+Lane = Literal["generate", "judge", "embed", "compute"]
+
+
+class FrozenMetric(Spec):
+    """Scores are comparable when `fingerprint` is the same: kind, options, version and models."""
+
+    spec: MetricSpec
+    version: str
+    lane: Lane
+    models: list[str]
+    fingerprint: str
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+class RunProtocol(RunSettings):
+    """`target_version` is the hash of a Python target's source."""
+
+    target: TargetSpec | None = None
+    target_version: str | None = None
+    metrics: list[FrozenMetric]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest({metric.name: metric.fingerprint for metric in self.metrics})
+
+    def metric(self, name: str) -> FrozenMetric:
+        return next(metric for metric in self.metrics if metric.name == name)

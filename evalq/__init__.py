@@ -1,0 +1,1 @@
+"""Benchmarks for LLM applications, run on a task queue."""

@@ -1,0 +1,1 @@
+"""The producer: planning, chords, recovery and triggers."""
