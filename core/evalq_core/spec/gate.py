@@ -1,7 +1,122 @@
 """The rules of a gate."""
 
+from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ConfigDict, Field, model_validator
+
+from evalq_core.errors import InputError
 from evalq_core.spec.base import Spec
 
 
+class MeanRule(Spec):
+    """`min` is a floor for the mean. With no `max_drop`, any significant drop fails."""
+
+    min: float | None = Field(default=None, ge=0, le=1)
+    max_drop: float | None = Field(default=None, gt=0, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_keys(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            for key in given:
+                if key not in cls.model_fields:
+                    raise ValueError(f"unknown key {key!r}. {_hint(key, cls.model_fields)}")
+        return given
+
+
+class SliceRule(MeanRule):
+    """Holds for each value of the metadata column `by`, or for the values in `only`."""
+
+    by: str
+    only: list[str] = Field(default_factory=list)
+
+
+class MetricRule(MeanRule):
+    """Each case in `must_pass` must reach `case_min`: by default `min`, or else a full score."""
+
+    must_pass: list[str] = Field(default_factory=list)
+    case_min: float | None = Field(default=None, ge=0, le=1)
+    max_contradicted: float | None = Field(default=None, ge=0, le=1)
+    slices: list[SliceRule] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _case_min_needs_cases(self) -> "MetricRule":
+        if self.case_min is not None and not self.must_pass:
+            raise ValueError("case_min applies to the cases in must_pass: list their ids there")
+        return self
+
+    @property
+    def pass_mark(self) -> float:
+        return next(mark for mark in (self.case_min, self.min, 1.0) if mark is not None)
+
+
 class GateSpec(Spec):
-    """With no rules, a gate fails on a significant drop in any metric."""
+    """With no rules, a gate fails on a significant drop in any metric.
+
+    Any key but the two ceilings names a metric. `max_p95_latency` is in seconds; `max_cost` is
+    what the run's answers may cost in US dollars, without their scoring.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, MetricRule] = Field(init=False)
+
+    max_p95_latency: float | None = Field(default=None, gt=0)
+    max_cost: float | None = Field(default=None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _suggest_keys(cls, given: Any) -> Any:
+        if given is None:
+            return {}
+        if isinstance(given, Mapping):
+            for key, rule in given.items():
+                if key not in cls.model_fields and not isinstance(rule, Mapping | MetricRule):
+                    raise ValueError(_misplaced(str(key), cls.model_fields))
+        return given
+
+    @property
+    def metrics(self) -> Mapping[str, MetricRule]:
+        return self.__pydantic_extra__
+
+    def check(
+        self, metric_names: Collection[str], case_ids: Iterable[str], columns: Collection[str]
+    ) -> None:
+        """Refuses rules that name a metric, a case or a metadata column that the run lacks.
+
+        `case_ids` is read once, and only if a rule names cases.
+        """
+        names_cases = any(rule.must_pass for rule in self.metrics.values())
+        known_ids = set(case_ids) if names_cases else set()
+        for name, rule in self.metrics.items():
+            _require("gate", "metric", [name], metric_names)
+            _require(f"gate.{name}.must_pass", "case", rule.must_pass, known_ids)
+            by = [slice_rule.by for slice_rule in rule.slices]
+            _require(f"gate.{name}.slices", "metadata column", by, columns)
+
+
+def _require(place: str, kind: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise InputError(f"{place}: this run has no {kind} {name!r}. {_hint(name, known)}")
+
+
+def _misplaced(key: str, ceilings: Collection[str]) -> str:
+    if key in MetricRule.model_fields:
+        return f"{key!r} belongs under a metric's name, as in `relevance: {{{key}: ...}}`"
+    if close := get_close_matches(key, ceilings, n=1, cutoff=0.5):
+        return f"unknown key {key!r}. Did you mean {close[0]!r}?"
+    return (
+        f"{key!r} must be a metric with its rules, as in `{key}: {{min: 0.8}}`, "
+        f"or one of {', '.join(ceilings)}"
+    )
+
+
+def _hint(name: object, known: Collection[str]) -> str:
+    if close := get_close_matches(str(name), known, n=1):
+        return f"Did you mean {close[0]!r}?"
+    if not known:
+        return "Remove the rule."
+    shown = sorted(known)[:10]
+    return f"Choose from {', '.join(shown)}{', ...' if len(known) > len(shown) else '.'}"

@@ -1,0 +1,51 @@
+"""What `calibrate` finds."""
+
+from pydantic import Field
+
+from evalq_core.record import Figures
+
+
+class Disagreement(Figures):
+    """`label` is as it was given; `details` are the metric's, and say how it came to its score."""
+
+    id: str
+    label: bool | float | str
+    score: float
+    input: str | None = None
+    expected: str | list[str] | None = None
+    output: str | None = None
+    details: dict[str, object] = Field(default_factory=dict)
+
+
+class Calibration(Figures):
+    """One metric's agreement with labels. A figure that does not apply is None.
+
+    `cases` counts the labelled cases: `scored + skipped + errors`. Only the scored ones are in the
+    figures. `ci95` goes by figure. `threshold` is the pass mark to use from now on;
+    `balanced_accuracy` and `kappa` judge each case by a threshold chosen without it.
+    `judge` names the metric's models, and `cost` is the run's scoring cost in US dollars.
+    `problems` says why the figures cannot be trusted, and is empty when they can.
+    """
+
+    run: str
+    metric: str
+    judge: str | None
+    cost: float | None
+    cases: int
+    scored: int
+    skipped: int
+    errors: int
+    unlabelled: int
+    spearman: float | None = None
+    auroc: float | None = None
+    balanced_accuracy: float | None = None
+    kappa: float | None = None
+    threshold: float | None = None
+    ci95: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    disagreements: list[Disagreement] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list)
+    problems: list[str] = Field(default_factory=list)
+
+    @property
+    def trustworthy(self) -> bool:
+        return not self.problems

@@ -1,0 +1,78 @@
+"""What `gate` finds."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from evalq_core.analysis.comparison_result import CaseChange, CaseCounts, Difference
+from evalq_core.record import Figures, RunRecord
+
+Verdict = Literal["pass", "fail", "incomplete"]
+Rule = Literal[
+    "finished",
+    "errors",
+    "comparable",
+    "pairs",
+    "tested",
+    "drop",
+    "max_drop",
+    "min",
+    "must_pass",
+    "max_contradicted",
+    "max_p95_latency",
+    "max_cost",
+    "target_failures",
+    "first_attempt_failures",
+    "skipped",
+]
+
+
+class Check(Figures):
+    """One thing that the gate looked at. `reason` is a sentence that stands on its own.
+
+    `slice` reads `column=value`. `cases` holds the ids of the first few cases at fault.
+    """
+
+    rule: Rule
+    verdict: Verdict
+    reason: str
+    metric: str | None = None
+    slice: str | None = None
+    value: float | None = None
+    limit: float | None = None
+    cases: list[str] = Field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """Such as `relevance min [language=fr]`."""
+        where = f"[{self.slice}]" if self.slice else None
+        return " ".join(part for part in (self.metric, self.rule, where) if part)
+
+
+class MetricVerdict(Difference):
+    """`mean` is over all that the run scored; `reasons` are those of the checks that decided."""
+
+    verdict: Verdict
+    mean: float | None = None
+    reasons: list[str] = Field(default_factory=list)
+
+
+class GateResult(Figures):
+    """`reasons` are those of the checks that decided the verdict, and `notes` qualify it.
+
+    `broken` holds the cases behind the failed checks, and is empty unless one failed.
+    """
+
+    verdict: Verdict
+    metrics: dict[str, MetricVerdict]
+    reasons: list[str]
+    notes: list[str]
+    checks: list[Check]
+    broken: list[CaseChange]
+    cases: CaseCounts | None
+    run: RunRecord
+    baseline: RunRecord | None
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "fail": 1, "incomplete": 3}[self.verdict]
