@@ -1,0 +1,67 @@
+"""A meter with no queue behind it, for one-off calls."""
+
+import math
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from evalq_core.errors import PassingFailure
+from evalq_core.providers.meter import Call, Charge, Turn
+
+MAX_REFUSALS_IN_A_ROW = 10
+_LONGEST_WAIT = 60.0
+
+
+class DirectMeter:
+    """Keeps its charges, notes and cache in memory, and waits out a rate limit in place."""
+
+    def __init__(self, scope: str = "direct", cache: dict[str, bytes] | None = None) -> None:
+        self.scope = scope
+        self.cache = {} if cache is None else cache
+        self.charges: list[Charge] = []
+        self.notes: list[str] = []
+        self._refusals = 0
+        self._resume_at = 0.0
+
+    @property
+    def cost(self) -> float | None:
+        costs = [charge.cost for charge in self.charges if charge.cost is not None]
+        return math.fsum(costs) if len(costs) == len(self.charges) else None
+
+    @contextmanager
+    def turn(self, call: Call) -> Iterator[Turn]:
+        if (wait := self._resume_at - time.monotonic()) > 0:
+            time.sleep(wait)
+        yield self
+
+    def accepted(self, headers: Mapping[str, str]) -> None:
+        self._refusals = 0
+
+    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+        self._refusals += 1
+        if self._refusals >= MAX_REFUSALS_IN_A_ROW:
+            self._refusals = 0
+            raise PassingFailure("The provider keeps refusing for its rate limit.", retry_after)
+        if retry_after is None:
+            retry_after = random.uniform(0.5, 1) * 2**self._refusals / 4
+        self._resume_at = time.monotonic() + min(retry_after, _LONGEST_WAIT)
+
+    def charge(self, charge: Charge) -> None:
+        self.charges.append(charge)
+
+    def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
+        return {key: self.cache[key] for key in keys if key in self.cache}
+
+    def remember(self, key: str, value: bytes) -> None:
+        self.cache[key] = value
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def settle(self) -> None:
+        """There is no slot to free, and nothing to store."""
+
+    def check(self) -> None:
+        """Nothing stops a direct call but its caller."""

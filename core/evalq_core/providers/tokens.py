@@ -1,0 +1,17 @@
+"""Token counts without a tokenizer, which differs by model and would need a download."""
+
+_LETTERS_AND_SPACES = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ "
+_NOT_ASCII = bytes(range(128, 256))
+
+
+def estimate_tokens(text: str) -> int:
+    """More than usual tokenizers give for prose, in any script. A provider may still refuse.
+
+    Three letters make a token. A digit or a sign is often one by itself, and so are two bytes of
+    a script that the vocabulary covers poorly.
+    """
+    encoded = text.encode(errors="replace")
+    rest = encoded.translate(None, _LETTERS_AND_SPACES)
+    signs = len(rest.translate(None, _NOT_ASCII))
+    letters, foreign = len(encoded) - len(rest), len(rest) - signs
+    return (letters + 2) // 3 + signs + (foreign + 1) // 2

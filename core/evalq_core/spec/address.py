@@ -1,0 +1,34 @@
+"""Addresses are stored with a run and shown in reports, so they must hold no credentials."""
+
+import re
+from functools import lru_cache
+from urllib.parse import parse_qsl, urlsplit
+
+_SECRET_NAME = re.compile(
+    r"(?:^|[-_.])(?:(?:api|access|auth|private)?(?:key|token)|secret|passw(?:or)?d|auth"
+    r"|authorization|cookie|credentials?|sig|signature)$",
+    re.IGNORECASE,
+)
+
+
+def names_a_secret(name: str) -> bool:
+    """Whether a header or a query parameter of this name usually carries a credential."""
+    return _SECRET_NAME.search(name) is not None
+
+
+@lru_cache(maxsize=256)
+def check_address(url: str) -> str:
+    """Raises ValueError, in words that follow the setting's name and never repeat its value."""
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.isprintable() or " " in url:
+        raise ValueError("must be a whole http:// or https:// address, without spaces.")
+    if "@" in parts.netloc or any(names_a_secret(name) for name, _ in parse_qsl(parts.query)):
+        raise ValueError(
+            "holds a credential, which would be stored with the run. Put it in an environment "
+            "variable, and name that in `api_key_env` (a model) or `headers` (a url target)."
+        )
+    return url
