@@ -1,6 +1,7 @@
 """What every metric is."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -39,6 +40,10 @@ class Metric(ABC):
     def models(self) -> list[ModelSpec]:
         """The models whose choice decides this metric's scores."""
         return []
+
+    def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
+        """The columns that this metric needs and a dataset does not have."""
+        return sorted(self.needs - columns)
 
     @abstractmethod
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip: ...

@@ -1,15 +1,30 @@
 """A metric as a benchmark asks for it."""
 
+import re
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from evalq_core.jsontext import to_json
 from evalq_core.spec.base import Spec
+
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,47}")
+
+
+def safe_name(name: str) -> str:
+    """Names become column headings, JSON keys and labels, so they hold nothing to escape."""
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"{name[:60]!r} cannot be a name: start with a letter, and use at most 48 "
+            "ASCII letters, digits, underscores and hyphens"
+        )
+    return name
 
 
 class MetricSpec(Spec):
     """`name` keys the scores; `kind` picks the code, which checks its own `options`.
 
+    The kind of a user's own metric is its reference, `package.module:function`.
     `sample` scores only some cases: a share of them when below 1, and otherwise a count.
     """
 
@@ -17,3 +32,30 @@ class MetricSpec(Spec):
     kind: str
     options: dict[str, Any] = Field(default_factory=dict)
     sample: float | None = Field(default=None, gt=0)
+
+    @property
+    def is_custom(self) -> bool:
+        return ":" in self.kind
+
+    @field_validator("name")
+    @classmethod
+    def _is_safe(cls, name: str) -> str:
+        return safe_name(name)
+
+    @field_validator("options")
+    @classmethod
+    def _can_be_stored(cls, options: dict[str, Any]) -> dict[str, Any]:
+        try:
+            to_json(options)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(
+                f"options are stored with the run, so they must be plain JSON values ({error})"
+            ) from None
+        return options
+
+    @field_validator("sample")
+    @classmethod
+    def _is_a_share_or_a_count(cls, sample: float | None) -> float | None:
+        if sample is not None and sample > 1 and not sample.is_integer():
+            raise ValueError("give a share below 1, such as 0.2, or a whole number of cases")
+        return sample

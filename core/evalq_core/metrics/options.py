@@ -1,0 +1,78 @@
+"""A metric's options, and errors about them that name the fix."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from evalq_core.errors import InputError
+from evalq_core.metrics.base import Metric
+from evalq_core.spec.base import Spec
+from evalq_core.spec.benchmark import RunSettings
+
+# Models enter a fingerprint by what decides their scores, and a timeout decides none.
+_NOT_DECISIVE = {"judge", "embedder", "nli", "timeout"}
+
+OneOrMore = Annotated[
+    list[Annotated[str, Field(min_length=1)]],
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+    Field(min_length=1),
+]
+
+
+class Options(Spec):
+    def decisive(self) -> dict[str, Any]:
+        """Defaults are left out, so that a release that adds an option changes no fingerprint."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_DECISIVE)
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+SpecT = TypeVar("SpecT", bound=Spec)
+
+
+class BuiltIn(Metric, Generic[OptionsT]):
+    """Quick to build: clients, models and large libraries wait for the first case."""
+
+    options_type: type[OptionsT]
+
+    def __init__(self, options: OptionsT, settings: RunSettings) -> None:
+        self.options = options
+        self.settings = settings
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    choices = list(known)
+    if close := get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def unknown_option(option: str, known: Iterable[str]) -> str:
+    if option == "samples":
+        return (
+            "'samples' could mean two things. Write 'sample' to score only some of the cases, "
+            "or 'votes' to ask a judge several times."
+        )
+    return f"unknown option {option!r}. {suggest(option, [*known, 'name', 'sample'])}"
+
+
+def validated(model: type[SpecT], given: Mapping[str, Any], metric: str) -> SpecT:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        # A misspelt key is also reported as a missing one, which helps less.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    *parents, last = [str(step) for step in fault["loc"]] or [""]
+    place = ".".join([*parents, last])
+    if fault["type"] != "extra_forbidden":
+        message = fault["msg"].removeprefix("Value error, ")
+        problem = f"{place}: {message}" if place else message
+    elif parents:
+        nested = model.model_json_schema()["$defs"].values()
+        keys = dict.fromkeys(key for part in nested for key in part.get("properties", ()))
+        problem = f"unknown key {place!r}. {suggest(last, keys)}"
+    else:
+        fields = model.model_fields.items()
+        problem = unknown_option(last, [field.alias or name for name, field in fields])
+    raise InputError(f"Metric {metric[:60]!r}: {problem}")

@@ -1,0 +1,189 @@
+"""From what a user writes to a metric: parsing, building and freezing."""
+
+from collections.abc import Callable, Iterable, Mapping, Set
+from pkgutil import resolve_name
+from typing import Any
+
+from evalq_core.errors import InputError
+from evalq_core.jsontext import digest
+from evalq_core.metrics.base import Metric
+from evalq_core.metrics.entries import read_entry
+from evalq_core.metrics.options import BuiltIn, Options, suggest, validated
+from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.protocol import FrozenMetric
+
+ENTRY_POINT_GROUP = "evalq.metrics"
+
+# Named and not imported, so that a run loads only the metrics that it uses.
+BUILT_IN = {
+    "similarity": "similarity:Similarity",
+    "relevance": "relevance:Relevance",
+    "faithfulness": "faithfulness:Faithfulness",
+    "correctness": "correctness:Correctness",
+    "context_relevance": "context_relevance:ContextRelevance",
+    "rubric": "rubric:Rubric",
+    "consistency": "consistency:Consistency",
+    "exact_match": "matching:ExactMatch",
+    "contains": "matching:Contains",
+    "regex": "matching:Regex",
+    "token_f1": "overlap:TokenF1",
+    "chrf": "overlap:Chrf",
+    "numeric": "numeric:Numeric",
+    "json_valid": "structured:JsonValid",
+    "json_match": "structured:JsonMatch",
+    "retrieval_precision": "retrieval:RetrievalPrecision",
+    "retrieval_recall": "retrieval:RetrievalRecall",
+    "retrieval_mrr": "retrieval:RetrievalMrr",
+}
+
+
+class ConsistencyOptions(Options):
+    nli: ModelSpec | None = None
+
+
+def parse_metric(entry: str | Mapping[str, Any] | MetricSpec | Callable[..., Any]) -> MetricSpec:
+    """A user's own code is not loaded here: its options are checked when it is built."""
+    spec = entry if isinstance(entry, MetricSpec) else read_entry(entry)
+    if spec.kind in BUILT_IN:
+        _options(spec)
+    elif not spec.is_custom:
+        return spec.model_copy(update={"kind": _entry_point(spec.kind)})
+    return spec
+
+
+def build_metric(spec: MetricSpec, settings: RunSettings) -> Metric:
+    """Loads no model and opens no connection."""
+    spec = parse_metric(spec)
+    if spec.is_custom:
+        from evalq_core.metrics.custom import CustomMetric
+
+        return CustomMetric(spec, settings.code_root)
+    options = _options(spec)
+    if isinstance(options, ConsistencyOptions):
+        return _consistency(options, settings)
+    metric = _class_of(spec.kind)(options, settings)
+    if metric.lane == "judge" and metric.models[0].is_local:
+        return _judged_locally(spec, metric.models[0])
+    return metric
+
+
+def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
+    spec = parse_metric(spec)
+    metric = build_metric(spec, settings)
+    if spec.is_custom:
+        options = {key: value for key, value in spec.options.items() if key != "timeout"}
+    else:
+        options = _options(spec).decisive()
+    models = [
+        [model.model, model.temperature, model.reasoning_effort, model.context_tokens]
+        for model in metric.models
+    ]
+    return FrozenMetric(
+        spec=spec,
+        version=metric.version,
+        lane=metric.lane,
+        models=[model.model for model in metric.models],
+        fingerprint=digest([spec.kind, options, metric.version, models]),
+    )
+
+
+def default_metrics(
+    columns: Set[str],
+    settings: RunSettings,
+    has_target: bool = False,
+    target_may_return_context: bool = False,
+) -> list[MetricSpec]:
+    allowed = {
+        "similarity": "expected" in columns,
+        "relevance": "input" in columns and not settings.judge.is_local,
+        "faithfulness": "context" in columns or (has_target and target_may_return_context),
+    }
+    if not any(allowed.values()):
+        relevance = "a judge that is not local" if "input" in columns else "an `input` column"
+        raise InputError(
+            "No default metric applies to this dataset: similarity needs an `expected` column, "
+            f"faithfulness a `context` column, and relevance {relevance}. "
+            "Add one, or name a metric with --metric."
+        )
+    return [MetricSpec(name=kind, kind=kind) for kind, applies in allowed.items() if applies]
+
+
+def check_metrics(
+    specs: Iterable[MetricSpec],
+    settings: RunSettings,
+    columns: Set[str],
+    metadata_columns: Iterable[str] = (),
+    target_may_return_context: bool = False,
+) -> list[str]:
+    """Warnings of metrics that would skip every case. A bad option or name is an InputError."""
+    available = {*columns, "context"} if target_may_return_context else columns
+    metadata = frozenset(metadata_columns)
+    warnings = []
+    names = set()
+    for spec in specs:
+        if spec.name in names:
+            raise InputError(f"Two metrics are named {spec.name!r}. Give one another `name`.")
+        names.add(spec.name)
+        if lacking := build_metric(spec, settings).lacks(available, metadata):
+            warnings.append(
+                f"{spec.name} will skip every case: the dataset has no "
+                f"{' or '.join(f'`{column}`' for column in lacking)} column."
+            )
+    return warnings
+
+
+def _class_of(kind: str) -> type[BuiltIn[Any]]:
+    found: type[BuiltIn[Any]] = resolve_name(f"evalq_core.metrics.{BUILT_IN[kind]}")
+    return found
+
+
+def _options(spec: MetricSpec) -> Options:
+    accepted = (
+        ConsistencyOptions if spec.kind == "consistency" else _class_of(spec.kind).options_type
+    )
+    return validated(accepted, spec.options, spec.name)
+
+
+def _entry_point(name: str) -> str:
+    from importlib.metadata import entry_points
+
+    installed = entry_points(group=ENTRY_POINT_GROUP)
+    references = sorted({f"{point.module}:{point.attr}" for point in installed.select(name=name)})
+    if len(references) > 1:
+        raise InputError(
+            f"Several installed packages have a metric named {name!r}. "
+            f"Write one of: {', '.join(references)}."
+        )
+    if not references:
+        raise InputError(
+            f"Unknown metric {name[:60]!r}. {suggest(name, [*BUILT_IN, *sorted(installed.names)])} "
+            "A metric of your own is written package.module:function."
+        )
+    return references[0]
+
+
+def _consistency(options: ConsistencyOptions, settings: RunSettings) -> Metric:
+    from evalq_core.metrics.consistency import Consistency
+
+    model = options.nli or (settings.judge if settings.judge.is_local else settings.nli)
+    if not model.is_local:
+        raise InputError(f"consistency needs an `nli` model named local/..., not {model.model!r}.")
+    return Consistency(model)
+
+
+def _judged_locally(spec: MetricSpec, judge: ModelSpec) -> Metric:
+    if spec.kind != "faithfulness":
+        raise InputError(
+            f"Metric {spec.name!r} needs a language model as its judge, and {judge.model!r} can "
+            "only serve faithfulness and consistency. Give this metric a `judge` of its own; "
+            "a model on your own machine is reached through its `base_url`."
+        )
+    if "votes" in _options(spec).decisive():
+        raise InputError(
+            f"Metric {spec.name!r}: a local judge always gives the same verdict. Remove `votes`."
+        )
+    from evalq_core.metrics.local_faithfulness import LocalFaithfulness
+
+    return LocalFaithfulness(judge)

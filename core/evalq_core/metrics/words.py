@@ -1,0 +1,36 @@
+"""SQuAD's normalisation of an answer, carried over to every script."""
+
+import string
+import unicodedata
+
+import regex
+
+# Scripts that put no space between words. Each of their characters counts as a token.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+
+_PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]+")
+_ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
+_TOKEN = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+_FIGURE = regex.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
+_THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_QUOTE_MARKS = str.maketrans(dict.fromkeys("‘’‚‛ʼ", "'") | dict.fromkeys("“”„‟«»", '"'))
+
+
+def folded(text: str, *, case_sensitive: bool = False) -> str:
+    """The text without its differences of encoding, width, spacing, quote marks and case."""
+    text = unicodedata.normalize("NFKC", text).translate(_QUOTE_MARKS)
+    return " ".join((text if case_sensitive else text.casefold()).split())
+
+
+def tokens(text: str) -> list[str]:
+    """On ASCII text, the very tokens of SQuAD's evaluation script."""
+    found: list[str] = _TOKEN.findall(_ARTICLE.sub(" ", _PUNCTUATION.sub("", folded(text))))
+    return found
+
+
+def essence(text: str) -> tuple[list[str], list[str]]:
+    """SQuAD's tokens alone would make 1.5 equal 15, -3 equal 3, and "A" equal no answer."""
+    plain = folded(text).replace("−", "-")
+    figures = _FIGURE.findall(_THOUSANDS_COMMA.sub("", plain))
+    words = tokens(plain) or [plain.strip(string.punctuation) or plain]
+    return words, [figure.replace(",", ".") for figure in figures]
