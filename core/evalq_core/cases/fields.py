@@ -1,0 +1,85 @@
+"""Each field of a case, from the plain value of its cell."""
+
+import re
+from typing import Any
+
+from evalq_core.cases.case import Message
+from evalq_core.cases.limits import MAX_ID_CHARACTERS
+from evalq_core.cases.list_cells import parse_list
+from evalq_core.cases.source import BadValue, quoted
+from evalq_core.cases.values import as_text, plain
+
+_UNSAFE_IN_ID = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_ROLES = {"human": "user", "ai": "assistant"}
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def read_id(value: Any) -> str | None:
+    if is_blank(value):
+        return None
+    text = as_text(value).strip()
+    if len(text) > MAX_ID_CHARACTERS:
+        raise BadValue(f"an id may have {MAX_ID_CHARACTERS} characters at most. Shorten it.")
+    if _UNSAFE_IN_ID.search(text):
+        raise BadValue(f"the id {quoted(text)} holds a control or broken character. Remove it.")
+    return text
+
+
+def read_input(value: Any, from_table: bool) -> str | list[Message] | None:
+    if is_blank(value) or value == []:
+        return None
+    items = _spelt_list(value) if from_table else value
+    if isinstance(items, list) and items and all(map(_is_message, items)):
+        return [_message(item) for item in items]
+    return as_text(value)
+
+
+def read_context(value: Any) -> list[str] | None:
+    if is_blank(value):
+        return None
+    items = _spelt_list(value)
+    passages = items if isinstance(items, list) else [items]
+    return [as_text(passage) for passage in passages if not is_blank(passage)]
+
+
+def read_expected(value: Any, from_table: bool) -> str | list[str] | None:
+    if is_blank(value):
+        return None
+    items = _spelt_list(value) if from_table else value
+    if isinstance(items, list):
+        return [as_text(item) for item in items if not is_blank(item)] or None
+    return as_text(value)
+
+
+def read_output(value: Any) -> str | None:
+    return None if value is None else as_text(value)
+
+
+def _spelt_list(value: Any) -> Any:
+    items = parse_list(value) if isinstance(value, str) else None
+    return value if items is None else plain(items)
+
+
+def _is_message(item: Any) -> bool:
+    if not isinstance(item, dict) or "content" not in item:
+        return False
+    return isinstance(item.get("role"), str) or item.get("type") in ("human", "ai", "system")
+
+
+def _message(item: dict[str, Any]) -> Message:
+    role = (item.get("role") or item["type"]).lower()
+    content = item["content"]
+    if content is None or item.get("tool_calls"):
+        raise BadValue("a chat message has no text, or calls a tool. Only text can be sent.")
+    text = "\n".join(map(_part, content)) if isinstance(content, list) else as_text(content)
+    return Message(role=_ROLES.get(role, role), content=text)
+
+
+def _part(part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise BadValue("a chat message has a part that is not text. Only text can be sent.")
+    return text

@@ -1,0 +1,42 @@
+"""What every reader yields, and how it reports a fault."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from evalq_core.errors import InputError
+
+
+class Row(NamedTuple):
+    """`from_table` says that cells can hold text only, so that a list arrives spelt out."""
+
+    place: str
+    cells: Mapping[Any, Any]
+    from_table: bool = False
+
+
+class BadValue(Exception):
+    """Raised where the place is not known. The caller adds it, and raises InputError."""
+
+
+@dataclass
+class Source:
+    """A dataset's name in messages, and the warnings about it, one of each kind."""
+
+    name: str
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def error(self, problem: str, place: str | None = None) -> InputError:
+        return InputError(
+            f"{self.name}, {place}: {problem}" if place else f"{self.name}: {problem}"
+        )
+
+    def warn(self, problem: str, place: str | None = None) -> None:
+        if problem not in self.warnings:
+            self.warnings[problem] = str(self.error(problem, place))
+
+
+def quoted(text: object) -> str:
+    """A user's text, short and with no control characters, for a message."""
+    whole = str(text)
+    return repr(whole if len(whole) <= 60 else whole[:60] + "…")

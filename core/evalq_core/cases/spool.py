@@ -1,0 +1,114 @@
+"""Validated cases in a temporary file, so that memory does not grow with the dataset."""
+
+import json
+import sqlite3
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from evalq_core.cases.case import Case
+from evalq_core.jsontext import digest
+
+
+class Entry(NamedTuple):
+    """`body` is the case's JSON. `id` is None when the row gives none."""
+
+    position: int
+    place: str
+    id: str | None
+    question: str
+    has_input: bool
+    has_output: bool
+    body: str
+
+
+_CREATE = """
+CREATE TABLE cases (
+    position INTEGER PRIMARY KEY, place, given_id, question, has_input, has_output, id
+);
+CREATE TABLE bodies (position INTEGER PRIMARY KEY, body);
+"""
+# Cases that ask the same question are told apart by as little as will do: their metadata, then
+# their context. Those still alike are numbered, so that new outputs leave the same set of ids.
+_TELL_APART = """
+WITH twins AS MATERIALIZED (
+    SELECT position, id, traits(body) AS traits FROM cases JOIN bodies USING (position)
+    WHERE given_id IS NULL AND id IN (SELECT id FROM cases GROUP BY id HAVING count(*) > 1)
+), suffixes AS (
+    SELECT position, CASE
+        WHEN count(*) OVER (PARTITION BY id, substr(traits, 1, 12)) = 1 THEN substr(traits, 1, 12)
+        WHEN count(*) OVER alike = 1 THEN substr(traits, 13, 12)
+        ELSE substr(traits, 13, 12) || '-' || row_number() OVER (alike ORDER BY traits, position)
+    END AS suffix
+    FROM twins WINDOW alike AS (PARTITION BY id, substr(traits, 13, 12))
+)
+UPDATE cases SET id = id || '-' || suffix FROM suffixes WHERE cases.position = suffixes.position
+"""
+_FIRST_DUPLICATE = """
+SELECT id, place FROM cases WHERE id = (
+    SELECT id FROM cases GROUP BY id HAVING count(*) > 1 ORDER BY min(position) LIMIT 1
+) ORDER BY position LIMIT 2
+"""
+_DERIVED_ID_LENGTH = 16
+_PAGE = 32
+
+
+def _traits(body: str) -> str:
+    case = json.loads(body)
+    metadata, context = case["metadata"], case["context"]
+    return digest(metadata)[:12] + digest([metadata, context])[:12] + digest(case["output"])
+
+
+class Spool:
+    """Written once, then read from any thread. The file goes when the spool or the process does."""
+
+    def __init__(self, entries: Iterable[Entry]) -> None:
+        # SQLite takes an empty name for a private file of its own.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._db.close)
+        self._db.create_function("traits", 1, _traits)
+        self._db.executescript("PRAGMA journal_mode = OFF;" + _CREATE)
+        self.size = 0
+        for entry in entries:
+            case_id = entry.id or entry.question[:_DERIVED_ID_LENGTH]
+            self._db.execute("INSERT INTO cases VALUES (?,?,?,?,?,?,?)", (*entry[:-1], case_id))
+            self._db.execute("INSERT INTO bodies VALUES (?,?)", (entry.position, entry.body))
+            self.size += 1
+        self._db.execute(_TELL_APART)
+        self._db.commit()
+
+    def first_duplicate(self) -> list[tuple[str, str]]:
+        """The id and place of two cases that share an id, or nothing."""
+        return self._select(_FIRST_DUPLICATE)
+
+    def cases(self, count: int) -> Iterator[Case]:
+        for case_id, body in self.texts(count):
+            yield Case.from_dict(json.loads(body) | {"id": case_id})
+
+    def texts(self, count: int) -> Iterator[tuple[str, str]]:
+        return self._pages("SELECT id, body FROM cases JOIN bodies USING (position)", count)
+
+    def questions(self, count: int) -> Iterator[tuple[str, str]]:
+        """Each case's id, less any suffix that tells it apart, and its question's hash."""
+        stem = f"coalesce(given_id, substr(question, 1, {_DERIVED_ID_LENGTH}))"
+        return self._pages(f"SELECT {stem}, question FROM cases", count)
+
+    def lacking(self, field: str, count: int) -> tuple[int, str | None]:
+        """How many cases have no "input" or no "output", and the place of the first."""
+        query = (
+            f"SELECT count(*), place, min(position) FROM cases WHERE NOT has_{field}"
+            " AND position < ?"
+        )
+        number, place, _ = self._select(query, count)[0]
+        return number, place
+
+    def _pages(self, select: str, count: int) -> Iterator[Any]:
+        query = f"{select} WHERE position >= ? AND position < ? ORDER BY position"
+        for start in range(0, count, _PAGE):
+            yield from self._select(query, start, min(start + _PAGE, count))
+
+    def _select(self, query: str, *parameters: int) -> list[Any]:
+        with self._lock:
+            return self._db.execute(query, parameters).fetchall()

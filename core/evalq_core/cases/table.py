@@ -1,0 +1,69 @@
+"""What CSV files and worksheets share: a header somewhere near the top, and rows under it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from evalq_core.cases.columns import NAME_THE_COLUMNS, field_of
+from evalq_core.cases.source import Row, Source, quoted
+
+HEADER_SEARCH_ROWS = 50
+
+
+class Header(NamedTuple):
+    row: int
+    known: int
+    width: int
+
+
+def find_header(top: Iterable[Sequence[str]]) -> Header | None:
+    """The first row that names a field, unless it is a title: a wider row then names more."""
+    best = None
+    for index, cells in enumerate(top):
+        known = len({field_of(cell) for cell in cells if len(cell) < 100} - {None})
+        width = sum(1 for cell in cells if cell.strip())
+        if known and (best is None or (known > best.known and width > best.width)):
+            best = Header(index, known, width)
+    return best
+
+
+def no_header(top: Iterable[Sequence[str]], source: Source) -> Exception:
+    first = next((cells for cells in top if any(cells)), None)
+    if first is None:
+        return source.error("there are no cases in it.")
+    found = ", ".join(quoted(cell) for cell in first[:12])
+    return source.error(f"no header was found; the first row has {found}. {NAME_THE_COLUMNS}")
+
+
+def table_rows(records: Iterator[tuple[str, list[str]]], source: Source) -> Iterator[Row]:
+    """`records` are the places and cells of the header and of everything under it."""
+    place, header = next(records)
+    names = _column_names(header, place, source)
+    width = len(names)
+    for place, cells in records:
+        if not any(map(str.strip, cells)):
+            continue
+        if cells == header:
+            source.warn("the header is repeated, and was passed over.", place)
+            continue
+        if extra := [quoted(cell) for cell in cells[width:] if cell.strip()]:
+            raise source.error(
+                f"{len(cells)} cells under a header of {width}; the extra cells are"
+                f" {', '.join(extra[:5])}. Put double quotes around a cell that holds the"
+                " separator, or name the extra columns.",
+                place,
+            )
+        if len(cells) < width:
+            source.warn("a row has fewer cells than the header; the last count as missing.", place)
+        yield Row(place, dict(zip(names, cells, strict=False)), from_table=True)
+
+
+def _column_names(header: list[str], place: str, source: Source) -> list[str]:
+    names = [cell.strip().lstrip("\ufeff") for cell in header]
+    while not names[-1]:
+        names.pop()
+    names = [name or f"Unnamed: {index}" for index, name in enumerate(names)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise source.error(f"{count} columns are named {quoted(name)}. Rename them.", place)
+    return names
