@@ -1,0 +1,1 @@
+"""One rate limit for each provider and model, shared by every worker."""

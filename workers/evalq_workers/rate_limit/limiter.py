@@ -1,0 +1,129 @@
+"""Makes the threads of a worker wait, in order, for their turn at a model."""
+
+import hashlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from evalq_core.providers.meter import Call, Usage
+from evalq_workers.rate_limit.headers import read_announcement
+from evalq_workers.rate_limit.pace import Pace, Ticket
+from evalq_workers.rate_limit.redis_store import RedisStore
+from evalq_workers.rate_limit.replica import Replica
+from evalq_workers.rate_limit.search import LONGEST_WAIT
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+KEY_PREFIX = "evalq:rate:"
+_CHECK_SECONDS = 0.15
+
+
+class Turn:
+    """Leave to send one request now. None of its methods blocks."""
+
+    def __init__(self, replica: Replica, ticket: Ticket) -> None:
+        self._replica = replica
+        self._ticket = ticket
+        self._refusing_since = replica.pace.refusing_since
+        self.retry_at = 0.0
+
+    @property
+    def refused_for(self) -> float:
+        """Seconds for which this model has had refusals and no success, on any worker."""
+        if self._refusing_since is None or self._replica.pace.refusing_since is None:
+            return 0.0
+        return max(0.0, self._replica.now() - self._refusing_since)
+
+    def accepted(self, headers: Mapping[str, str]) -> None:
+        self._refusing_since = None
+        self._replica.report(Pace.accepted)
+        self._hear(headers)
+
+    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+        """This thread's next turn at the model waits for `retry_after`, up to a minute."""
+        retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else None
+        self.retry_at = time.monotonic() + (retry_after or 0)
+        self._hear(headers)
+        now = self._replica.now()
+        refusal = partial(Pace.refused, ticket=self._ticket, now=now, retry_after=retry_after)
+        self._replica.report(refusal, urgent=True)
+
+    def used(self, usage: Usage) -> None:
+        """Corrects the estimate of this call's tokens, and of those to come."""
+        now = self._replica.now()
+        self._replica.report(partial(Pace.used, ticket=self._ticket, now=now, usage=usage))
+
+    def _hear(self, headers: Mapping[str, str]) -> None:
+        lowered = {name.lower(): value for name, value in headers.items()}
+        requests = read_announcement(lowered, "requests")
+        tokens = read_announcement(lowered, "tokens")
+        if requests or tokens:
+            now = self._replica.now()
+            self._replica.report(
+                partial(Pace.hear, ticket=self._ticket, now=now, requests=requests, tokens=tokens)
+            )
+
+
+class _Line:
+    """The threads that wait for one model. Only the first asks the replica."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._lock = threading.Lock()
+        self._waiters: deque[threading.Event] = deque()
+        self._this_thread = threading.local()
+
+    def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
+        check()
+        if previous := getattr(self._this_thread, "turn", None):
+            while (left := previous.retry_at - time.monotonic()) > 0:
+                time.sleep(min(left, _CHECK_SECONDS))
+                check()
+        is_first = threading.Event()
+        try:
+            with self._lock:
+                self._waiters.append(is_first)
+                self._waiters[0].set()
+            while not is_first.wait(_CHECK_SECONDS):
+                check()
+            check()
+            while not isinstance(answer := self._replica.take(call), Ticket):
+                check()
+                time.sleep(min(answer, _CHECK_SECONDS))
+                check()
+            self._this_thread.turn = turn = Turn(self._replica, answer)
+            return turn
+        finally:
+            with self._lock:
+                self._waiters.remove(is_first)
+                if self._waiters:
+                    self._waiters[0].set()
+
+
+class RateLimiter:
+    """Shared by a worker's threads. Without a Redis client, the limit is this process's alone."""
+
+    def __init__(self, redis_client: "Redis | None") -> None:
+        self._redis = redis_client
+        self._lock = threading.Lock()
+        self._lines: dict[tuple[str, str], _Line] = {}
+
+    def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
+        """Blocks until the request may go. `check` is called often, and raises to give up."""
+        name = (call.provider.rstrip("/"), call.model.model if call.model else "")
+        with self._lock:
+            if name not in self._lines:
+                self._lines[name] = self._new_line(name)
+            line = self._lines[name]
+        return line.wait_turn(call, check)
+
+    def _new_line(self, name: tuple[str, str]) -> _Line:
+        if self._redis is None:
+            return _Line(Replica(time.monotonic, None))
+        # A URL may hold a password or a key.
+        key = KEY_PREFIX + hashlib.sha256(repr(name).encode()).hexdigest()[:32]
+        return _Line(Replica(time.monotonic, RedisStore(self._redis, key).swap))

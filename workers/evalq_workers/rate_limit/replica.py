@@ -1,0 +1,136 @@
+"""One process's copy of a model's pace, kept in step with the cluster's by compare-and-set."""
+
+import random
+import secrets
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from evalq_core.providers.meter import Call
+from evalq_workers.rate_limit.pace import IDLE_SECONDS, Pace, Ticket
+
+_JSON = TypeAdapter(Pace)
+_SYNC_SECONDS = 0.1
+_UNSHARED_SECONDS = 0.03  # How much of the limit all workers together may use before they tell.
+_TRIES = 4
+
+Change = Callable[[Pace], object]
+
+
+class Swapped(NamedTuple):
+    """`found` is None when the value was stored, and otherwise what stood in its way."""
+
+    found: bytes | None
+    time: float
+
+
+Swap = Callable[[bytes, bytes], Swapped | None]
+"""Stores the second value if the first, or none, is there. None when the store is out of reach."""
+
+
+class Replica:
+    """Any thread may `report`. One at a time may `take`."""
+
+    def __init__(self, clock: Callable[[], float], swap: Swap | None) -> None:
+        self.pace = Pace()
+        self._clock = clock
+        self._swap = swap
+        self._name = secrets.token_hex(4)
+        self._offset: float | None = None
+        self._reports: deque[tuple[Change, bool]] = deque()
+        self._unshared: list[Change] = []
+        self._unshared_cost = 0.0
+        self._stored = b""
+        self._synced_at = -float("inf")
+        self._cut_off = False
+
+    def now(self) -> float:
+        """The time on the store's clock."""
+        return self._clock() + (self._offset or 0)
+
+    def report(self, change: Change, *, urgent: bool = False) -> None:
+        """Takes effect before the next call goes. The others hear an urgent one by then too."""
+        self._reports.append((change, urgent))
+
+    def take(self, call: Call) -> Ticket | float:
+        """Leave to send now, or else the seconds after which to ask again."""
+        urgent = self._apply_reports()
+        if self.now() - self.pace.last_sent_at > IDLE_SECONDS:
+            self.pace = Pace(last_sent_at=self.now())
+        cost = self.pace.cost(call, self.pace.expected_tokens(call))
+        workers = max(1, len(self.pace.workers))
+        due = self.pace.free_at <= self.now()
+        if self._swap and (
+            urgent
+            or self._clock() - self._synced_at > _SYNC_SECONDS
+            or (due and (self._unshared_cost + cost) * workers > _UNSHARED_SECONDS)
+        ):
+            ticket = self._take_from_store(call, self._swap)
+        else:
+            ticket = self._take_alone(call, cost) if due else None
+        if ticket:
+            return ticket
+        # Workers wake in random order, so that each gets its part.
+        jitter = random.uniform(0, min(cost * (workers - 1), _UNSHARED_SECONDS))
+        return max(0, self.pace.free_at - self.now()) + jitter
+
+    def _apply_reports(self) -> bool:
+        any_urgent = False
+        while self._reports:
+            change, urgent = self._reports.popleft()
+            change(self.pace)
+            any_urgent |= urgent
+            if self._swap:
+                self._unshared.append(change)
+        return any_urgent
+
+    def _take_alone(self, call: Call, cost: float) -> Ticket:
+        now = self.now()
+        if self._swap:
+            self._unshared.append(partial(Pace.send, call=call, now=now))
+            self._unshared_cost += cost
+        return self.pace.send(call, now, max(1, len(self.pace.workers)) if self._cut_off else 1)
+
+    def _take_from_store(self, call: Call, swap: Swap) -> Ticket | None:
+        for _ in range(_TRIES):
+            now = self.now()
+            draft = _JSON.validate_json(_JSON.dump_json(self.pace))
+            draft.attend(self._name, now)
+            ticket = draft.send(call, now) if draft.free_at <= now else None
+            value = _JSON.dump_json(draft)
+            # Until the store's clock is known, our times must not reach it: only read.
+            reply = swap(self._stored, b"" if self._offset is None else value)
+            self._cut_off = reply is None
+            if reply is None:
+                self._mark_shared()
+                return self._take_alone(call, 0) if ticket else None
+            if self._offset is None:
+                self._offset = reply.time - self._clock()
+                self.pace = Pace(last_sent_at=self.now())
+                self._unshared.clear()
+            elif reply.found is None:
+                self._offset = reply.time - self._clock()
+                self.pace, self._stored = draft, value
+                self._mark_shared()
+                return ticket
+            if reply.found is not None:
+                self._adopt(reply.found)
+                if self.pace.free_at > self.now() and not self._unshared:
+                    break
+        return None
+
+    def _adopt(self, stored: bytes) -> None:
+        self._stored = stored
+        with suppress(ValidationError):  # What cannot be read is overwritten.
+            self.pace = _JSON.validate_json(stored)
+            for change in self._unshared:
+                change(self.pace)
+
+    def _mark_shared(self) -> None:
+        self._unshared.clear()
+        self._unshared_cost = 0
+        self._synced_at = self._clock()
