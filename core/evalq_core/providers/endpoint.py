@@ -27,6 +27,12 @@ class Endpoint:
     ambient: bool
     key: str = field(repr=False)
 
+    @property
+    def secrets(self) -> list[str]:
+        """What must be scrubbed from anything that the provider says."""
+        values = [value.rpartition(" ")[2] for value in custom_headers().values()]
+        return [self.key, *(value for value in values if len(value) >= 8)]
+
     def problem(self) -> str | None:
         """Why no request can be sent from this process, with the fix."""
         try:

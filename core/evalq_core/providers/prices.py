@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from evalq_core.providers.endpoint import base_url_of
-from evalq_core.providers.meter import Usage
+from evalq_core.providers.meter import Charge, Usage
 from evalq_core.spec.model import ModelSpec, Price
 
 if TYPE_CHECKING:
@@ -31,6 +31,14 @@ def cost_of(
         return None
     tier = {"service_tier": service_tier} if service_tier else None
     return _listed_cost(model.get_prices(when or datetime.now(UTC), tier), usage)
+
+
+def charge_for(spec: ModelSpec, usage: Usage | None, service_tier: str | None = None) -> Charge:
+    """A reply without usage has an unknown cost, unless the model was declared free."""
+    if usage is not None:
+        return Charge(spec.model, usage, cost_of(spec, usage, service_tier=service_tier))
+    free = spec.price is not None and not any(spec.price.model_dump().values())
+    return Charge(spec.model, Usage(), 0.0 if free else None)
 
 
 def is_priced(spec: ModelSpec) -> bool:

@@ -1,5 +1,8 @@
 """Token counts without a tokenizer, which differs by model and would need a download."""
 
+import re
+
+_UNSPACED = re.compile("[\u3040-\u9fff]")
 _LETTERS_AND_SPACES = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ "
 _NOT_ASCII = bytes(range(128, 256))
 
@@ -15,3 +18,8 @@ def estimate_tokens(text: str) -> int:
     signs = len(rest.translate(None, _NOT_ASCII))
     letters, foreign = len(encoded) - len(rest), len(rest) - signs
     return (letters + 2) // 3 + signs + (foreign + 1) // 2
+
+
+def fewest_tokens(text: str) -> int:
+    """Fewer than any usual tokenizer gives: one a word, and one for three Chinese characters."""
+    return len(text.split()) + len(_UNSPACED.findall(text)) // 3

@@ -1,12 +1,16 @@
 """A model, and how to reach it."""
 
+import re
 from typing import Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from evalq_core.spec.address import check_address
 from evalq_core.spec.base import Spec
 
 LOCAL_PREFIX = "local/"
+MAX_TIMEOUT = 86_400
+_VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
 
 
 class Price(Spec):
@@ -30,10 +34,11 @@ class ModelSpec(Spec):
     base_url: str | None = None
     api_key_env: str | None = None
     api: Literal["auto", "responses", "chat"] = "auto"
-    timeout: float = Field(default=120, gt=0)
-    temperature: float | None = Field(default=None, ge=0)
+    timeout: float = Field(default=120, gt=0, le=MAX_TIMEOUT)
+    temperature: float | None = Field(default=None, ge=0, le=2)
     max_output_tokens: int | None = Field(default=None, gt=0)
     reasoning_effort: str | None = None
+    service_tier: str | None = None
     context_tokens: int | None = Field(default=None, gt=0)
     price: Price | None = None
     rate_limit: RateLimit | None = None
@@ -42,6 +47,21 @@ class ModelSpec(Spec):
     @classmethod
     def _accept_a_bare_name(cls, value: Any) -> Any:
         return {"model": value} if isinstance(value, str) else value
+
+    @field_validator("base_url")
+    @classmethod
+    def _check_base_url(cls, url: str | None) -> str | None:
+        return None if url is None else check_address(url)
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _refuse_the_key_itself(cls, name: str | None) -> str | None:
+        if name is not None and not _VARIABLE.fullmatch(name):
+            raise ValueError(
+                "must be the name of an environment variable, such as MISTRAL_API_KEY, and not "
+                "the key itself."
+            )
+        return name
 
     @property
     def is_local(self) -> bool:

@@ -1,0 +1,73 @@
+"""One request to a provider, inside a turn of the meter."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from evalq_core.errors import PassingFailure, RunBlocked
+from evalq_core.providers.endpoint import Endpoint
+from evalq_core.providers.faults import Fault
+from evalq_core.providers.meter import Turn
+from evalq_core.providers.scrub import excerpt
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A JSON object that came with a 2xx. Nothing else about it has been checked."""
+
+    body: dict[str, Any]
+    latency: float
+
+
+def prepare(endpoint: Endpoint) -> None:
+    """Raises RunBlocked, before a turn is taken, if this process cannot call the endpoint."""
+    if problem := endpoint.problem():
+        raise RunBlocked(problem)
+
+
+def attempt(
+    endpoint: Endpoint, path: str, body: dict[str, Any], turn: Turn, timeout: float
+) -> Reply | Fault | None:
+    """None means that the provider said to slow down, and that a new turn is needed."""
+    from evalq_core.providers.client import client_for
+
+    client = client_for(endpoint, timeout)
+    started = time.perf_counter()
+    response = client.post(path, body)
+    latency = time.perf_counter() - started
+    status = response.status_code
+    reply = _json_object(response.content) if response.is_success else None
+    if reply is not None and (status := _status_within(reply)) == 200:
+        turn.accepted(response.headers)
+        return Reply(reply, latency)
+    if 200 <= status < 300:
+        turn.accepted(response.headers)
+        page = excerpt(response.text, endpoint.secrets, limit=120)
+        raise PassingFailure(
+            f"{endpoint.base_url} did not answer with JSON. Is it the API's address? It said: {page}"
+        )
+    fault = Fault.read(status, response.text, response.headers, endpoint.secrets)
+    if fault.is_rate_limit:
+        turn.refused(response.headers, fault.retry_after)
+        return None
+    turn.accepted(response.headers)
+    return fault
+
+
+def _json_object(content: bytes) -> dict[str, Any] | None:
+    try:
+        # A local server may cut its reply in the middle of a character.
+        value = json.loads(content.decode("utf-8-sig", errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _status_within(body: dict[str, Any]) -> int:
+    """Gateways that have already sent a 200 put the real status in the body."""
+    error = body.get("error")
+    if not error or any(body.get(key) for key in ("usage", "status", "choices")):
+        return 200
+    code = error.get("code") if isinstance(error, dict) else None
+    return code if isinstance(code, int) and code >= 400 else 502

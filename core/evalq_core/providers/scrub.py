@@ -1,0 +1,23 @@
+"""Error messages are stored and shown, and servers echo the credentials that they were sent."""
+
+import re
+from collections.abc import Iterable
+
+from evalq_core.jsontext import well_formed
+
+_KEY_SHAPED = re.compile(r"\b(?:(?:sk|xai)-|gsk_|AIza)[\w*.-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}")
+_SHORTEST_SECRET = 4
+
+
+def scrub(text: str, secrets: Iterable[str] = ()) -> str:
+    """The text without these secrets, nor anything shaped like a key."""
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "[hidden]")
+    return well_formed(_KEY_SHAPED.sub("[hidden]", text))
+
+
+def excerpt(text: str, secrets: Iterable[str] = (), limit: int = 400) -> str:
+    """One scrubbed line for a message. It is cut after scrubbing, so that no half key is left."""
+    line = " ".join(scrub(text, secrets).replace("\0", " ").split())
+    return line if len(line) <= limit else f"{line[:limit]}…"
