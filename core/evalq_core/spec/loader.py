@@ -1,0 +1,113 @@
+"""A benchmark from its file, from a bare dataset, or from Python values."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from evalq_core.errors import InputError
+from evalq_core.metrics.registry import parse_metric
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.overrides import NO_OVERRIDES, Overrides, apply_overrides
+from evalq_core.spec.problems import Origin, explain, unknown_key
+from evalq_core.spec.shapes import Shape
+from evalq_core.spec.target import TargetSpec
+from evalq_core.spec.target_entries import LOADER_KEYS, listed, path_at, read_targets
+from evalq_core.spec.yaml_file import read_yaml
+
+BENCHMARK_SUFFIXES = (".yaml", ".yml")
+
+
+def load_benchmark(path: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[BenchmarkSpec, Path]:
+    """The benchmark, and the path of its dataset, which exists but has not been read."""
+    if path.suffix.lower() not in BENCHMARK_SUFFIXES:
+        if not _exists(path):
+            raise InputError(f"{path}: there is no such file. Give a benchmark file or a dataset.")
+        return _spec({"name": path.stem}, overrides, path.parent, Origin(str(path))), path
+    document, origin = read_yaml(path)
+    if not isinstance(document, dict):
+        raise origin.error((), "a benchmark file holds settings, such as `dataset: cases.jsonl`.")
+    settings = {"name": path.stem} | _given(document)
+    dataset = settings.pop("dataset", None)
+    spec = _spec(settings, overrides, path.parent, origin)
+    if dataset is None:
+        raise origin.error((), "`dataset` is missing. Add a line such as `dataset: cases.jsonl`.")
+    dataset_path = path_at(dataset, ("dataset",), path.parent, origin)
+    if not _exists(dataset_path):
+        problem = f"there is no file {dataset_path}. Paths are relative to the benchmark file."
+        raise origin.error(("dataset",), problem)
+    return spec, dataset_path
+
+
+def spec_from_mapping(
+    mapping: Mapping[str, Any], overrides: Overrides = NO_OVERRIDES, base: Path = Path()
+) -> BenchmarkSpec:
+    """Takes a benchmark file's keys, without `dataset`. `base` stands for the file's folder."""
+    if "dataset" in mapping:
+        raise InputError("`dataset` is not a setting here. Give the cases themselves, or a path.")
+    return _spec(_given(mapping), overrides, base, Origin())
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except OSError as error:
+        raise InputError(f"{str(path)[:200]}: cannot be read ({error.strerror}).") from None
+
+
+def _top_keys() -> list[str]:
+    return [key for key in Shape.of(BenchmarkSpec).keys if key != "code_root"] + [
+        "dataset",
+        "target",
+    ]
+
+
+def _given(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A known key with nothing after it, as when its lines are commented out, is not set."""
+    known = _top_keys()
+    return {key: value for key, value in mapping.items() if value is not None or key not in known}
+
+
+def _spec(
+    settings: dict[str, Any], overrides: Overrides, base: Path, origin: Origin
+) -> BenchmarkSpec:
+    _check_keys(settings, origin)
+    key = "target" if "target" in settings else "targets"
+    targets = read_targets(settings.pop(key, []), (key,), base, origin)
+    metrics = _metrics(settings.pop("metrics", []), origin)
+    if "slices" in settings:
+        settings["slices"] = [item for _, item in listed(settings["slices"], ())]
+    shape = Shape.of(BenchmarkSpec)
+    read = {"targets": targets, "metrics": metrics, "code_root": str(base.resolve())}
+    try:
+        spec = BenchmarkSpec.model_validate(shape.settle(settings) | read)
+    except ValidationError as error:
+        raise explain(error, shape, origin) from None
+    return apply_overrides(spec, overrides)
+
+
+def _check_keys(settings: Mapping[str, Any], origin: Origin) -> None:
+    known = _top_keys()
+    for key in settings:
+        if key in known:
+            continue
+        if key in (*Shape.of(TargetSpec).keys, *LOADER_KEYS):
+            raise origin.error((key,), f"`{key}` is not a known key here. Put it under `target`.")
+        raise origin.error((key,), unknown_key(key, known))
+    if "target" in settings and "targets" in settings:
+        raise origin.error(("targets",), "give `target` or `targets`, not both.")
+
+
+def _metrics(entries: Any, origin: Origin) -> list[MetricSpec]:
+    metrics: dict[str, MetricSpec] = {}
+    for place, entry in listed(entries, ("metrics",)):
+        try:
+            metric = parse_metric(Shape.of().settle(entry))
+        except InputError as error:
+            raise origin.error(place, str(error)) from None
+        if metric.name in metrics:
+            raise origin.error(place, f"two metrics are named {metric.name!r}. Rename one.")
+        metrics[metric.name] = metric
+    return list(metrics.values())

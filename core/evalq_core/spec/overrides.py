@@ -1,0 +1,145 @@
+"""Settings from the command line or the Python API, which win over a benchmark's own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from evalq_core.errors import InputError
+from evalq_core.metrics.registry import parse_metric
+from evalq_core.spec.base import Spec
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
+from evalq_core.spec.problems import Origin, explain
+from evalq_core.spec.shapes import Shape
+from evalq_core.spec.target import ModelTarget, TargetSpec
+
+S = TypeVar("S", bound=Spec)
+M = TypeVar("M", bound=ModelSpec)
+
+# What was said of one model is not true of another on the same server.
+_OF_ONE_MODEL = ("price", "context_tokens", "name")
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """None, or an empty sequence, leaves the benchmark's own setting."""
+
+    model: str | None = None
+    system: str | None = None
+    prompt_version: str | None = None
+    metrics: Sequence[Any] | None = None
+    judge: str | Mapping[str, Any] | ModelSpec | None = None
+    embedder: str | Mapping[str, Any] | ModelSpec | None = None
+    nli: str | Mapping[str, Any] | ModelSpec | None = None
+    concurrency: int | None = None
+    repeats: int | None = None
+    max_cost: float | None = None
+    cache: bool | None = None
+    slices: Sequence[str] | None = None
+
+
+NO_OVERRIDES = Overrides()
+
+
+def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
+    changes: dict[str, Any] = {
+        name: getattr(overrides, name)
+        for name in ("prompt_version", "concurrency", "repeats", "max_cost", "cache")
+        if getattr(overrides, name) is not None
+    }
+    for name in ("judge", "embedder", "nli"):
+        model = getattr(overrides, name)
+        if model is not None:
+            changes[name] = (
+                _renamed(getattr(spec, name), model) if isinstance(model, str) else model
+            )
+    if overrides.slices:
+        changes["slices"] = _several(overrides.slices)
+    if overrides.metrics:
+        changes["metrics"] = _metrics(spec.metrics, _several(overrides.metrics))
+    targets = spec.targets
+    if overrides.model is not None:
+        targets = _with_model(targets, overrides.model)
+    if overrides.prompt_version is not None:
+        targets = _with_prompt_version(targets, overrides.prompt_version)
+    if overrides.system is not None:
+        targets = _with_system(targets, overrides.system)
+    return _changed(spec, targets=targets, **changes)
+
+
+def _several(given: Sequence[Any]) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _validated(kind: type[S], fields: dict[str, Any]) -> S:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise explain(error, Shape.of(kind), Origin()) from None
+
+
+def _changed(spec: S, **changes: Any) -> S:
+    given = {name: getattr(spec, name) for name in spec.model_fields_set}
+    return _validated(type(spec), given | changes)
+
+
+def _renamed(spec: M, model: str) -> M:
+    if model == spec.model:
+        return spec
+    dropped = [name for name in _OF_ONE_MODEL if name in type(spec).model_fields]
+    if model.startswith(LOCAL_PREFIX):
+        dropped += ["base_url", "api_key_env", "rate_limit"]
+    return _changed(spec, model=model, **dict.fromkeys(dropped))
+
+
+def _metrics(configured: list[MetricSpec], entries: list[Any]) -> list[MetricSpec]:
+    by_name = {metric.name: metric for metric in configured}
+    metrics: list[MetricSpec] = []
+    for entry in entries:
+        metric = (by_name.get(entry) if isinstance(entry, str) else None) or parse_metric(entry)
+        if metric not in metrics:
+            metrics.append(metric)
+    return metrics
+
+
+def _with_model(targets: list[TargetSpec], model: str) -> list[TargetSpec]:
+    """Picks that model if the benchmark lists it. If not, it takes the first model's place."""
+    models = [target for target in targets if isinstance(target, ModelTarget)]
+    if not models:
+        return [_validated(ModelTarget, {"model": model})]
+    chosen = model if any(target.model == model for target in models) else models[0].model
+    return [_renamed(target, model) for target in models if target.model == chosen]
+
+
+def _with_prompt_version(targets: list[TargetSpec], version: str) -> list[TargetSpec]:
+    """Picks that prompt if the benchmark lists it. If not, it is the one prompt's new label."""
+    if picked := [target for target in targets if target.prompt_version == version]:
+        return picked
+    versions = sorted({target.prompt_version for target in targets if target.prompt_version})
+    if len(versions) > 1:
+        raise InputError(
+            f"The benchmark has several prompt versions, and {version!r} is not one of them. "
+            f"Choose from {', '.join(versions)}."
+        )
+    return [_changed(target, prompt_version=version) for target in targets]
+
+
+def _with_system(targets: list[TargetSpec], system: str) -> list[TargetSpec]:
+    models = [target for target in targets if isinstance(target, ModelTarget)]
+    if not models:
+        raise InputError(
+            "A system prompt needs a model to be sent to, and this benchmark's target is not one. "
+            "Name a model with --model, or leave out --system."
+        )
+    if len({target.system for target in models}) > 1:
+        raise InputError(
+            "The benchmark has several system prompts, and --system would make them all the same. "
+            "Pick the one to replace with --prompt-version or --model."
+        )
+    return [
+        _changed(target, system=system) if isinstance(target, ModelTarget) else target
+        for target in targets
+    ]
