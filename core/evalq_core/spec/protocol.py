@@ -25,6 +25,13 @@ class FrozenMetric(Spec):
     def name(self) -> str:
         return self.spec.name
 
+    def sample_size(self, cases: int) -> int:
+        """How many of a dataset's cases it scores."""
+        sample = self.spec.sample
+        if sample is None:
+            return cases
+        return min(cases, int(sample) if sample >= 1 else max(1, round(sample * cases)))
+
 
 class RunProtocol(RunSettings):
     """`target_version` is the hash of a Python target's source."""

@@ -1,0 +1,102 @@
+"""A run as people and programs see it."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from evalq_core.analysis.summary import summarise
+from evalq_core.jsontext import well_formed
+from evalq_core.record import MetricSummary, Progress, Results, RunRecord
+from evalq_core.store.database import Database
+from evalq_core.store.records import cost_so_far, stored_results
+from evalq_core.store.tables import Run
+from evalq_core.store.workers import live_workers
+
+ORPHANED = "The process that ran it has ended."
+
+
+def record_of(database: Database, run: Run) -> RunRecord:
+    """An unfinished run's scores are those of the cases that have ended so far."""
+    stored = stored_results(database, [run.id]) if run.status == "complete" else {}
+    return _record(database, run, stored.get(run.id) or summarise(database, run))
+
+
+def records_of(database: Database, runs: Sequence[Run]) -> list[RunRecord]:
+    """For lists, which must stay quick: an unfinished run comes with its cost but no scores."""
+    stored = stored_results(database, [run.id for run in runs if run.status == "complete"])
+    return [
+        _record(database, run, stored.get(run.id) or Results(cost=cost_so_far(database, run.id)))
+        for run in runs
+    ]
+
+
+def progress_of(run: Run) -> Progress:
+    return Progress(
+        done=run.tasks_done,
+        total=run.tasks_total,
+        errors=run.tasks_failed,
+        spent=None if run.unpriced_calls else round(run.spent, 12),
+    )
+
+
+def is_orphaned(database: Database, run: Run) -> bool:
+    """Whether it was left unfinished by an embedded worker that is gone."""
+    if not run.is_active or run.owner is None:
+        return False
+    return all(worker.id != run.owner for worker in live_workers(database))
+
+
+def _record(database: Database, run: Run, results: Results) -> RunRecord:
+    protocol = run.protocol
+    status, reason = (
+        ("paused", ORPHANED) if is_orphaned(database, run) else (run.status, run.reason)
+    )
+    problems = [] if status == "complete" else [f"The run is {status}."]
+    problems += [
+        problem
+        for name, summary in results.scores.items()
+        if (problem := _too_many_errors(name, summary, run))
+    ]
+    return RunRecord(
+        **dict(results),
+        id=run.id,
+        benchmark=run.benchmark,
+        status=status,
+        date=datetime.fromtimestamp(int(run.created_at), UTC),
+        model=run.model,
+        prompt_version=run.prompt_version,
+        cases=run.cases,
+        repeats=protocol.repeats,
+        group=run.group_id,
+        progress=progress_of(run),
+        duration=run.finished_at and round(run.finished_at - run.created_at, 3),
+        commit=run.commit,
+        environment=run.environment,
+        rescored_from=run.rescored_from,
+        max_cost=run.max_cost,
+        reason=reason,
+        notes=[well_formed(note) for note in run.notes],
+        problems=problems,
+        scorers={
+            metric.name: {
+                "kind": metric.spec.kind,
+                "version": metric.version,
+                "models": metric.models,
+                "fingerprint": metric.fingerprint,
+            }
+            for metric in protocol.metrics
+        },
+        fingerprints={"cases": run.dataset_fingerprint, "scoring": protocol.fingerprint},
+    )
+
+
+def _too_many_errors(name: str, summary: MetricSummary, run: Run) -> str | None:
+    """A failed repeat counts as its share of a case, so that repeats cannot hide errors."""
+    protocol = run.protocol
+    asked = protocol.metric(name).sample_size(run.cases)
+    errors = summary.errors + summary.failed_repeats / protocol.repeats
+    if errors / asked <= protocol.max_error_rate:
+        return None
+    return (
+        f"{name}: {errors / asked:.1%} of the cases are errors, "
+        f"above max_error_rate ({protocol.max_error_rate:.1%})."
+    )

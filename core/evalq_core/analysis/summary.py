@@ -1,0 +1,216 @@
+"""Aggregates a run's rows into its scores, latency and cost."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from math import fsum
+from operator import attrgetter
+from typing import Any
+
+from evalq_core.cases.case import Case
+from evalq_core.jsontext import to_json, well_formed
+from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, WorstCase
+from evalq_core.statistics.intervals import bounded_interval
+from evalq_core.store.database import Database
+from evalq_core.store.records import cost_so_far
+from evalq_core.store.results import StepRow, case_keys, results_at, step_rows
+from evalq_core.store.tables import ANSWER, FINAL, Run
+
+WORST_CASES = 3
+NO_VALUE = "(none)"
+_REASONS_KEPT = 5
+_REASONS_COUNTED = 1000
+_EXCERPT = 200
+
+
+def summarise(database: Database, run: Run) -> Results:
+    """Works on an unfinished run too, counting the cases that have ended."""
+    protocol = run.protocol
+    slice_labels = _slice_labels(database, run)
+    scores: dict[str, MetricSummary] = {}
+    slices: dict[str, dict[str, dict[str, MetricSummary]]] = {name: {} for name in protocol.slices}
+    worst: list[WorstCase] = []
+    for metric in protocol.metrics:
+        whole = _Tally()
+        by_slice: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
+        for position, group in groupby(
+            step_rows(database, run, metric.name), attrgetter("position")
+        ):
+            repeats = list(group)
+            whole.add(repeats)
+            for column, labels in slice_labels.items():
+                by_slice[column, labels[position]].add(repeats)
+        scores[metric.name] = whole.summary()
+        for (column, label), tally in sorted(by_slice.items()):
+            slices[column].setdefault(label, {})[metric.name] = tally.summary()
+        worst += _worst_cases(database, run, metric.name, whole.lowest)
+    answers = _Answers(step_rows(database, run, ANSWER) if protocol.target else ())
+    return Results(
+        scores=scores,
+        latency=answers.latency(),
+        cost=cost_so_far(database, run.id, answers.unmetered),
+        target=answers.health(),
+        slices=slices,
+        worst=worst,
+    )
+
+
+def slice_label(metadata: Mapping[str, Any], column: str) -> str:
+    value = metadata.get(column)
+    if value is None or value == "":
+        return NO_VALUE
+    return well_formed(value) if isinstance(value, str) else to_json(value)
+
+
+class _Moments:
+    """Welford's running mean and variance."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.mean = 0.0
+        self.squares = 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        step = value - self.mean
+        self.mean += step / self.count
+        self.squares += step * (value - self.mean)
+
+    def figures(self) -> dict[str, Any]:
+        if not self.count:
+            return {}
+        mean = round(self.mean, 12)
+        variance = self.squares / (self.count - 1) if self.count > 1 else 0.0
+        interval = bounded_interval(self.count, mean, variance)
+        return {"mean": mean, "ci95": interval, "scored": self.count}
+
+
+class _Tally:
+    """Counts cases, not repeats: the repeats of one case are not independent evidence."""
+
+    def __init__(self) -> None:
+        self.values = _Moments()
+        self.parts: dict[str, _Moments] = defaultdict(_Moments)
+        self.counts: Counter[str] = Counter()
+        self.reasons: dict[str, Counter[str]] = {"skipped": Counter(), "errors": Counter()}
+        # A heap of (-value, -position), so that the best of the worst is the one pushed out.
+        self.lowest: list[tuple[float, int]] = []
+
+    def add(self, repeats: list[StepRow]) -> None:
+        if any(row.status not in FINAL for row in repeats):
+            return
+        values = [row.value for row in repeats if row.value is not None]
+        failed = [row for row in repeats if row.status == "error"]
+        if values:
+            self._add_score(fsum(values) / len(values), repeats)
+            self.counts["failed_repeats"] += len(failed)
+        elif failed:
+            self._add_reason("errors", failed[0])
+            self.counts["target_errors"] += all(row.cause == "target" for row in failed)
+        else:
+            self._add_reason("skipped", repeats[0])
+            self.counts["unsampled"] += repeats[0].cause == "unsampled"
+
+    def summary(self) -> MetricSummary:
+        return MetricSummary(
+            **self.values.figures(),
+            **self.counts,
+            parts={name: Mean(**moments.figures()) for name, moments in self.parts.items()},
+            skip_reasons=dict(self.reasons["skipped"].most_common(_REASONS_KEPT)),
+            error_reasons=dict(self.reasons["errors"].most_common(_REASONS_KEPT)),
+        )
+
+    def _add_score(self, value: float, repeats: list[StepRow]) -> None:
+        self.values.add(value)
+        parts = [row.parts for row in repeats if row.parts]
+        for name in dict.fromkeys(name for part in parts for name in part):
+            given = [part[name] for part in parts if name in part]
+            self.parts[name].add(fsum(given) / len(given))
+        if value < 1:
+            push = heapq.heappush if len(self.lowest) < WORST_CASES else heapq.heappushpop
+            push(self.lowest, (-value, -repeats[0].position))
+
+    def _add_reason(self, kind: str, row: StepRow) -> None:
+        self.counts[kind] += 1
+        reasons, reason = self.reasons[kind], row.reason or "no reason given"
+        if reason in reasons or len(reasons) < _REASONS_COUNTED:
+            reasons[reason] += 1
+
+
+class _Answers:
+    def __init__(self, rows: Iterable[StepRow]) -> None:
+        self.latencies: list[float] = []
+        self.ended = self.failures = self.first_failures = self.cut_off = self.unmetered = 0
+        for row in rows:
+            if row.status not in FINAL:
+                continue
+            self.ended += 1
+            self.failures += row.status == "error"
+            self.first_failures += row.status == "error" or row.failed_before
+            self.cut_off += "cut_off" in (row.parts or ())
+            self.unmetered += "unmetered" in (row.parts or ())
+            if row.latency is not None:
+                self.latencies.append(row.latency)
+
+    def latency(self) -> Latency | None:
+        if not self.latencies:
+            return None
+        ordered = sorted(self.latencies)
+        return Latency(
+            mean=fsum(ordered) / len(ordered),
+            p50=_quantile(ordered, 0.5),
+            p95=_quantile(ordered, 0.95),
+        )
+
+    def health(self) -> TargetHealth | None:
+        if not self.ended:
+            return None
+        return TargetHealth(
+            answers=self.ended,
+            failures=self.failures,
+            first_attempt_failures=self.first_failures,
+            first_attempt_failure_rate=self.first_failures / self.ended,
+            cut_off=self.cut_off,
+        )
+
+
+def _quantile(ordered: list[float], share: float) -> float:
+    """Linear interpolation, which is numpy's default."""
+    index, fraction = divmod(share * (len(ordered) - 1), 1)
+    below = ordered[int(index)]
+    return below + fraction * (ordered[min(int(index) + 1, len(ordered) - 1)] - below)
+
+
+def _slice_labels(database: Database, run: Run) -> dict[str, list[str]]:
+    """For each column, every case's label, by position."""
+    labels: dict[str, list[str]] = {column: [] for column in run.protocol.slices}
+    shared: dict[str, str] = {}
+    for key in case_keys(database, run, metadata=True) if labels else ():
+        for column, found in labels.items():
+            label = slice_label(key.metadata or {}, column)
+            found.append(shared.setdefault(label, label))
+    return labels
+
+
+def _worst_cases(
+    database: Database, run: Run, metric: str, lowest: list[tuple[float, int]]
+) -> list[WorstCase]:
+    values = {-position: -value for value, position in sorted(lowest, reverse=True)}
+    return [
+        WorstCase(
+            id=result.case.id,
+            metric=metric,
+            value=values[result.position],
+            input=_excerpt(result.case),
+        )
+        for result in results_at(database, run, list(values))
+        if result.repeat == 0
+    ]
+
+
+def _excerpt(case: Case) -> str | None:
+    if not case.input:
+        return None
+    text = case.input if isinstance(case.input, str) else case.input[-1]["content"]
+    return well_formed(text if len(text) <= _EXCERPT else text[: _EXCERPT - 1] + "…")

@@ -1,0 +1,84 @@
+"""Where the database and the broker are, from the environment and `.env`."""
+
+import os
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from dotenv import dotenv_values
+from pydantic import Field, SecretStr, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from evalq_core.errors import InputError
+
+DEFAULT_CONCURRENCY = 32
+_THIS_MACHINE = {"localhost", "127.0.0.1", "::1"}
+
+
+class Settings(BaseSettings):
+    """Both URLs may hold a password, so neither is shown."""
+
+    model_config = SettingsConfigDict(env_prefix="EVALQ_", env_ignore_empty=True, frozen=True)
+
+    database_url: str = Field(
+        default_factory=lambda: f"sqlite:///{Path.cwd() / '.evalq' / 'evalq.db'}", repr=False
+    )
+    broker_url: str | None = Field(default=None, repr=False)
+    lease_seconds: float = Field(default=20, ge=2)
+    api_token: SecretStr | None = None
+    webhook_secret: SecretStr | None = None
+
+
+def load_settings() -> Settings:
+    load_dotenv()
+    try:
+        settings = Settings()
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"EVALQ_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
+    if settings.broker_url is not None:
+        _check_broker(settings.broker_url, settings.database_url)
+    return settings
+
+
+def load_dotenv() -> None:
+    """Adds `.env` to the environment, where providers' keys are looked up. Set variables win."""
+    path = Path(".env")
+    if not path.is_file():
+        return
+    try:
+        # Windows PowerShell's `>` writes UTF-16.
+        wide = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+        values = dotenv_values(path, encoding="utf-16" if wide else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"{path.resolve()} cannot be read ({type(error).__name__}). "
+            "Make it readable, and save it as UTF-8."
+        ) from None
+    for name, value in values.items():
+        if value:
+            os.environ.setdefault(name, value)
+
+
+def address_of(url: str) -> str:
+    """A URL without its credentials and options, fit for a message."""
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}"
+
+
+def _check_broker(broker_url: str, database_url: str) -> None:
+    try:
+        broker = urlsplit(broker_url)
+        valid = broker.scheme in ("redis", "rediss") and broker.hostname and broker.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not (broker.path.strip("/") or "0").isdigit():
+        raise InputError(
+            "EVALQ_BROKER_URL must look like redis://:PASSWORD@HOST:6379/0 (rediss:// for TLS), "
+            "with special characters in the password percent-encoded. Unset it to run without one."
+        )
+    if database_url.startswith("sqlite") and broker.hostname not in _THIS_MACHINE:
+        raise InputError(
+            f"The broker is on another machine ({broker.hostname}), but the database is a SQLite "
+            "file, which workers on other machines cannot open. "
+            "Set EVALQ_DATABASE_URL to a postgresql:// URL that every worker can reach."
+        )

@@ -1,0 +1,41 @@
+"""The run that each benchmark is gated against, in each environment."""
+
+from sqlalchemy import select
+
+from evalq_core.errors import InputError
+from evalq_core.store.columns import upsert
+from evalq_core.store.database import Database
+from evalq_core.store.runs import get_run
+from evalq_core.store.tables import BASELINES, Run
+
+
+def pin_baseline(database: Database, run: Run, environment: str | None = None) -> None:
+    """For the run's own environment, unless another is named."""
+    if run.status != "complete":
+        raise InputError(f"Run {run.id} is {run.status}. Only a complete run can be a baseline.")
+    with database.write() as connection:
+        connection.execute(
+            upsert(connection, BASELINES)
+            .values(
+                benchmark=run.benchmark,
+                environment=environment or run.environment or "",
+                run_id=run.id,
+            )
+            .on_conflict_do_update(
+                index_elements=["benchmark", "environment"], set_={"run_id": run.id}
+            )
+        )
+
+
+def pinned_baselines(database: Database, benchmark: str) -> dict[str, str]:
+    """Run ids by environment; the one for no environment is under ""."""
+    query = select(BASELINES.c.environment, BASELINES.c.run_id)
+    with database.read() as connection:
+        return dict(connection.execute(query.where(BASELINES.c.benchmark == benchmark)).all())
+
+
+def baseline_for(database: Database, run: Run) -> Run | None:
+    """The baseline of the run's environment, or else the benchmark's general one."""
+    pinned = pinned_baselines(database, run.benchmark)
+    run_id = pinned.get(run.environment or "") or pinned.get("")
+    return get_run(database, run_id) if run_id else None

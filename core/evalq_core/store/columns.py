@@ -1,0 +1,65 @@
+"""Column types and expressions that behave the same on SQLite and PostgreSQL."""
+
+import json
+from typing import Any
+
+from sqlalchemy import BigInteger, Connection, Double, Integer, Row, Table, Text, TypeDecorator
+from sqlalchemy.dialects.sqlite import Insert
+from sqlalchemy.engine import Dialect
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from evalq_core.jsontext import to_json, well_formed
+
+AnyRow = Row[*tuple[Any, ...]]
+# SQLite numbers rows by itself only when the key is exactly INTEGER.
+Serial = BigInteger().with_variant(Integer(), "sqlite")
+
+
+class JsonText(TypeDecorator[Any]):
+    """JSON kept as text: PostgreSQL's own JSON types refuse NUL and lone surrogates."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Any, dialect: Dialect) -> str | None:
+        return None if value is None else to_json(value)
+
+    def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
+        return None if value is None else json.loads(value)
+
+
+class Label(TypeDecorator[str]):
+    """A name or a message. A character that no database can hold becomes U+FFFD."""
+
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        return None if value is None else well_formed(value).replace("\0", "\ufffd")
+
+
+class Now(FunctionElement[float]):
+    """Seconds since 1970 by the database's clock, the only one that all hosts agree on."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+@compiles(Now, "postgresql")
+def _postgresql_now(*_: Any, **__: Any) -> str:
+    return "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS DOUBLE PRECISION)"
+
+
+def upsert(connection: Connection, table: Table) -> Insert:
+    """An INSERT with the ON CONFLICT clauses, which both databases spell alike."""
+    if connection.dialect.name == "sqlite":
+        return Insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.Insert(table)  # type: ignore[return-value]

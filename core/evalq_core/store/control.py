@@ -1,0 +1,93 @@
+"""Pausing, cancelling and reopening runs."""
+
+from sqlalchemy import ColumnElement, Connection, null, select
+
+from evalq_core.errors import InputError
+from evalq_core.store.creation import recount
+from evalq_core.store.database import Database
+from evalq_core.store.runs import get_run, lock_run
+from evalq_core.store.tables import ACTIVE, ANSWER, RECORDS, RUNS, TASKS, Run
+from evalq_core.store.transitions import READY_AGAIN
+
+
+def pause_run(database: Database, run_id: str, reason: str) -> Run:
+    return _stop(database, run_id, ACTIVE, "paused", reason)
+
+
+def cancel_run(database: Database, run_id: str, reason: str) -> Run:
+    """A complete run stays complete."""
+    return _stop(database, run_id, (*ACTIVE, "paused"), "cancelled", reason)
+
+
+def reopen_run(
+    database: Database,
+    seen: Run,
+    owner: str | None,
+    *,
+    max_cost: float | None = None,
+    concurrency: int | None = None,
+    retry_errors: bool = False,
+) -> Run:
+    """Hands the run to `owner`, unless someone else has reopened it since it was `seen`."""
+    with database.write() as connection:
+        run = lock_run(connection, seen.id)
+        if run.resumes != seen.resumes:
+            raise InputError(f"Run {run.id} has just been resumed elsewhere. See `evalq wait`.")
+        if run.status == "complete" and not (retry_errors and run.tasks_failed):
+            return run
+        connection.execute(
+            TASKS.update()
+            .where(TASKS.c.run_id == run.id, TASKS.c.status == "queued")
+            .values(status=READY_AGAIN)
+        )
+        # Rejected calls were not billed, and were probably what paused the run.
+        failed = TASKS.c.status == "error"
+        _reopen(
+            connection, run.id, failed if retry_errors else failed & (TASKS.c.cause == "rejected")
+        )
+        recount(connection, run.id)
+        connection.execute(RECORDS.delete().where(RECORDS.c.run_id == run.id))
+        connection.execute(
+            RUNS.update()
+            .where(RUNS.c.id == run.id)
+            .values(
+                status=run.status if run.is_active else "queued",
+                reason=None,
+                finished_at=None,
+                owner=owner,
+                resumes=run.resumes + 1,
+                max_cost=max_cost or run.max_cost,
+                concurrency=concurrency or run.concurrency,
+            )
+        )
+    return get_run(database, seen.id)
+
+
+def _stop(database: Database, run_id: str, among: tuple[str, ...], status: str, reason: str) -> Run:
+    with database.write() as connection:
+        connection.execute(
+            RUNS.update()
+            .where(RUNS.c.id == run_id, RUNS.c.status.in_(among))
+            .values(status=status, reason=reason)
+        )
+    return get_run(database, run_id)
+
+
+def _reopen(connection: Connection, run_id: str, chosen: ColumnElement[bool]) -> None:
+    afresh = TASKS.update().where(TASKS.c.run_id == run_id)
+    afresh = afresh.values(cause=null(), reason=null(), details=null(), attempts=0, losses=0)
+    own_fault = TASKS.c.cause.is_distinct_from("target")
+    connection.execute(afresh.where(chosen, own_fault).values(status="ready", failed_before=True))
+    answer = TASKS.alias("answer")
+    answer_is_coming = select(answer.c.id).where(
+        answer.c.run_id == run_id,
+        answer.c.step == ANSWER,
+        answer.c.position == TASKS.c.position,
+        answer.c.repeat == TASKS.c.repeat,
+        answer.c.status == "ready",
+    )
+    connection.execute(
+        afresh.where(TASKS.c.status == "error", ~own_fault, answer_is_coming.exists()).values(
+            status="waiting"
+        )
+    )

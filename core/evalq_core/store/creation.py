@@ -1,0 +1,196 @@
+"""Stores a new run with a row for each of its tasks, whole or not at all."""
+
+import secrets
+from dataclasses import dataclass
+
+from sqlalchemy import ColumnElement, Connection, case, func, literal, null, select, text, true
+from sqlalchemy.exc import IntegrityError
+
+from evalq_core.jsontext import to_json
+from evalq_core.spec.protocol import FrozenMetric, RunProtocol
+from evalq_core.store.columns import Now
+from evalq_core.store.database import Database, session_on
+from evalq_core.store.runs import get_run
+from evalq_core.store.tables import (
+    ANSWER,
+    CASES,
+    CHARGES,
+    FINAL,
+    NO_ANSWER,
+    RUNS,
+    TASKS,
+    Run,
+    StoredDataset,
+)
+
+NOT_SAMPLED = "outside the sample"
+_WORTH_ANALYSING = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class NewRun:
+    """A second run with the same `trigger_key` is not created."""
+
+    benchmark: str
+    protocol: RunProtocol
+    model: str | None = None
+    prompt_version: str | None = None
+    commit: str | None = None
+    environment: str | None = None
+    concurrency: int | None = None
+    max_cost: float | None = None
+    group_id: str | None = None
+    trigger_key: str | None = None
+    rescored_from: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
+
+
+def create_run(
+    database: Database, new: NewRun, dataset: StoredDataset, owner: str | None
+) -> tuple[Run, bool]:
+    """The run, and whether this call created it."""
+    run_id = new_id()
+    try:
+        with database.write() as connection:
+            run = _insert_run(connection, run_id, new, dataset, owner)
+            _insert_tasks(connection, run)
+            recount(connection, run_id)
+            if not database.is_sqlite and dataset.size >= _WORTH_ANALYSING:
+                # Plans made while the tables were small would scan them whole for every task.
+                connection.execute(text("ANALYZE (SKIP_LOCKED) evalq_task, evalq_case"))
+    except IntegrityError:
+        with database.read() as connection:
+            earlier = connection.scalar(
+                select(RUNS.c.id).where(RUNS.c.trigger_key == (new.trigger_key or ""))
+            )
+        if earlier is None:
+            raise
+        return get_run(database, earlier), False
+    return get_run(database, run_id), True
+
+
+def recount(connection: Connection, run_id: str) -> None:
+    """Sets a locked run's counters from its rows, after a change to many of them."""
+    counted = connection.execute(
+        select(TASKS.c.status, func.count()).where(TASKS.c.run_id == run_id).group_by("status")
+    )
+    counts = dict(counted.all())
+    connection.execute(
+        RUNS.update()
+        .where(RUNS.c.id == run_id)
+        .values(
+            tasks_total=sum(counts.values()),
+            tasks_done=sum(counts.get(status, 0) for status in FINAL),
+            tasks_failed=counts.get("error", 0),
+        )
+    )
+
+
+def _insert_run(
+    connection: Connection, run_id: str, new: NewRun, dataset: StoredDataset, owner: str | None
+) -> Run:
+    run = Run(
+        id=run_id,
+        group_id=new.group_id or run_id,
+        benchmark=new.benchmark,
+        model=new.model,
+        prompt_version=new.prompt_version,
+        commit=new.commit,
+        environment=new.environment,
+        trigger_key=new.trigger_key,
+        rescored_from=new.rescored_from,
+        dataset_id=dataset.id,
+        dataset_fingerprint=dataset.fingerprint,
+        cases=dataset.size,
+        protocol_json=to_json(new.protocol.model_dump(mode="json")),
+        notes=list(new.notes),
+        owner=owner,
+        concurrency=new.concurrency,
+        max_cost=new.max_cost,
+        created_at=connection.execute(select(Now())).scalar_one(),
+    )
+    with session_on(connection) as session:
+        session.add(run)
+        session.flush()
+    return run
+
+
+def _insert_tasks(connection: Connection, run: Run) -> None:
+    protocol = run.protocol
+    generates = protocol.target is not None and run.rescored_from is None
+    for repeat in range(protocol.repeats):
+        if generates:
+            _insert_step(connection, run, ANSWER, "generate", repeat, "ready", true())
+        for metric in protocol.metrics:
+            status = "waiting" if generates else "ready"
+            sampled = _in_sample(connection, run, metric)
+            _insert_step(connection, run, metric.name, metric.lane, repeat, status, sampled)
+    if run.rescored_from is not None:
+        _inherit_answers(connection, run.id, run.rescored_from)
+
+
+def _insert_step(
+    connection: Connection,
+    run: Run,
+    step: str,
+    lane: str,
+    repeat: int,
+    status: str,
+    sampled: ColumnElement[bool],
+) -> None:
+    values = {
+        "run_id": literal(run.id),
+        "step": literal(step),
+        "position": CASES.c.position,
+        "repeat": literal(repeat),
+        "lane": literal(lane),
+        "status": case((sampled, status), else_="skipped"),
+        "cause": case((sampled, null()), else_="unsampled"),
+        "reason": case((sampled, null()), else_=NOT_SAMPLED),
+    }
+    rows = select(*values.values()).where(CASES.c.dataset_id == run.dataset_id)
+    connection.execute(TASKS.insert().from_select(list(values), rows.order_by(CASES.c.position)))
+
+
+def _in_sample(connection: Connection, run: Run, metric: FrozenMetric) -> ColumnElement[bool]:
+    size = metric.sample_size(run.cases)
+    if size == run.cases:
+        return true()
+    highest = connection.scalar(
+        select(CASES.c.draw)
+        .where(CASES.c.dataset_id == run.dataset_id)
+        .order_by(CASES.c.draw)
+        .offset(size - 1)
+        .limit(1)
+    )
+    return CASES.c.draw <= highest
+
+
+def _inherit_answers(connection: Connection, run_id: str, source_id: str) -> None:
+    """A rescored run keeps the answers, with their latency and cost."""
+    for table, changed in (
+        (TASKS, {"run_id": literal(run_id)}),
+        (CHARGES, {"run_id": literal(run_id), "inherited": true()}),
+    ):
+        names = [column.name for column in table.c if column is not TASKS.c.id]
+        rows = select(*(changed.get(name, table.c[name]) for name in names)).where(
+            table.c.run_id == source_id, table.c.step == ANSWER
+        )
+        connection.execute(table.insert().from_select(names, rows))
+    answer = TASKS.alias("answer")
+    unanswered = select(answer.c.id).where(
+        answer.c.run_id == run_id,
+        answer.c.step == ANSWER,
+        answer.c.position == TASKS.c.position,
+        answer.c.repeat == TASKS.c.repeat,
+        answer.c.status == "error",
+    )
+    connection.execute(
+        TASKS.update()
+        .where(TASKS.c.run_id == run_id, TASKS.c.status == "ready", unanswered.exists())
+        .values(status="error", cause="target", reason=NO_ANSWER)
+    )

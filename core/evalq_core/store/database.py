@@ -1,0 +1,171 @@
+"""Connections and transactions, on SQLite or PostgreSQL."""
+
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
+from sqlmodel import Session
+
+from evalq_core.errors import InputError, Unavailable
+from evalq_core.settings import address_of
+from evalq_core.store.columns import Now
+from evalq_core.store.migrate import migrate
+
+SQLITE_BUSY_SECONDS = 120
+# A frozen or cut-off worker may hold a run's lock, and PostgreSQL takes it back after this long.
+IDLE_TRANSACTION_SECONDS = 10
+_POSTGRESQL_DEFAULTS = {
+    "application_name": "evalq",
+    "client_encoding": "utf8",
+    "connect_timeout": "5",
+    "tcp_user_timeout": "10000",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+}
+
+
+class Database:
+    """Opening one brings its schema up to date. Threads may share it."""
+
+    def __init__(self, url: str) -> None:
+        parsed = _parse(url)
+        self.address = address_of(url)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        if self.is_sqlite:
+            path = Path(parsed.database or "").resolve()
+            self.lock_folder = path.parent
+            self.engine = _sqlite_engine(path)
+        else:
+            self.lock_folder = Path(tempfile.gettempdir())
+            self.engine = _postgresql_engine(parsed)
+        with self._explaining_failures():
+            migrate(self)
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """Fetch and leave: long reads go page by page, holding no transaction in between."""
+        with self._explaining_failures(), self.engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        with self._explaining_failures(), self.engine.begin() as connection:
+            if self.is_sqlite:
+                # A deferred transaction that reads and then writes fails instead of waiting.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def now(self) -> float:
+        with self.read() as connection:
+            return connection.execute(select(Now())).scalar_one()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (exc.IntegrityError, exc.DataError):
+            raise
+        except (exc.DBAPIError, exc.TimeoutError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise Unavailable(
+                f"The database at {self.address} cannot be used: {cause}. "
+                "Check it, and EVALQ_DATABASE_URL."
+            ) from None
+
+
+def session_on(connection: Connection) -> Session:
+    """Its objects stay readable after the connection has gone. Flush to write."""
+    return Session(connection, expire_on_commit=False)
+
+
+def _parse(url: str) -> URL:
+    try:
+        parsed = make_url(url)
+    except (exc.ArgumentError, ValueError):
+        parsed = None
+    if parsed and parsed.get_backend_name() in ("postgres", "postgresql"):
+        if "@" not in (parsed.host or ""):
+            return parsed.set(drivername="postgresql+psycopg")
+    elif parsed and parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        return parsed
+    raise InputError(
+        "EVALQ_DATABASE_URL must look like sqlite:///path/to/evalq.db or "
+        "postgresql://USER:PASSWORD@HOST:5432/DATABASE, with special characters in the password "
+        "percent-encoded."
+    )
+
+
+def _sqlite_engine(path: Path) -> Engine:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"The database's folder {path.parent} cannot be made: {error.strerror}. "
+            "Work in another folder, or set EVALQ_DATABASE_URL."
+        ) from None
+    engine = create_engine(
+        URL.create("sqlite", database=str(path)),
+        connect_args={"timeout": SQLITE_BUSY_SECONDS, "isolation_level": None},
+        hide_parameters=True,
+        max_overflow=40,
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: Any) -> None:
+        _use_write_ahead_log(connection)
+        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute("PRAGMA foreign_keys = ON")
+
+    return engine
+
+
+def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
+    # SQLite does not wait for a lock here, and processes may open a new file together.
+    deadline = time.monotonic() + SQLITE_BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+        else:
+            return
+
+
+def _postgresql_engine(url: URL) -> Engine:
+    try:
+        engine = create_engine(
+            url.set(query={**_POSTGRESQL_DEFAULTS, **url.query}),
+            hide_parameters=True,
+            pool_pre_ping=True,
+            pool_size=4,
+            max_overflow=6,
+        )
+    except ImportError:
+        raise InputError(
+            "PostgreSQL needs the `cluster` extra. From evalq's folder: pip install '.[cluster]'"
+        ) from None
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        connection.execute(
+            f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'"
+        )
+        connection.commit()
+
+    return engine

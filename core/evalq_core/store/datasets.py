@@ -1,0 +1,91 @@
+"""Frozen datasets: workers read cases from here, and need no shared files."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Protocol
+
+from sqlalchemy import select
+
+from evalq_core.cases.case import Case
+from evalq_core.jsontext import digest
+from evalq_core.store.columns import AnyRow, Now, upsert
+from evalq_core.store.database import Database, session_on
+from evalq_core.store.tables import CASES, DATASETS, StoredDataset
+
+PAGE = 500
+CASE_COLUMNS = (CASES.c.id.label("case_id"), CASES.c.body, CASES.c.extra)
+
+
+class Freezable(Protocol):
+    @property
+    def digest(self) -> str: ...
+    @property
+    def fingerprint(self) -> str: ...
+    @property
+    def columns(self) -> Iterable[str]: ...
+    @property
+    def metadata_columns(self) -> Iterable[str]: ...
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Case]: ...
+
+
+def freeze_dataset(database: Database, dataset: Freezable) -> StoredDataset:
+    """Stores the cases whole or not at all, unless the very same are there already."""
+    with database.write() as connection:
+        connection.execute(
+            upsert(connection, DATASETS)
+            .values(
+                id=dataset.digest,
+                fingerprint=dataset.fingerprint,
+                size=len(dataset),
+                columns=sorted(dataset.columns),
+                metadata_columns=sorted(dataset.metadata_columns),
+                used_at=Now(),
+            )
+            .on_conflict_do_update(index_elements=["id"], set_={"used_at": Now()})
+        )
+        first = select(CASES.c.position).where(CASES.c.dataset_id == dataset.digest).limit(1)
+        if connection.scalar(first) is None:
+            rows = (_row(dataset.digest, position, case) for position, case in enumerate(dataset))
+            while page := list(islice(rows, PAGE)):
+                connection.execute(CASES.insert(), page)
+    return get_dataset(database, dataset.digest)
+
+
+def get_dataset(database: Database, dataset_id: str) -> StoredDataset:
+    with database.read() as connection, session_on(connection) as session:
+        return session.get_one(StoredDataset, dataset_id)
+
+
+def stored_cases(database: Database, dataset: StoredDataset) -> Iterator[Case]:
+    for start in range(0, dataset.size, PAGE):
+        with database.read() as connection:
+            rows = connection.execute(
+                select(*CASE_COLUMNS)
+                .where(CASES.c.dataset_id == dataset.id)
+                .where(CASES.c.position.between(start, start + PAGE - 1))
+                .order_by(CASES.c.position)
+            ).all()
+        yield from map(case_from, rows)
+
+
+def case_from(row: AnyRow) -> Case:
+    """From a row that has `CASE_COLUMNS`."""
+    return Case(id=row.case_id, metadata=row.extra, **row.body)
+
+
+def draw_of(case_id: str) -> float:
+    return int(digest(["sample", case_id])[:13], 16) / 16**13
+
+
+def _row(dataset_id: str, position: int, case: Case) -> dict[str, Any]:
+    body = case.to_dict()
+    return {
+        "dataset_id": dataset_id,
+        "position": position,
+        "id": body.pop("id"),
+        "question_hash": case.question_hash,
+        "draw": draw_of(case.id),
+        "extra": body.pop("metadata"),
+        "body": {name: value for name, value in body.items() if value is not None},
+    }

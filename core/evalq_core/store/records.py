@@ -1,0 +1,97 @@
+"""Benchmark records, and the ledger that their cost comes from."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+
+from sqlalchemy import Connection, func, select
+
+from evalq_core.providers.meter import Usage
+from evalq_core.record import Cost, Results
+from evalq_core.store.columns import Now
+from evalq_core.store.database import Database, session_on
+from evalq_core.store.runs import lock_run
+from evalq_core.store.tables import ANSWER, CHARGES, RECORDS, RUNS, BenchmarkRecord, Run
+
+TOKEN_KINDS = [kind.name for kind in fields(Usage)]
+
+
+def store_record(database: Database, run: Run, results: Results) -> bool:
+    """Completes the run, unless it was completed, stopped or reopened since `run` was read."""
+    with database.write() as connection:
+        current = lock_run(connection, run.id)
+        if not current.is_active or current.resumes != run.resumes:
+            return False
+        cost = _cost(connection, run.id, results.cost.unmetered_answers)
+        with session_on(connection) as session:
+            session.add(
+                BenchmarkRecord(
+                    run_id=run.id,
+                    model=run.model,
+                    prompt_version=run.prompt_version,
+                    date=run.created_at,
+                    results=results.model_copy(update={"cost": cost}).to_dict(),
+                )
+            )
+            session.flush()
+        connection.execute(
+            RUNS.update()
+            .where(RUNS.c.id == run.id)
+            .values(status="complete", reason=None, finished_at=Now())
+        )
+    return True
+
+
+def stored_results(database: Database, run_ids: Sequence[str]) -> dict[str, Results]:
+    found = {}
+    for start in range(0, len(run_ids), 500):
+        query = select(RECORDS.c.run_id, RECORDS.c.results)
+        with database.read() as connection:
+            rows = connection.execute(
+                query.where(RECORDS.c.run_id.in_(run_ids[start : start + 500]))
+            ).all()
+        found |= {run_id: Results.model_validate(results) for run_id, results in rows}
+    return found
+
+
+def cost_so_far(database: Database, run_id: str, unmetered_answers: int = 0) -> Cost:
+    with database.read() as connection:
+        return _cost(connection, run_id, unmetered_answers)
+
+
+def refresh_cost(connection: Connection, run_id: str) -> None:
+    """For a charge that arrives after the record, from a worker that was frozen or cut off."""
+    this_record = RECORDS.c.run_id == run_id
+    results = connection.execute(select(RECORDS.c.results).where(this_record)).scalar_one()
+    results["cost"] = _cost(connection, run_id, results["cost"]["unmetered_answers"]).to_dict()
+    connection.execute(RECORDS.update().where(this_record).values(results=results))
+
+
+def _cost(connection: Connection, run_id: str, unmetered_answers: int) -> Cost:
+    keys = (CHARGES.c.step, CHARGES.c.model, CHARGES.c.inherited)
+    groups = connection.execute(
+        select(
+            *keys,
+            func.sum(CHARGES.c.cost).label("cost"),
+            (func.count() - func.count(CHARGES.c.cost)).label("unpriced"),
+            *(func.sum(CHARGES.c[kind]).label(kind) for kind in TOKEN_KINDS),
+        )
+        .where(CHARGES.c.run_id == run_id)
+        .group_by(*keys)
+    ).all()
+
+    def total(wanted: list[bool]) -> float | None:
+        chosen = [group for group, keep in zip(groups, wanted, strict=True) if keep]
+        if any(group.unpriced for group in chosen):
+            return None
+        # Rounding removes only what the order of the additions changed.
+        return round(float(sum(group.cost for group in chosen)), 12)
+
+    return Cost(
+        total=total([True for _ in groups]),
+        answers=total([group.step == ANSWER for group in groups]),
+        scoring=total([group.step != ANSWER for group in groups]),
+        spent=total([not group.inherited for group in groups]),
+        unpriced=sorted({group.model for group in groups if group.unpriced}),
+        unmetered_answers=unmetered_answers,
+        tokens={kind: int(sum(getattr(group, kind) for group in groups)) for kind in TOKEN_KINDS},
+    )

@@ -1,0 +1,65 @@
+"""Deleting old runs and cache entries."""
+
+from sqlalchemy import ColumnElement, Table, func, select
+
+from evalq_core.record import Figures
+from evalq_core.store.database import Database
+from evalq_core.store.tables import ACTIVE, BASELINES, BENCHMARKS, CACHE, DATASETS, RUNS
+
+# A dataset is stored just before its run, and must not be taken for unused in between.
+_DATASET_GRACE_SECONDS = 600
+_CACHE_BATCH = 1000
+
+
+class Pruned(Figures):
+    runs: list[str]
+    cache_entries: int
+    dry_run: bool
+
+
+def prune(
+    database: Database,
+    *,
+    runs_older_than: float | None = None,
+    cache_older_than: float | None = None,
+    dry_run: bool = False,
+) -> Pruned:
+    """Ages are in seconds. Runs that are queued, running or pinned as baselines are kept."""
+    now = database.now()
+    run_ids = (
+        [] if runs_older_than is None else _prune_runs(database, now - runs_older_than, dry_run)
+    )
+    entries = 0
+    if cache_older_than is not None:
+        old = CACHE.c.created_at < now - cache_older_than
+        with database.read() as connection:
+            entries = connection.execute(select(func.count()).where(old)).scalar_one()
+        batch = CACHE.c.key.in_(select(CACHE.c.key).where(old).limit(_CACHE_BATCH))
+        while not dry_run and _delete(database, CACHE, batch):
+            pass
+    if runs_older_than is not None and not dry_run:
+        _delete(
+            database,
+            DATASETS,
+            DATASETS.c.used_at < now - _DATASET_GRACE_SECONDS,
+            DATASETS.c.id.not_in(select(RUNS.c.dataset_id)),
+            DATASETS.c.id.not_in(select(BENCHMARKS.c.dataset_id)),
+        )
+    return Pruned(runs=run_ids, cache_entries=entries, dry_run=dry_run)
+
+
+def _prune_runs(database: Database, before: float, dry_run: bool) -> list[str]:
+    old = (
+        RUNS.c.created_at < before,
+        RUNS.c.status.not_in(ACTIVE),
+        RUNS.c.id.not_in(select(BASELINES.c.run_id)),
+    )
+    with database.read() as connection:
+        run_ids = list(connection.scalars(select(RUNS.c.id).where(*old).order_by(RUNS.c.number)))
+    # One transaction a run, so that workers on SQLite never wait long.
+    return [id_ for id_ in run_ids if dry_run or _delete(database, RUNS, RUNS.c.id == id_, *old)]
+
+
+def _delete(database: Database, table: Table, *conditions: ColumnElement[bool]) -> int:
+    with database.write() as connection:
+        return connection.execute(table.delete().where(*conditions)).rowcount

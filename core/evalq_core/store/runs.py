@@ -1,0 +1,83 @@
+"""Finding runs."""
+
+from sqlalchemy import Connection
+from sqlmodel import select
+
+from evalq_core.errors import InputError, NotFound
+from evalq_core.store.database import Database, session_on
+from evalq_core.store.tables import ACTIVE, RUNS, Run
+
+__all__ = ["Run", "active_runs", "find_run", "get_run", "list_runs", "lock_run"]
+
+_NEWEST_FIRST = (RUNS.c.created_at.desc(), RUNS.c.number.desc())
+
+
+def get_run(database: Database, run_id: str) -> Run:
+    with database.read() as connection, session_on(connection) as session:
+        run = session.exec(select(Run).where(RUNS.c.id == run_id)).first()
+    if run is None:
+        raise NotFound(f"There is no run {run_id!r}. `evalq list` shows the runs.")
+    return run
+
+
+def find_run(database: Database, reference: str) -> Run:
+    """By its id, a unique prefix of one, or `latest`."""
+    query = select(Run).order_by(*_NEWEST_FIRST)
+    if reference == "latest":
+        query = query.limit(1)
+    else:
+        query = query.where(RUNS.c.id.startswith(reference.lower(), autoescape=True)).limit(5)
+    with database.read() as connection, session_on(connection) as session:
+        found = session.exec(query).all() if reference else []
+    if len(found) > 1:
+        ids = ", ".join(run.id for run in found)
+        raise InputError(f"Several runs start with {reference!r}: {ids}. Give more of the id.")
+    if found:
+        return found[0]
+    if reference == "latest":
+        raise NotFound(f"There are no runs yet in {database.address}. Start one with `evalq run`.")
+    raise NotFound(
+        f"There is no run {reference!r} in {database.address}. `evalq list` shows the runs."
+    )
+
+
+def list_runs(
+    database: Database,
+    *,
+    benchmark: str | None = None,
+    group: str | None = None,
+    commit: str | None = None,
+    environment: str | None = None,
+    status: str | None = None,
+    limit: int | None = None,
+    offset: int = 0,
+) -> list[Run]:
+    """Newest first."""
+    wanted = {
+        "benchmark": benchmark,
+        "group_id": group,
+        "commit": commit,
+        "environment": environment,
+        "status": status,
+    }
+    query = select(Run).order_by(*_NEWEST_FIRST).limit(limit).offset(offset)
+    query = query.where(*(RUNS.c[name] == value for name, value in wanted.items() if value))
+    with database.read() as connection, session_on(connection) as session:
+        return list(session.exec(query))
+
+
+def active_runs(database: Database) -> list[Run]:
+    """Oldest first."""
+    query = select(Run).where(RUNS.c.status.in_(ACTIVE)).order_by(RUNS.c.number)
+    with database.read() as connection, session_on(connection) as session:
+        return list(session.exec(query))
+
+
+def lock_run(connection: Connection, run_id: str) -> Run:
+    """The first step of any transaction that changes the run or its tasks."""
+    with session_on(connection) as session:
+        query = select(Run).where(RUNS.c.id == run_id).with_for_update(key_share=True)
+        run = session.exec(query).first()
+    if run is None:
+        raise NotFound(f"There is no run {run_id!r}. `evalq list` shows the runs.")
+    return run

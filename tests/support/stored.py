@@ -1,0 +1,94 @@
+"""Stores runs with given results, through the store's own functions but with no worker."""
+
+from sqlalchemy import select
+
+from evalq_core.analysis.summary import summarise
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.providers.meter import Charge, Usage
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.protocol import FrozenMetric, RunProtocol
+from evalq_core.store.commit import Committer
+from evalq_core.store.creation import NewRun, create_run, new_id
+from evalq_core.store.datasets import freeze_dataset
+from evalq_core.store.records import store_record
+from evalq_core.store.runs import get_run
+from evalq_core.store.slips import Ending, Slip
+from evalq_core.store.tables import ANSWER, TASKS
+
+ERROR = Ending("error", reason="the judge failed")
+SKIP = Ending("skipped", reason="nothing to score")
+
+
+def store_run(
+    database,
+    scores,
+    *,
+    rows=None,
+    answers=None,
+    benchmark="support",
+    model=None,
+    prompt_version=None,
+    commit=None,
+    environment=None,
+    latency=1.0,
+    answer_cost=0.001,
+    score_cost=0.0,
+    fingerprints=None,
+    samples=None,
+    finish=True,
+    **settings,
+):
+    """`scores` maps each metric to a result a case: a number, an Ending, or a list of repeats.
+
+    `rows` are the dataset's. With a `model` or `answers` (texts or Endings) the run has a target.
+    `settings` go to the protocol: repeats, slices, gate, max_error_rate.
+    """
+    size = len(next(iter(scores.values())))
+    rows = rows or [
+        {"id": f"case-{n}", "input": f"Question {n}?", "expected": "Yes.", "output": f"Answer {n}."}
+        for n in range(size)
+    ]
+    model = model or ("model-a" if answers else None)
+    metrics = [
+        FrozenMetric(
+            spec=MetricSpec(name=name, kind=name, sample=(samples or {}).get(name)),
+            version="1",
+            lane="judge",
+            models=[],
+            fingerprint=(fingerprints or {}).get(name, name),
+        )
+        for name in scores
+    ]
+    protocol = RunProtocol(metrics=metrics, target=model and {"model": model}, **settings)
+    new = NewRun(benchmark, protocol, model, prompt_version, commit, environment)
+    run, _ = create_run(database, new, freeze_dataset(database, read_dataset(rows)), None)
+
+    def ending(task):
+        if task.step == ANSWER:
+            given = answers[task.position] if answers else f"Answer {task.position}."
+        else:
+            given = scores[task.step][task.position]
+        given = given[task.repeat] if isinstance(given, list) else given
+        if isinstance(given, str):
+            return Ending("answered", output=given, latency=latency)
+        return given if isinstance(given, Ending) else Ending("scored", value=float(given))
+
+    def slip(task):
+        cost = answer_cost if task.step == ANSWER else score_cost
+        name = model if task.step == ANSWER else "judge"
+        charges = {} if cost == 0 else {new_id(): Charge(name, Usage(100, 10), cost)}
+        return Slip(run.id, task, result=ending(task), charges=charges)
+
+    committer = Committer(database, "test-worker", None)
+    while ready := _ready_tasks(database, run):
+        receipts = committer.commit([Slip(run.id, claim=task_id) for task_id in ready])
+        committer.commit([slip(receipt.claimed) for receipt in receipts])
+    if finish:
+        store_record(database, run, summarise(database, run))
+    return get_run(database, run.id)
+
+
+def _ready_tasks(database, run):
+    query = select(TASKS.c.id).where(TASKS.c.run_id == run.id, TASKS.c.status == "ready")
+    with database.read() as connection:
+        return connection.scalars(query.limit(2000)).all()
