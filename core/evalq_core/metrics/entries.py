@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalq_core.errors import InputError
-from evalq_core.metrics.options import validated
+from evalq_core.metrics.options import naming, validated
 from evalq_core.spec.metric import MetricSpec
 
 _IDENTIFYING_KEYS = {"name", "kind", "python"}
@@ -18,11 +18,17 @@ def read_entry(entry: object) -> MetricSpec:
     fields = _fields(entry)
     kind = _kind(fields)
     name = fields.pop("name", None) or kind.rpartition(":")[2].rpartition(".")[2].lstrip("_")
-    sample = _sample(fields.pop("sample", None), name)
+    sample = fields.pop("sample", None)
     if isinstance(fields.get("options"), Mapping):
         fields = {**fields.pop("options"), **fields}
     given = {"name": name, "kind": kind, "options": fields, "sample": sample}
-    return validated(MetricSpec, given, str(name))
+    with naming(str(name)):
+        if sample == 1:
+            raise InputError(
+                "`sample: 1` could mean one case or all. Give a share below 1 or a count above 1, "
+                "or leave it out to score every case."
+            )
+        return validated(MetricSpec, given)
 
 
 def _fields(entry: object) -> dict[str, Any]:
@@ -57,12 +63,3 @@ def _kind(fields: dict[str, Any]) -> str:
     if not isinstance(kind, str):
         raise InputError(f"A metric has no name. {_FORMS}")
     return kind
-
-
-def _sample(sample: object, metric: str) -> object:
-    if sample == 1:
-        raise InputError(
-            f"Metric {metric!r}: `sample: 1` could mean one case or all. Give a share below 1 "
-            "or a count above 1, or leave it out to score every case."
-        )
-    return sample

@@ -1,19 +1,17 @@
 """What the metrics that ask a language model have in common."""
 
 import json
-import threading
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import Field
 
 from evalq_core.metrics.options import BuiltIn, Options
+from evalq_core.providers.judge import Judge, Question
 from evalq_core.providers.meter import Meter, Usage
+from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
-
-if TYPE_CHECKING:
-    from evalq_core.providers.judge import Judge
 
 Schema = dict[str, Any]
 
@@ -58,8 +56,6 @@ class Prompt:
 
     @property
     def usage(self) -> Usage:
-        from evalq_core.providers.tokens import estimate_tokens
-
         sent = self.instructions + self.content + json.dumps(self.schema, separators=(",", ":"))
         return Usage(input_tokens=estimate_tokens(sent), output_tokens=self.reply_tokens)
 
@@ -71,30 +67,22 @@ class Judged(BuiltIn[JudgeOptionsT]):
         super().__init__(options, settings)
         self.model = options.judge or settings.judge
         self.votes = range(options.votes)
-        if options.votes > 1 and self.model.temperature is None:
-            # At a judge's usual temperature of 0, votes would agree whatever its doubts.
-            self.model = self.model.model_copy(update={"temperature": 1.0})
-        self._lock = threading.Lock()
-        self._judge: Judge | None = None
+        self.judge = Judge(self.model)
 
     @property
     def models(self) -> list[ModelSpec]:
         return [self.model]
 
-    @property
-    def judge(self) -> "Judge":
-        from evalq_core.providers.judge import Judge
-
-        with self._lock:
-            if self._judge is None:
-                self._judge = Judge(self.model)
-            return self._judge
-
     def ask(self, prompt: Prompt, meter: Meter, vote: int = 0) -> dict[str, Any]:
-        from evalq_core.providers.judge import Question
-
         question = Question(prompt.name, prompt.instructions, prompt.content, prompt.schema)
-        return self.judge.ask(question, meter, sample=vote)
+        reply = self.judge.ask(question, meter, sample=vote)
+        if prompt.usage.input_tokens > self.judge.context_tokens:
+            meter.note(
+                f"Some prompts may be longer than the {self.judge.context_tokens:,} tokens that "
+                f"{self.model.model} is taken to hold, and some servers cut a prompt silently. "
+                "If it holds more, set the judge's `context_tokens`."
+            )
+        return reply
 
     def room(self, prompt: Prompt) -> int:
         """The tokens left in the judge's window beside this prompt and its reply."""

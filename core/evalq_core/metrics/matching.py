@@ -11,11 +11,10 @@ from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import Score, Skip
 from evalq_core.metrics.expected import Comparison, acceptable
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options
-from evalq_core.metrics.words import UNSPACED, essence, folded
+from evalq_core.metrics.words import essence, folded, holds_words
 from evalq_core.providers.meter import Meter
 from evalq_core.spec.benchmark import RunSettings
 
-_WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}])\w")
 _LONGEST_MATCH_SHOWN = 200
 
 
@@ -66,16 +65,7 @@ class Contains(BuiltIn[ContainsOptions]):
 
     def _occurs(self, text: str, output: str) -> bool:
         text = folded(text, case_sensitive=self.options.case_sensitive)
-        start = output.find(text)
-        while self.options.whole_words and start >= 0:
-            if not _inside_a_word(output, start) and not _inside_a_word(output, start + len(text)):
-                break
-            start = output.find(text, start + 1)
-        return start >= 0
-
-
-def _inside_a_word(text: str, position: int) -> bool:
-    return position > 0 and all(_WORD_CHARACTER.match(text, at) for at in (position - 1, position))
+        return holds_words(output, text) if self.options.whole_words else text in output
 
 
 class RegexOptions(Options):

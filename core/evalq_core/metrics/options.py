@@ -1,6 +1,7 @@
 """A metric's options, and errors about them that name the fix."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -57,7 +58,7 @@ def unknown_option(option: str, known: Iterable[str]) -> str:
     return f"unknown option {option!r}. {suggest(option, [*known, 'name', 'sample'])}"
 
 
-def validated(model: type[SpecT], given: Mapping[str, Any], metric: str) -> SpecT:
+def validated(model: type[SpecT], given: Mapping[str, Any]) -> SpecT:
     try:
         return model.model_validate(given)
     except ValidationError as error:
@@ -75,4 +76,13 @@ def validated(model: type[SpecT], given: Mapping[str, Any], metric: str) -> Spec
     else:
         fields = model.model_fields.items()
         problem = unknown_option(last, [field.alias or name for name, field in fields])
-    raise InputError(f"Metric {metric[:60]!r}: {problem}")
+    raise InputError(problem)
+
+
+@contextmanager
+def naming(metric: str) -> Iterator[None]:
+    """Says which metric an InputError is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Metric {metric[:60]!r}: {error}") from None

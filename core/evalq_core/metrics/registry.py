@@ -8,7 +8,7 @@ from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.entries import read_entry
-from evalq_core.metrics.options import BuiltIn, Options, suggest, validated
+from evalq_core.metrics.options import BuiltIn, Options, naming, suggest, validated
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
@@ -47,7 +47,8 @@ def parse_metric(entry: str | Mapping[str, Any] | MetricSpec | Callable[..., Any
     """A user's own code is not loaded here: its options are checked when it is built."""
     spec = entry if isinstance(entry, MetricSpec) else read_entry(entry)
     if spec.kind in BUILT_IN:
-        _options(spec)
+        with naming(spec.name):
+            _options(spec)
     elif not spec.is_custom:
         return spec.model_copy(update={"kind": _entry_point(spec.kind)})
     return spec
@@ -56,17 +57,8 @@ def parse_metric(entry: str | Mapping[str, Any] | MetricSpec | Callable[..., Any
 def build_metric(spec: MetricSpec, settings: RunSettings) -> Metric:
     """Loads no model and opens no connection."""
     spec = parse_metric(spec)
-    if spec.is_custom:
-        from evalq_core.metrics.custom import CustomMetric
-
-        return CustomMetric(spec, settings.code_root)
-    options = _options(spec)
-    if isinstance(options, ConsistencyOptions):
-        return _consistency(options, settings)
-    metric = _class_of(spec.kind)(options, settings)
-    if metric.lane == "judge" and metric.models[0].is_local:
-        return _judged_locally(spec, metric.models[0])
-    return metric
+    with naming(spec.name):
+        return _build(spec, settings)
 
 
 def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
@@ -126,12 +118,29 @@ def check_metrics(
         if spec.name in names:
             raise InputError(f"Two metrics are named {spec.name!r}. Give one another `name`.")
         names.add(spec.name)
-        if lacking := build_metric(spec, settings).lacks(available, metadata):
+        metric = build_metric(spec, settings)
+        with naming(spec.name):
+            lacking = metric.lacks(available, metadata)
+        if lacking:
             warnings.append(
                 f"{spec.name} will skip every case: the dataset has no "
                 f"{' or '.join(f'`{column}`' for column in lacking)} column."
             )
     return warnings
+
+
+def _build(spec: MetricSpec, settings: RunSettings) -> Metric:
+    if spec.is_custom:
+        from evalq_core.metrics.custom import CustomMetric
+
+        return CustomMetric(spec, settings.code_root)
+    options = _options(spec)
+    if isinstance(options, ConsistencyOptions):
+        return _consistency(options, settings)
+    metric = _class_of(spec.kind)(options, settings)
+    if metric.lane == "judge" and metric.models[0].is_local:
+        return _judged_locally(spec, metric.models[0])
+    return metric
 
 
 def _class_of(kind: str) -> type[BuiltIn[Any]]:
@@ -143,7 +152,7 @@ def _options(spec: MetricSpec) -> Options:
     accepted = (
         ConsistencyOptions if spec.kind == "consistency" else _class_of(spec.kind).options_type
     )
-    return validated(accepted, spec.options, spec.name)
+    return validated(accepted, spec.options)
 
 
 def _entry_point(name: str) -> str:
@@ -169,21 +178,19 @@ def _consistency(options: ConsistencyOptions, settings: RunSettings) -> Metric:
 
     model = options.nli or (settings.judge if settings.judge.is_local else settings.nli)
     if not model.is_local:
-        raise InputError(f"consistency needs an `nli` model named local/..., not {model.model!r}.")
+        raise InputError(f"it needs an `nli` model named local/..., not {model.model!r}.")
     return Consistency(model)
 
 
 def _judged_locally(spec: MetricSpec, judge: ModelSpec) -> Metric:
     if spec.kind != "faithfulness":
         raise InputError(
-            f"Metric {spec.name!r} needs a language model as its judge, and {judge.model!r} can "
+            f"it needs a language model as its judge, and {judge.model!r} can "
             "only serve faithfulness and consistency. Give this metric a `judge` of its own; "
             "a model on your own machine is reached through its `base_url`."
         )
     if "votes" in _options(spec).decisive():
-        raise InputError(
-            f"Metric {spec.name!r}: a local judge always gives the same verdict. Remove `votes`."
-        )
+        raise InputError("a local judge always gives the same verdict. Remove `votes`.")
     from evalq_core.metrics.local_faithfulness import LocalFaithfulness
 
     return LocalFaithfulness(judge)

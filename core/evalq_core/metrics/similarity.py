@@ -1,19 +1,18 @@
 """How near the answer's meaning is to the expected answer's, by their embeddings."""
 
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.metrics.base import Score, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.options import BuiltIn, Options
+from evalq_core.providers.embedder import Embedder, embedder_for
 from evalq_core.providers.meter import Meter, Usage
+from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
-
-if TYPE_CHECKING:
-    from evalq_core.providers.embedder import Embedder
 
 
 class SimilarityOptions(Options):
@@ -37,9 +36,7 @@ class Similarity(BuiltIn[SimilarityOptions]):
         return [self.model]
 
     @property
-    def embedder(self) -> "Embedder":
-        from evalq_core.providers.embedder import embedder_for
-
+    def embedder(self) -> Embedder:
         with self._lock:
             if self._embedder is None:
                 self._embedder = embedder_for(self.model)
@@ -72,8 +69,6 @@ class Similarity(BuiltIn[SimilarityOptions]):
         return Score(max(0.0, cosines[best]), details)
 
     def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
-        from evalq_core.providers.tokens import estimate_tokens
-
         expected = acceptable(case)
         if self.model.is_local or not expected or not answer.text.strip():
             return []

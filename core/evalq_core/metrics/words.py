@@ -6,13 +6,14 @@ import unicodedata
 import regex
 
 # Scripts that put no space between words. Each of their characters counts as a token.
-UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 
 _PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]+")
 _ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
-_TOKEN = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+_TOKEN = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
 _FIGURE = regex.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_WORD_CHARACTER = regex.compile(rf"(?![{_UNSPACED}])\w")
 _QUOTE_MARKS = str.maketrans(dict.fromkeys("‘’‚‛ʼ", "'") | dict.fromkeys("“”„‟«»", '"'))
 
 
@@ -34,3 +35,15 @@ def essence(text: str) -> tuple[list[str], list[str]]:
     figures = _FIGURE.findall(_THOUSANDS_COMMA.sub("", plain))
     words = tokens(plain) or [plain.strip(string.punctuation) or plain]
     return words, [figure.replace(",", ".") for figure in figures]
+
+
+def holds_words(text: str, phrase: str) -> bool:
+    """Whether the phrase occurs without starting or ending inside a word."""
+    start = text.find(phrase)
+    while start >= 0 and (_inside_a_word(text, start) or _inside_a_word(text, start + len(phrase))):
+        start = text.find(phrase, start + 1)
+    return start >= 0
+
+
+def _inside_a_word(text: str, position: int) -> bool:
+    return position > 0 and all(_WORD_CHARACTER.match(text, at) for at in (position - 1, position))

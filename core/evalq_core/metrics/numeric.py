@@ -1,0 +1,83 @@
+"""Is the number in the answer the expected one, within a tolerance?"""
+
+import re
+from collections.abc import Iterator
+from decimal import Context, Decimal
+from typing import Literal
+
+from pydantic import Field
+
+from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.expected import Comparison
+from evalq_core.metrics.options import Options
+
+_SAME_SIGN = str.maketrans("−–－．٫٬’\u00a0\u202f\u2009", "---..''   ")
+_NUMBER = re.compile(
+    r"""
+    (?P<minus> (?<![\dA-Za-z)%-]) - [$€£¥₹]? )?
+    (?<![\dA-Za-z])
+    (?P<digits>
+        \d{1,3} (?: [ ']\d{3}(?!\d) )+ (?: [.,]\d+ )?
+      | \d+ (?: [.,]\d+ )*
+      | (?<![\w.)]) \.\d+
+    )
+    (?P<exponent> [eE][-+]?\d{1,3} (?!\d) )?
+    """,
+    re.VERBOSE,
+)
+# Thousands, or India's lakhs, marked by one sign; then any decimals, after the other.
+_GROUPED = re.compile(
+    r"(?!0)(?P<whole>\d{1,3}(?P<mark>[.,])(?:\d{2,3}(?P=mark))*\d{3})"
+    r"(?:(?!(?P=mark))[.,](?P<decimals>\d+))?"
+)
+_EXACT = Context(prec=2000, traps=[])
+
+
+class NumericOptions(Options):
+    tolerance: float = Field(default=0, ge=0)
+    relative_tolerance: float = Field(default=0, ge=0)
+    pick: Literal["last", "first", "only"] = "last"
+    decimal_comma: bool = False
+
+
+class Numeric(Comparison[NumericOptions]):
+    """Works in decimal, so that 0.3 is within 0.1 of 0.2 as a reader would expect."""
+
+    version = "1"
+    options_type = NumericOptions
+
+    def compare(self, output: str, expected: str) -> Score | Skip:
+        options = self.options
+        # A numeric cell arrives as "1.234" whatever the language, so there a point is decimal.
+        wanted = list(numbers(expected, thousands="" if options.decimal_comma else ","))
+        if len(wanted) != 1:
+            return Skip("the expected answer is not one number")
+        given = list(numbers(output, thousands="." if options.decimal_comma else ","))
+        if not given or (options.pick == "only" and len(given) > 1):
+            return Score(0.0, {"reason": f"The answer holds {len(given)} numbers."})
+        found, target = given[0 if options.pick == "first" else -1], wanted[0]
+        relative = _EXACT.multiply(Decimal(str(options.relative_tolerance)), target.copy_abs())
+        allowed = max(Decimal(str(options.tolerance)), relative)
+        close = _EXACT.subtract(found, target).copy_abs() <= allowed
+        return Score(float(close), {"found": str(found), "expected": str(target)})
+
+
+def numbers(text: str, thousands: str = ",") -> Iterator[Decimal]:
+    """`thousands` is the mark that groups digits where the text cannot tell, as in 1,234."""
+    for found in _NUMBER.finditer(text.translate(_SAME_SIGN)):
+        digits = found["digits"]
+        ungrouped = digits.replace(" ", "").replace("'", "")
+        plain = _plain(ungrouped, thousands if ungrouped == digits else "")
+        if plain is None:
+            # A date, a version or a list.
+            yield from map(Decimal, re.split("[.,]", digits))
+        else:
+            yield Decimal(("-" if found["minus"] else "") + plain + (found["exponent"] or ""))
+
+
+def _plain(digits: str, thousands: str) -> str | None:
+    marks = digits.count(",") + digits.count(".")
+    grouped = _GROUPED.fullmatch(digits)
+    if grouped and (marks > 1 or grouped["mark"] == thousands):
+        return f"{grouped['whole'].replace(grouped['mark'], '')}.{grouped['decimals'] or ''}"
+    return digits.replace(",", ".") if marks <= 1 else None

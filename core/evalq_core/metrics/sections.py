@@ -1,0 +1,44 @@
+"""A long text as sections that each fit a judge. No character is left out."""
+
+import re
+from bisect import bisect_right
+
+from evalq_core.providers.tokens import estimate_tokens
+
+# Less than this says too little to judge, however small the judge's window is said to be.
+SMALLEST_SECTION = 128
+
+_MOST_OVERLAP = 2000
+_MOST_CHARACTERS_A_TOKEN = 8
+_BREAKS = [re.compile(each) for each in (r"\n\s*\n", r"[.!?]\s|[。！？؟।\n]", r"\s")]
+
+
+def sections(text: str, tokens: int, *, overlap: bool = True) -> list[str]:
+    """Sections overlap so that a fact which straddles a break is whole in one of them."""
+    tokens = max(tokens, SMALLEST_SECTION)
+    found = []
+    start = 0
+    while (end := _furthest_end(text, start, tokens)) < len(text):
+        end = _last_break(text, end - (end - start) // 4, end)
+        found.append(text[start:end])
+        shared = min((end - start) // 5, _MOST_OVERLAP) if overlap else 0
+        start = _last_break(text, end - shared * 3 // 2, end - shared)
+    return [*found, text[start:]]
+
+
+def smaller_sections(text: str, *, overlap: bool = True) -> list[str]:
+    """For a text that a judge refused. A single section means that it can be split no further."""
+    return sections(text, estimate_tokens(text) * 2 // 3, overlap=overlap)
+
+
+def _furthest_end(text: str, start: int, tokens: int) -> int:
+    ends = range(start + 1, min(len(text), start + tokens * _MOST_CHARACTERS_A_TOKEN) + 1)
+    return start + bisect_right(ends, tokens, key=lambda end: estimate_tokens(text[start:end]))
+
+
+def _last_break(text: str, earliest: int, latest: int) -> int:
+    """After a paragraph if there is one, or else a sentence, or else a word."""
+    for pattern in _BREAKS:
+        if breaks := list(pattern.finditer(text, earliest, latest)):
+            return breaks[-1].end()
+    return latest
