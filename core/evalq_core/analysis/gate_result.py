@@ -7,10 +7,13 @@ from pydantic import Field
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts, Difference
 from evalq_core.record import Figures, RunRecord
 
+CASES_NAMED = 20
+
 Verdict = Literal["pass", "fail", "incomplete"]
 Rule = Literal[
     "finished",
     "errors",
+    "target_errors",
     "comparable",
     "pairs",
     "tested",

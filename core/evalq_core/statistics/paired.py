@@ -65,6 +65,11 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
+def fewest_pairs(tests: int) -> int:
+    """With fewer, not even a fall in every case is significant among this many tests."""
+    return math.floor(math.log2(2 * tests / ALPHA)) + 1
+
+
 def _agreeing(low: float, high: float, delta: float, p: float) -> tuple[float, float]:
     """The test settles the sign, and the interval follows it.
 

@@ -1,0 +1,73 @@
+"""People's labels, as they write them."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from evalq_core.cases.case import Case
+from evalq_core.errors import InputError
+
+Label = bool | float | str
+
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "pass", "vrai", "oui", "supported"), True),
+    **dict.fromkeys(("false", "no", "fail", "faux", "non", "unsupported", "contradicted"), False),
+}
+_NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?")
+_KINDS = "a number, true or false, or supported, unsupported or contradicted"
+
+
+def check_labels(cases: Iterable[Case]) -> None:
+    """Refuses a dataset that cannot calibrate anything, before its scoring is paid for."""
+    labels = read_labels(labels_in((case.id, case.metadata) for case in cases))
+    if not labels:
+        raise InputError(f"No case has a label. Add a `label` column that holds {_KINDS}.")
+    if len(set(labels.values())) == 1:
+        raise InputError(
+            "Every `label` means the same, so there is no agreement to measure. "
+            "Label both good and bad answers."
+        )
+
+
+def labels_in(cases: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[tuple[str, Any]]:
+    """From each case's id and metadata, its id and its label as given."""
+    for case_id, metadata in cases:
+        for column, value in metadata.items():
+            if column.strip().lower() == "label":
+                yield case_id, value
+
+
+def read_labels(given: Iterable[tuple[str, Any]]) -> dict[str, float]:
+    """By case id, higher being better. A blank label is left out; a yes is 1 and a no is 0."""
+    labels: dict[str, float] = {}
+    worded = off_scale = None
+    for case_id, label in given:
+        if label is None or (isinstance(label, str) and not label.strip()):
+            continue
+        value = _read(case_id, label)
+        labels[case_id] = float(value)
+        if isinstance(value, bool):
+            worded = worded or (case_id, label)
+        elif not 0 <= value <= 1:
+            off_scale = off_scale or (case_id, label)
+    if worded and off_scale:
+        raise InputError(
+            f"Case {worded[0]!r} has the label {worded[1]!r} and case {off_scale[0]!r} has "
+            f"{off_scale[1]!r}, which are on different scales. Use one kind of label."
+        )
+    return labels
+
+
+def _read(case_id: str, label: Any) -> bool | float:
+    if isinstance(label, bool):
+        return label
+    if isinstance(label, float) and math.isfinite(label):
+        return label
+    if isinstance(label, str | int):
+        text = str(label).strip().lower()
+        if text in _WORDS:
+            return _WORDS[text]
+        if _NUMBER.fullmatch(text):
+            return float(text.replace(",", "."))
+    raise InputError(f"Case {case_id!r} has the label {label!r:.60}. A label is {_KINDS}.")

@@ -1,0 +1,138 @@
+"""Compares runs with a reference, case by case."""
+
+from collections.abc import Sequence
+
+from evalq_core.analysis.case_changes import case_change, repeats_at
+from evalq_core.analysis.case_scores import load_scores
+from evalq_core.analysis.comparison_result import (
+    CaseChange,
+    Comparison,
+    Difference,
+    MetricComparison,
+    RunComparison,
+)
+from evalq_core.analysis.pairing import (
+    Pairing,
+    cases,
+    compare_family,
+    lowest_first,
+    scoring_mismatch,
+)
+from evalq_core.analysis.pareto import answer_cost, pareto_front
+from evalq_core.analysis.records import record_of
+from evalq_core.errors import InputError
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Run
+
+CASES_SHOWN = 10
+
+
+def compare_runs(database: Database, runs: Sequence[Run]) -> Comparison:
+    """The first run is the reference. Runs that cannot be compared are reported, not raised."""
+    if not runs:
+        raise InputError("There are no runs to compare. `evalq list` shows the runs.")
+    records = [record_of(database, run) for run in runs]
+    reference = runs[0]
+    before = load_scores(database, reference, records[0])
+    comparisons = []
+    for run, record in zip(runs[1:], records[1:], strict=True):
+        columns = dict.fromkeys([*run.protocol.slices, *reference.protocol.slices])
+        pairing = Pairing.of(before, load_scores(database, run, record, columns))
+        comparisons.append(_compare(database, reference, run, pairing))
+    reasons = [reason for comparison in comparisons for reason in comparison.reasons]
+    return Comparison(
+        reference=reference.id,
+        comparable=not reasons,
+        reasons=reasons,
+        runs=records,
+        comparisons=comparisons,
+        pareto=pareto_front(records),
+    )
+
+
+def _compare(database: Database, reference: Run, run: Run, pairing: Pairing) -> RunComparison:
+    before, after = pairing.before.record, pairing.after.record
+
+    def changes(metric: str, positions: list[int]) -> list[CaseChange]:
+        partners = pairing.partner[positions].tolist()
+        old, new = repeats_at(database, reference, partners), repeats_at(database, run, positions)
+        return [
+            case_change(metric, old[partner], new[position])
+            for partner, position in zip(partners, positions, strict=True)
+        ]
+
+    metrics = {
+        name: MetricComparison(comparable=False, reason=scoring_mismatch(before, after, name))
+        for name in after.scorers
+    }
+    family = {name: pairing.scores(name) for name in pairing.metrics}
+    slices = _slices(pairing)
+    for name, difference in compare_family(family).items():
+        positions, change = family[name].positions, family[name].change
+        fell, rose = change < 0, change > 0
+        metrics[name] = MetricComparison(
+            **dict(difference),
+            reason=None if difference.pairs else f"No case has a score for {name} in both runs.",
+            unpaired=_unpaired(pairing, name),
+            fell=changes(name, lowest_first(positions[fell], change[fell], CASES_SHOWN)),
+            rose=changes(name, lowest_first(positions[rose], -change[rose], CASES_SHOWN)),
+            slices=slices[name],
+        )
+    reasons = _obstacles(pairing)
+    return RunComparison(
+        run=run.id,
+        comparable=not reasons,
+        reasons=reasons,
+        notes=_notes(pairing),
+        cases=pairing.counts,
+        metrics=metrics,
+        latency_delta=_minus(*(r.latency.p95 if r.latency else None for r in (after, before))),
+        cost_delta=_minus(answer_cost(after), answer_cost(before)),
+    )
+
+
+def _slices(pairing: Pairing) -> dict[str, dict[str, dict[str, Difference]]]:
+    """By metric, column and value. They are a family of their own, and weaken no metric's test."""
+    family = {
+        (metric, column, label): pairing.scores(metric, members)
+        for metric in pairing.metrics
+        for column, by_label in pairing.after.slices.items()
+        for label, members in by_label.items()
+    }
+    found: dict[str, dict[str, dict[str, Difference]]] = {name: {} for name in pairing.metrics}
+    for (metric, column, label), difference in compare_family(family).items():
+        found[metric].setdefault(column, {})[label] = difference
+    return found
+
+
+def _unpaired(pairing: Pairing, metric: str) -> int:
+    before = pairing.before.metrics[metric].scored[pairing.partner]
+    return int((pairing.shared & (before != pairing.after.metrics[metric].scored)).sum())
+
+
+def _obstacles(pairing: Pairing) -> list[str]:
+    before, after = pairing.before.record, pairing.after.record
+    # A metric that only one run has is no obstacle to comparing the others, if there are any.
+    in_both = [name for name in after.scorers if name in before.scorers]
+    mismatches = (scoring_mismatch(before, after, name) for name in in_both or after.scorers)
+    reasons = [mismatch for mismatch in mismatches if mismatch]
+    if 2 * pairing.counts.shared < min(before.cases, after.cases):
+        reasons.append(
+            f"Runs {before.id} and {after.id} share only {cases(pairing.counts.shared)}, of "
+            f"{before.cases:,} and {after.cases:,}. Run both on the same dataset."
+        )
+    return reasons
+
+
+def _notes(pairing: Pairing) -> list[str]:
+    before, after = pairing.before.record, pairing.after.record
+    notes = pairing.notes()
+    for one, other in ((before, after), (after, before)):
+        notes += [f"Run {one.id}: {problem}" for problem in one.problems]
+        if alone := [name for name in one.scorers if name not in other.scorers]:
+            notes.append(f"Only run {one.id} was scored for {', '.join(alone)}.")
+    return notes
+
+
+def _minus(after: float | None, before: float | None) -> float | None:
+    return None if after is None or before is None else round(after - before, 12)

@@ -1,0 +1,142 @@
+"""Two runs, lined up case by case."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+
+from evalq_core.analysis.case_scores import RunScores
+from evalq_core.analysis.comparison_result import CaseCounts, Difference
+from evalq_core.record import RunRecord
+from evalq_core.statistics.arrays import Flags, Floats, Indices
+from evalq_core.statistics.paired import ALPHA, differences, holm, paired_difference
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True, slots=True)
+class Pairs:
+    """A figure before and after, for the cases at `positions` in the later run."""
+
+    positions: Indices
+    before: Floats
+    after: Floats
+
+    @property
+    def change(self) -> Floats:
+        return differences(self.before, self.after)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """By position in `after`: `shared` cases are in `before` too, at the position `partner`."""
+
+    before: RunScores
+    after: RunScores
+    shared: Flags
+    partner: Indices
+    counts: CaseCounts
+
+    @classmethod
+    def of(cls, before: RunScores, after: RunScores) -> Self:
+        positions = before.positions()
+        partner = np.array([positions.get(case_id, -1) for case_id in after.ids], dtype=np.intp)
+        same_question = [
+            before.questions[other] == question
+            for other, question in zip(partner.tolist(), after.questions, strict=True)
+        ]
+        shared = (partner >= 0) & np.array(same_question)
+        known = int((partner >= 0).sum())
+        counts = CaseCounts(
+            shared=int(shared.sum()),
+            changed=known - int(shared.sum()),
+            added=len(after.ids) - known,
+            removed=len(before.ids) - known,
+        )
+        return cls(before, after, shared, partner, counts)
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those that both runs scored in the same way."""
+        return [
+            name
+            for name in self.after.metrics
+            if not scoring_mismatch(self.before.record, self.after.record, name)
+        ]
+
+    def scores(self, metric: str, within: Indices | None = None) -> Pairs:
+        before, after = self.before.metrics[metric], self.after.metrics[metric]
+        positions = np.flatnonzero(self.shared) if within is None else within[self.shared[within]]
+        both = (before.scores[self.partner[positions]] > 0) & (after.scores[positions] > 0)
+        return self.pairs(before.value, after.value, positions[both])
+
+    def pairs(self, before: Floats, after: Floats, positions: Indices) -> Pairs:
+        return Pairs(positions, before[self.partner[positions]], after[positions])
+
+    def notes(self) -> list[str]:
+        counts, first, second = self.counts, self.before.record.id, self.after.record.id
+        left_out = {
+            "whose input or expected answer changed": counts.changed,
+            f"only in run {second}": counts.added,
+            f"only in run {first}": counts.removed,
+        }
+        found = [f"{cases(count)} {why}" for why, count in left_out.items() if count]
+        return [f"Left out of the pairs: {'; '.join(found)}."] if found else []
+
+
+def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
+    """Tests that share one allowance of false alarms, so that each `p` is corrected for all."""
+    tested = {
+        key: paired_difference(pairs.before, pairs.after)
+        for key, pairs in family.items()
+        if pairs.positions.size
+    }
+    found = dict.fromkeys(family, Difference())
+    for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
+        pairs = family[key]
+        found[key] = Difference(
+            pairs=test.pairs,
+            before=mean_of(pairs.before),
+            after=mean_of(pairs.after),
+            delta=round(test.delta, 12) + 0.0,
+            ci95=test.ci95,
+            p=p,
+            p_uncorrected=test.p,
+            significant=p < ALPHA,
+            detectable_drop=test.detectable_drop(len(tested)),
+            cases_fell=int((pairs.change < 0).sum()),
+            cases_rose=int((pairs.change > 0).sum()),
+        )
+    return found
+
+
+def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | None:
+    """Why one of `after`'s metrics cannot be compared with `before`'s, and the fix."""
+    old, new = before.scorers.get(metric), after.scorers[metric]
+    if old is not None and old["fingerprint"] == new["fingerprint"]:
+        return None
+    if old is None:
+        fault = f"Run {before.id} was not scored for {metric}."
+    else:
+        if old["models"] != new["models"]:
+            how = " against ".join(" + ".join(s["models"]) or "no model" for s in (old, new))
+        elif old["version"] != new["version"]:
+            how = f"version {old['version']} against {new['version']}"
+        else:
+            how = "other options"
+        fault = f"Runs {before.id} and {after.id} scored {metric} differently ({how})."
+    return f"{fault} Score its answers as in run {after.id} with `evalq rescore {before.id}`."
+
+
+def mean_of(values: Floats) -> float:
+    """Rounded as a record's means are, so that twenty scores of 0.8 reach a floor of 0.8."""
+    return round(float(values.mean()), 12)
+
+
+def lowest_first(positions: Indices, values: Floats, most: int) -> list[int]:
+    return [int(position) for position in positions[np.argsort(values, kind="stable")[:most]]]
+
+
+def cases(count: int) -> str:
+    return f"{count:,} case{'' if count == 1 else 's'}"

@@ -1,0 +1,45 @@
+"""The runs that no other beats on quality, latency and cost together."""
+
+import math
+from collections.abc import Sequence
+
+from evalq_core.record import RunRecord
+
+
+def pareto_front(records: Sequence[RunRecord]) -> list[str]:
+    """Their ids, in the order given.
+
+    Only trustworthy runs of the same cases, scored in the same way, compete, and a run with no
+    such rival is not marked. Each metric counts on its own. An unknown figure is the worst.
+    """
+    trusted = [(record, _merits(record)) for record in records if record.trustworthy]
+    front = []
+    for record, merits in trusted:
+        rivals = [
+            theirs
+            for other, theirs in trusted
+            if other.id != record.id and other.fingerprints == record.fingerprints
+        ]
+        if rivals and not any(_beats(theirs, merits) for theirs in rivals):
+            front.append(record.id)
+    return front
+
+
+def answer_cost(record: RunRecord) -> float | None:
+    """What the answers cost, if that is known. The cost of scoring depends on the cache."""
+    if record.target is None or record.cost.unmetered_answers:
+        return None
+    return record.cost.answers
+
+
+def _merits(record: RunRecord) -> list[float]:
+    means = [record.scores[name].mean for name in sorted(record.scores)]
+    burdens = [record.latency.p95 if record.latency else None, answer_cost(record)]
+    return [
+        *(-math.inf if mean is None else mean for mean in means),
+        *(-math.inf if burden is None else -burden for burden in burdens),
+    ]
+
+
+def _beats(first: list[float], second: list[float]) -> bool:
+    return first != second and all(one >= other for one, other in zip(first, second, strict=True))
