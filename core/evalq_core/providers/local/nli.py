@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -21,8 +22,6 @@ from evalq_core.spec.model import ModelSpec
 _CACHE_VERSION = 1
 _STORED = struct.Struct("<2d")
 _LABEL_STEMS = ("entail", "neutral", "contradict")
-# Text that is cut or joined can take a few more tokens than its parts were counted at.
-_SPARE_TOKENS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +30,6 @@ class Inference:
 
     entailment: float
     contradiction: float
-
-    @property
-    def neutral(self) -> float:
-        return max(0.0, 1 - self.entailment - self.contradiction)
 
 
 class NliModel:
@@ -49,7 +44,7 @@ class NliModel:
     @property
     def room(self) -> int:
         """How many tokens a premise and a statement may have between them."""
-        return tokenizer_of(self._files).pair_room - _SPARE_TOKENS
+        return tokenizer_of(self._files).pair_room
 
     def count(self, text: str) -> int:
         return tokenizer_of(self._files).count(text)
@@ -70,7 +65,7 @@ class NliModel:
                 found[pair] = inference
         return [found[pair] for pair in pairs]
 
-    @property
+    @cached_property
     def _files(self) -> ModelFiles:
         if not self.spec.is_local:
             raise RunBlocked(

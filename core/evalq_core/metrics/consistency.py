@@ -1,0 +1,57 @@
+"""Whether the answer contradicts the expected one, which similarity cannot see."""
+
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.metrics.base import Metric, Score, Skip
+from evalq_core.metrics.entailment.sentences import sentence_spans
+from evalq_core.metrics.entailment.source import Source, is_short, short_parts
+from evalq_core.metrics.expected import acceptable
+from evalq_core.providers.local.nli import nli_model
+from evalq_core.providers.meter import Meter
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.protocol import Lane
+
+
+class Consistency(Metric):
+    """The probability that the answer does not contradict the best of the expected answers."""
+
+    version = "1"
+    lane: Lane = "judge"
+    needs = frozenset({"expected"})
+
+    def __init__(self, model: ModelSpec) -> None:
+        self._nli = nli_model(model)
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        return [self._nli.spec]
+
+    def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
+        expected = acceptable(case)
+        if not expected:
+            return Skip("no expected answer")
+        # It contradicts nothing, but a perfect score would reward a broken target.
+        if not answer.text.strip():
+            return Skip("empty answer")
+        scores = {text: self._compare(answer.text, text, meter) for text in expected}
+        best = max(scores, key=lambda text: scores[text].value)
+        nearest = {"nearest": best} if len(expected) > 1 else {}
+        return Score(scores[best].value, scores[best].details | nearest)
+
+    def _compare(self, output: str, expected: str, meter: Meter) -> Score:
+        sentences = (expected[start:end] for start, end in sentence_spans(expected))
+        statements = short_parts(sentences, self._nli)
+        if len(statements) == 1 and is_short(output, self._nli):
+            (inference,) = self._nli.infer([(output, statements[0])], meter)
+            return Score(1 - inference.contradiction)
+        source = Source([output], self._nli, meter)
+        findings = {
+            text: (source.search(text) or finding) if finding.verdict == "contradicted" else finding
+            for text, finding in zip(statements, source.look_up(statements), strict=True)
+        }
+        statement, worst = max(findings.items(), key=lambda each: each[1].contradiction)
+        details: dict[str, Any] = {"statements": len(statements)}
+        if worst.verdict == "contradicted":
+            details |= {"contradicted": statement, "evidence": worst.quotes[0]}
+        return Score(1 - worst.contradiction, details)

@@ -1,0 +1,1 @@
+"""What the metrics that use a local NLI model share."""
