@@ -6,14 +6,14 @@ import unicodedata
 import regex
 
 # Scripts that put no space between words. Each of their characters counts as a token.
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 
 _PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]+")
 _ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
-_TOKEN = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
+_TOKEN = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
 _FIGURE = regex.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_WORD_CHARACTER = regex.compile(rf"(?![{_UNSPACED}])\w")
+_WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}])\w")
 _QUOTE_MARKS = str.maketrans(dict.fromkeys("‘’‚‛ʼ", "'") | dict.fromkeys("“”„‟«»", '"'))
 
 
