@@ -1,0 +1,25 @@
+import pytest
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.metrics.registry import build_metric, parse_metric
+from evalq_core.providers.direct import DirectMeter
+from evalq_core.spec.benchmark import RunSettings
+from tests.support.provider import FakeProvider
+
+
+@pytest.fixture
+def provider(monkeypatch):
+    with FakeProvider() as provider:
+        for name, value in provider.env.items():
+            monkeypatch.setenv(name, value)
+        yield provider
+
+
+@pytest.fixture
+def score(tmp_path):
+    def score(entry, output, *, meter=None, **fields):
+        metric = build_metric(parse_metric(entry), RunSettings(code_root=str(tmp_path)))
+        case = Case("case", **fields)
+        return metric.score(case, Answer(output, case.context), meter or DirectMeter())
+
+    return score

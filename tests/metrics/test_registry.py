@@ -1,0 +1,159 @@
+import datetime
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from evalq_core.errors import InputError
+from evalq_core.metrics.registry import (
+    BUILT_IN,
+    build_metric,
+    check_metrics,
+    default_metrics,
+    freeze_metric,
+    parse_metric,
+)
+from evalq_core.spec.benchmark import RunSettings
+
+POLITE = {"description": "The answer is polite.", "direction": "higher_is_better"}
+LOCAL = RunSettings(judge="local/some/nli")
+
+
+def fingerprint(entry, **settings):
+    return freeze_metric(parse_metric(entry), RunSettings(**settings)).fingerprint
+
+
+@pytest.mark.parametrize(
+    ("entry", "parsed"),
+    [
+        ("relevance", ("relevance", "relevance", {}, None)),
+        ({"chrf": None}, ("chrf", "chrf", {}, None)),
+        ({"name": "chrf", "sample": 50}, ("chrf", "chrf", {}, 50)),
+        ({"relevance": {"sample": 0.2, "votes": 3}}, ("relevance", "relevance", {"votes": 3}, 0.2)),
+        ({"regex": {"name": "cites", "pattern": "x"}}, ("cites", "regex", {"pattern": "x"}, None)),
+        ({"cites": {"kind": "regex", "pattern": "x"}}, ("cites", "regex", {"pattern": "x"}, None)),
+        ({"name": "short", "python": "a.b:f", "limit": 3}, ("short", "a.b:f", {"limit": 3}, None)),
+        ("a.b:is_short", ("is_short", "a.b:is_short", {}, None)),
+    ],
+)
+def test_every_way_to_write_a_metric(entry, parsed):
+    spec = parse_metric(entry)
+    assert (spec.name, spec.kind, spec.options, spec.sample) == parsed
+    assert parse_metric(spec.model_dump()) == spec
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("relevence", "Did you mean 'relevance'"),
+        ({"relevance": {"vote": 3}}, "Metric 'relevance': unknown option 'vote'. Did .* 'votes'"),
+        ({"relevance": {"samples": 3}}, "'sample' to score only some .* 'votes'"),
+        ({"relevance": {"judge": {"model": "m", "baseurl": "x"}}}, "Did you mean 'base_url'"),
+        ({"relevance": {"votes": 0}}, "votes"),
+        ({"relevance": {"sample": 1}}, "one case or all"),
+        ({"relevance": {"sample": 2.5}}, "whole number"),
+        ({"relevance": 3}, "is not a metric"),
+        ({"relevance": None, "sample": 0.2}, "is not a metric"),
+        (["relevance"], "is not a metric"),
+        ({"name": "_answer", "kind": "chrf"}, "start with a letter"),
+        ({"name": "a.b", "kind": "chrf"}, "cannot be a name"),
+        ({"name": "x", "python": "module"}, "package.module:function"),
+        ({"name": "x", "python": "a:b", "kind": "chrf"}, "not both"),
+        ({"python": "a:b", "since": datetime.date(2026, 1, 1)}, "plain JSON"),
+        ("regex", "pattern: Field required"),
+        ({"regex": {"patern": "x"}}, "Did you mean 'pattern'"),
+        ({"regex": {"pattern": "("}}, "not a regular expression"),
+        ({"contains": {"text": " "}}, "blank"),
+        ({"json_match": {"fields": "a[["}}, "JMESPath"),
+        ({"rubric": {"criteria": {"rude": "It is rude."}}}, "'rude' needs .* `direction`"),
+        ({"rubric": {"criteria": {"a": {**POLITE, "scale": [5, 1]}}}}, "lowest, highest"),
+        ({"rubric": {"criteria": {"reasons": POLITE}}}, "another name"),
+        ({"rubric": {"criteria": [{"name": "a", **POLITE}] * 2}}, "two criteria"),
+    ],
+)
+def test_a_bad_entry_names_its_fix(entry, message):
+    with pytest.raises(InputError, match=message):
+        parse_metric(entry)
+
+
+def test_a_fingerprint_follows_what_decides_the_scores():
+    changed = [
+        fingerprint("relevance"),
+        fingerprint("correctness"),
+        fingerprint({"relevance": {"votes": 3}}),
+        fingerprint("relevance", judge="other"),
+        fingerprint("relevance", judge={"model": "other", "temperature": 0.5}),
+        fingerprint("relevance", judge={"model": "other", "reasoning_effort": "low"}),
+        fingerprint("relevance", judge={"model": "other", "context_tokens": 4000}),
+        fingerprint("similarity"),
+        fingerprint({"similarity": {"embedder": "other"}}),
+    ]
+    assert len(set(changed)) == len(changed)
+
+
+def test_a_fingerprint_ignores_what_does_not():
+    reached = {"base_url": "http://localhost/v1", "api_key_env": "K", "timeout": 3}
+    judge = {"model": "m", "price": {"input": 1}, **reached}
+    plain = fingerprint("relevance", judge="m")
+    assert fingerprint("relevance", judge=judge, embedder="other") == plain
+    assert fingerprint({"relevance": {"judge": judge, "votes": 1, "sample": 0.1}}) == plain
+
+
+def test_freezing_and_estimating_import_no_client_and_no_model():
+    code = """
+import sys
+from evalq_core.cases.case import Answer, Case
+from evalq_core.metrics.registry import *
+case = Case("a", "Why?", ["Because."], "So.")
+for kind in BUILT_IN.keys() - {"rubric", "regex"}:
+    freeze_metric(parse_metric(kind), RunSettings())
+    build_metric(parse_metric(kind), RunSettings()).estimate(case, Answer("So.", case.context))
+print({"openai", "onnxruntime", "sacrebleu", "jsonschema"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_local_judge_serves_faithfulness_and_consistency_only():
+    for kind, built in [("faithfulness", "LocalFaithfulness"), ("consistency", "Consistency")]:
+        metric = build_metric(parse_metric(kind), LOCAL)
+        assert (type(metric).__name__, metric.models) == (built, [LOCAL.judge])
+    assert build_metric(parse_metric("consistency"), RunSettings()).models == [LOCAL.nli]
+    with pytest.raises(InputError, match="needs a language model"):
+        freeze_metric(parse_metric("relevance"), LOCAL)
+    with pytest.raises(InputError, match="Remove `votes`"):
+        freeze_metric(parse_metric({"faithfulness": {"votes": 3}}), LOCAL)
+    assert freeze_metric(parse_metric({"relevance": {"judge": "m"}}), LOCAL).models == ["m"]
+
+
+def test_defaults_are_those_that_the_columns_allow():
+    def names(*arguments):
+        return [spec.name for spec in default_metrics(*arguments)]
+
+    everything = {"input", "expected", "context"}
+    assert names(everything, RunSettings()) == ["similarity", "relevance", "faithfulness"]
+    assert names(everything, LOCAL) == ["similarity", "faithfulness"]
+    assert names({"input"}, RunSettings(), True, False) == ["relevance"]
+    assert names({"input"}, RunSettings(), True, True) == ["relevance", "faithfulness"]
+    with pytest.raises(InputError, match="No default metric"):
+        names({"output"}, RunSettings())
+
+
+def test_a_metric_that_can_score_nothing_is_found_before_the_run():
+    def check(entries, columns, *more):
+        return check_metrics(map(parse_metric, entries), RunSettings(), columns, *more)
+
+    assert check(["faithfulness", "relevance", {"contains": {"text": "x"}}], {"input"}) == [
+        "faithfulness will skip every case: the dataset has no `context` column."
+    ]
+    assert check(["faithfulness", "retrieval_mrr"], {"input"}, ["Expected Context"], True) == []
+    assert "`expected_context`" in check(["retrieval_mrr"], {"context"})[0]
+    with pytest.raises(InputError, match="Did you mean 'sources'"):
+        check([{"retrieval_mrr": {"column": "source"}}], {"context"}, ["sources"])
+    with pytest.raises(InputError, match="Two metrics are named"):
+        check(["chrf", "chrf"], {"expected"})
+
+
+def test_the_manual_lists_every_metric():
+    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
+    assert [kind for kind in BUILT_IN if f"| `{kind}` |" not in manual] == []
