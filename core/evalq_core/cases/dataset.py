@@ -103,8 +103,14 @@ class Dataset:
             )
         count, place = self._spool.lacking("output", self._size)
         problem = f"no recorded output ({count} of {self._size} cases); they will count as errors."
-        warning = str(self._source.error(problem, place))
-        if count and warning not in self.warnings:
+        if count:
+            self._warn(problem, place)
+        if not any(case.output and case.output.strip() for case in self):
+            self._warn("every recorded output is empty, and is scored as an empty answer.")
+
+    def _warn(self, problem: str, place: str | None = None) -> None:
+        warning = self._source.locate(problem, place)
+        if warning not in self.warnings:
             self.warnings.append(warning)
 
 

@@ -43,6 +43,8 @@ def _rows(path: Path, source: Source) -> Iterator[Row]:
     if suffix in (".yaml", ".yml"):
         raise source.error(f"a dataset cannot be YAML. {_FORMATS}")
     text = start.decode(marked_encoding(start) or "utf-8-sig", "replace").lstrip()
+    if text.startswith("```"):
+        raise source.error("remove the Markdown fence (```) above and below the data.", "line 1")
     if suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and text.startswith(("{", "["))):
         return read_json(path, source)
     return read_delimited(path, source)

@@ -72,10 +72,7 @@ def _values(text: str, line: int, source: Source) -> Iterator[tuple[int, Any]]:
             value, end = _decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             place = f"line {first_line + error.lineno - 1}, character {error.colno}"
-            problem = (
-                f"this is not valid JSON ({error.msg}). Check its quotes, commas and brackets."
-            )
-            raise source.error(problem, place) from None
+            raise source.error(f"this is not valid JSON. {_cause(error)}", place) from None
         except RecursionError:
             raise source.error(TOO_DEEP, f"line {line}") from None
         except BadValue as error:
@@ -84,3 +81,17 @@ def _values(text: str, line: int, source: Source) -> Iterator[tuple[int, Any]]:
             problem = "a number has too many digits. Put quotes around it."
             raise source.error(problem, f"line {line}") from None
         yield line, value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before = error.doc[max(0, error.pos - 200) : error.pos].rstrip()
+    after = error.doc[error.pos : error.pos + 200]
+    if after.startswith(("//", "#", "/*")):
+        return "Remove the comment."
+    if re.search(r",\s*[]}]$", before + after[:1]) or re.match(r",\s*([]}]|$)", after):
+        return "Remove the comma after the last item."
+    if after.startswith(("'", "“", "None", "True", "False")):
+        return "Write straight double quotes, null, true and false, as json.dumps does."
+    if not after or error.msg.startswith("Unterminated"):
+        return "It ends too soon: the file may have been cut short."
+    return f"{error.msg}: check its quotes, commas and brackets."

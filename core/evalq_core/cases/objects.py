@@ -54,7 +54,7 @@ def _unpack(data: Mapping[Any, Any], source: Source) -> Iterable[Any]:
             for label in labels
         )
     if known:
-        return [data]
+        return [_single_row(data, source)]
     if _is_list(data.get("columns")) and _is_list(data.get("data")):
         return _from_split(data["columns"], data["data"], source)
     for key in _WRAPPERS:
@@ -63,6 +63,17 @@ def _unpack(data: Mapping[Any, Any], source: Source) -> Iterable[Any]:
     if all(isinstance(value, Mapping) for value in data.values()):
         return (_labelled(label, row) for label, row in data.items())
     return [data]
+
+
+def _single_row(data: Mapping[Any, Any], source: Source) -> Mapping[Any, Any]:
+    """Refuses what only looks like one case, as it would be scored in place of many."""
+    for key, value in data.items():
+        first = value[0] if isinstance(value, list) and value else None
+        if key in _WRAPPERS and isinstance(first, Mapping):
+            raise source.error(f"fields stand beside {quoted(key)}. Move them into each case.")
+        if field_of(str(key)) == "input" and isinstance(first, str):
+            raise source.error(f"{quoted(key)} is a list, so every other column must be one too.")
+    return data
 
 
 def _is_list(value: Any) -> bool:

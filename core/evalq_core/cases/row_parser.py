@@ -25,6 +25,7 @@ class RowParser:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._fields: dict[str, str | None] = {}
+        self._output_columns: set[str] = set()
         self.answer_column: str | None = None
 
     def parse(self, row: Row) -> Case | None:
@@ -77,6 +78,8 @@ class RowParser:
                     cell, other = self._choose(row, field, named[field], cell)
                     _keep(metadata, *other)
                 named[field] = cell
+        if "output" in named:
+            self._output_columns.add(named["output"][0])
         return named, metadata
 
     def _plain_cells(self, row: Row) -> dict[str, Any]:
@@ -104,13 +107,16 @@ class RowParser:
     def _choose(self, row: Row, field: str, *cells: tuple[str, Any]) -> list[tuple[str, Any]]:
         """Of two cells for one field, the one to use and then the other."""
         used, other = sorted(cells, key=lambda cell: rank_of(cell[0]))
-        # DeepEval writes both of its context columns, filled or not. A blank answer, though, is one.
-        if used[1] is None or (field == "context" and fields.is_blank(used[1])):
-            return [other, used]
-        if fields.is_blank(other[1]) or used[1] == other[1]:
-            return [used, other]
         both = f"{quoted(used[0])} and {quoted(other[0])} both name the {field}"
-        if rank_of(used[0]) == rank_of(other[0]):
+        if field == "output":
+            # The second may hold the right answers, so it must never stand in for a missing one.
+            self._fields[other[0]] = None
+        elif fields.is_blank(used[1]):
+            # DeepEval writes both of its context columns, filled or not.
+            return [other, used]
+        elif fields.is_blank(other[1]) or used[1] == other[1]:
+            return [used, other]
+        if rank_of(used[0]) == rank_of(other[0]) or other[0] in self._output_columns:
             raise self._source.error(f"{both}. Rename or remove one.", row.place)
         self._source.warn(f"{both}. The first is used, and the second is kept as metadata.")
         return [used, other]

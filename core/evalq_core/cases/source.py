@@ -26,14 +26,14 @@ class Source:
     name: str
     warnings: dict[str, str] = field(default_factory=dict)
 
+    def locate(self, problem: str, place: str | None = None) -> str:
+        return f"{self.name}, {place}: {problem}" if place else f"{self.name}: {problem}"
+
     def error(self, problem: str, place: str | None = None) -> InputError:
-        return InputError(
-            f"{self.name}, {place}: {problem}" if place else f"{self.name}: {problem}"
-        )
+        return InputError(self.locate(problem, place))
 
     def warn(self, problem: str, place: str | None = None) -> None:
-        if problem not in self.warnings:
-            self.warnings[problem] = str(self.error(problem, place))
+        self.warnings.setdefault(problem, self.locate(problem, place))
 
 
 def quoted(text: object) -> str:

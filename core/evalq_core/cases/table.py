@@ -62,7 +62,11 @@ def _column_names(header: list[str], place: str, source: Source) -> list[str]:
     names = [cell.strip().lstrip("\ufeff") for cell in header]
     while not names[-1]:
         names.pop()
-    names = [name or f"Unnamed: {index}" for index, name in enumerate(names)]
+    for index, name in enumerate(names):
+        if not name:
+            # As pandas names them, and it may have done so already in an earlier round trip.
+            unnamed = f"Unnamed: {index}"
+            names[index] = f"{unnamed}.0" if unnamed in names else unnamed
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise source.error(f"{count} columns are named {quoted(name)}. Rename them.", place)

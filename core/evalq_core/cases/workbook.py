@@ -2,15 +2,22 @@
 
 import datetime
 import zipfile
+import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
-from evalq_core.cases.limits import MAX_DOCUMENT_BYTES
 from evalq_core.cases.source import Row, Source, quoted
 from evalq_core.cases.table import HEADER_SEARCH_ROWS, find_header, no_header, table_rows
+from evalq_core.cases.workbook_archive import check_archive
 
 _DAMAGED = "this is not a readable workbook. Save it again as .xlsx or CSV."
 
@@ -18,14 +25,15 @@ _DAMAGED = "this is not a readable workbook. Save it again as .xlsx or CSV."
 def read_workbook(path: Path, source: Source) -> Iterator[Row]:
     """The visible sheet whose header names the most fields; of equals, the first."""
     try:
-        _check_size(path, source)
+        check_archive(path, source)
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:
             sheets = [
                 workbook.get_sheet_by_name(sheet.name)
                 for sheet in workbook.sheets_metadata
                 if sheet.visible == SheetVisibleEnum.Visible
+                and sheet.typ == SheetTypeEnum.WorkSheet
             ]
-    except (CalamineError, zipfile.BadZipFile):
+    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
         raise source.error(_DAMAGED) from None
     headers = [(sheet, header) for sheet in sheets if (header := find_header(_top(sheet)))]
     if not headers:
@@ -36,13 +44,6 @@ def read_workbook(path: Path, source: Source) -> Iterator[Row]:
     name = quoted(sheet.name)
     records = ((f"sheet {name} row {n}", cells) for n, cells in enumerate(_cells(sheet), 1))
     return table_rows(islice(records, header.row, None), source)
-
-
-def _check_size(path: Path, source: Source) -> None:
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_DOCUMENT_BYTES:
-            limit = MAX_DOCUMENT_BYTES // 10**6
-            raise source.error(f"a workbook may unpack to {limit} MB at most. Save it as CSV.")
 
 
 def _top(sheet: CalamineSheet) -> Iterator[list[str]]:

@@ -58,10 +58,8 @@ def _exists(path: Path) -> bool:
 
 
 def _top_keys() -> list[str]:
-    return [key for key in Shape.of(BenchmarkSpec).keys if key != "code_root"] + [
-        "dataset",
-        "target",
-    ]
+    settings = [key for key in Shape.of(BenchmarkSpec).keys if key != "code_root"]
+    return [*settings, "dataset", "target"]
 
 
 def _given(mapping: Mapping[str, Any]) -> dict[str, Any]:

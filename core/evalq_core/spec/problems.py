@@ -147,7 +147,8 @@ def _sentence(detail: ErrorDetails, place: Keys) -> str:
     context: dict[str, Any] = detail.get("ctx", {})
     if detail["type"] == "value_error":
         problem = str(context["error"])
-        return f"in {subject}, {problem}{'' if problem.endswith(('.', '?')) else '.'}"
+        joint = " " if problem.startswith(("must ", "cannot ", "is ")) else ": "
+        return f"{subject}{joint}{problem}{'' if problem.endswith(('.', '?')) else '.'}"
     requirement = _REQUIREMENTS.get(detail["type"])
     if requirement is None:
         requirement, found = re.subn(r"^\w+ should", "must", detail["msg"])

@@ -95,7 +95,7 @@ class _Builder:
         return documents[0] if documents else None
 
     def _value(self, event: Any, keys: Keys) -> Any:
-        self.lines.setdefault(keys, event.start_mark.line + 1)
+        self.lines.setdefault(keys, _line(event))
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event, keys)
         if event.tag not in (None, "tag:yaml.org,2002:str"):
@@ -128,7 +128,7 @@ class _Builder:
             if event.value in mapping:
                 problem = f"{shown_key(event.value)} is already set on line {self.lines[place]}."
                 raise self._error(event, f"{problem} Remove one.")
-            self.lines[place] = event.start_mark.line + 1
+            self.lines[place] = _line(event)
             self._count(event, 0, len(event.value))
             mapping[event.value] = self._value(next(self._events), place)
         merged = mapping.pop(_MERGE, [])
@@ -163,7 +163,11 @@ class _Builder:
             raise self._error(event, f"values may be nested {MAX_NESTING} levels deep at most.")
 
     def _error(self, event: Any, problem: str) -> InputError:
-        return InputError(f"{self._path}, line {event.start_mark.line + 1}: {problem}")
+        return InputError(f"{self._path}, line {_line(event)}: {problem}")
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
 
 
 def _depth(value: Any) -> int:
