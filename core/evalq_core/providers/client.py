@@ -9,9 +9,12 @@ import httpx2
 import openai
 
 from evalq_core.errors import PassingFailure
+from evalq_core.jsontext import to_json
 from evalq_core.providers.endpoint import Endpoint, custom_headers
 from evalq_core.providers.scrub import excerpt
+from evalq_core.providers.transport import http_client
 
+_MAX_REPLY_BYTES = 256 * 2**20
 _building = threading.Lock()
 
 
@@ -21,6 +24,7 @@ class Client:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint, self._timeout = endpoint, timeout
         base_url, _, query = endpoint.base_url.partition("?")
+        self._root = base_url.rstrip("/")
         key = endpoint.key or "no-key"
         self._sdk = openai.OpenAI(
             api_key=key,
@@ -29,14 +33,16 @@ class Client:
             default_headers=None if endpoint.ambient else _only_this_key(key),
             timeout=timeout,
             max_retries=0,
-            http_client=httpx2.Client(limits=httpx2.Limits(max_connections=None)),
+            http_client=http_client(base_url, timeout, _MAX_REPLY_BYTES),
         )
         if not endpoint.ambient:
             self._sdk.organization = self._sdk.project = self._sdk.admin_api_key = None
 
     def post(self, path: str, body: dict[str, Any]) -> httpx2.Response:
+        # Bytes and a whole address spare the SDK a sixth of its work.
+        content = to_json(body).encode()
         try:
-            return self._sdk.post(path, body=body, cast_to=httpx2.Response)
+            return self._sdk.post(self._root + path, content=content, cast_to=httpx2.Response)
         except openai.APIError as error:
             return self._reply_in(error)
 

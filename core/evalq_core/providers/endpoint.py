@@ -1,13 +1,11 @@
 """Where a model is served, and which key may be sent there. Nothing here imports the SDK."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from evalq_core.errors import InputError
-from evalq_core.spec.address import check_address
+from evalq_core.spec.address import check_address, is_loopback
 from evalq_core.spec.model import ModelSpec
 
 OPENAI_URL = "https://api.openai.com/v1"
@@ -43,7 +41,7 @@ class Endpoint:
             return f"{self.key_variable} holds a space or a character that no key has. Set it anew."
         if self.key or self.key_variable is None:
             return None
-        if self.ambient and (_is_loopback(self.base_url) or _has_authorization_header()):
+        if self.ambient and (is_loopback(self.base_url) or _has_authorization_header()):
             return None
         return (
             f"{self.key_variable} is not set, and {self.base_url} needs a key. Set it in the "
@@ -84,11 +82,3 @@ def _has_authorization_header() -> bool:
 
 def _default_url() -> str:
     return os.environ.get("OPENAI_BASE_URL", "").strip().rstrip("/") or OPENAI_URL
-
-
-def _is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,11 +1,17 @@
 """Error messages are stored and shown, and servers echo the credentials that they were sent."""
 
+import os
 import re
 from collections.abc import Iterable
 
 from evalq_core.jsontext import well_formed
+from evalq_core.spec.address import names_a_secret
 
-_KEY_SHAPED = re.compile(r"\b(?:(?:sk|xai)-|gsk_|AIza)[\w*.-]{8,}|(?<=Bearer )[\w.~+/=-]{8,}")
+_KEY_SHAPED = re.compile(
+    r"\b(?:(?:sk|xai)-|gsk_|AIza)[\w*.-]{8,}"
+    r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"
+)
 _SHORTEST_SECRET = 4
 
 
@@ -21,3 +27,8 @@ def excerpt(text: str, secrets: Iterable[str] = (), limit: int = 400) -> str:
     """One scrubbed line for a message. It is cut after scrubbing, so that no half key is left."""
     line = " ".join(scrub(text, secrets).replace("\0", " ").split())
     return line if len(line) <= limit else f"{line[:limit]}…"
+
+
+def secrets_in_environment() -> list[str]:
+    """For what the user's own code says, which may have read any variable."""
+    return [value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= 8]

@@ -1,5 +1,6 @@
 """Addresses are stored with a run and shown in reports, so they must hold no credentials."""
 
+import ipaddress
 import re
 from functools import lru_cache
 from urllib.parse import parse_qsl, urlsplit
@@ -32,3 +33,11 @@ def check_address(url: str) -> str:
             "variable, and name that in `api_key_env` (a model) or `headers` (a url target)."
         )
     return url
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

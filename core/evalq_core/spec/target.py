@@ -1,13 +1,28 @@
 """The three kinds of target."""
 
-from typing import Annotated, Any
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Discriminator, Field, Tag
+from pydantic import (
+    BaseModel,
+    Discriminator,
+    Field,
+    JsonValue,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
+from evalq_core.spec.address import check_address, names_a_secret
 from evalq_core.spec.base import Spec
-from evalq_core.spec.model import ModelSpec, Price
+from evalq_core.spec.model import MAX_TIMEOUT, ModelSpec, Price
+from evalq_core.spec.template import check_template
 
 APPLICATION_CONCURRENCY = 4
+VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_LITERAL_SECRET = re.compile(r"(?i:bearer|basic) +[^$ ]|sk-[\w-]{16}")
+_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
 class ModelTarget(ModelSpec):
@@ -16,6 +31,22 @@ class ModelTarget(ModelSpec):
     system: str | None = None
     template: str | None = None
     concurrency: int | None = Field(default=None, gt=0)
+
+    @field_validator("template")
+    @classmethod
+    def _check_template(cls, template: str | None) -> str | None:
+        if template is not None:
+            check_template(template)
+        return template
+
+    @model_validator(mode="after")
+    def _refuse_a_local_model(self) -> Self:
+        if self.is_local:
+            raise ValueError(
+                "local/ models embed and classify, but write no answers. Serve the model with "
+                "Ollama or llama.cpp, and give its `base_url`."
+            )
+        return self
 
     @property
     def label(self) -> str:
@@ -27,13 +58,82 @@ class ApplicationTarget(Spec):
 
     name: str | None = None
     prompt_version: str | None = None
-    timeout: float = Field(default=60, gt=0)
+    timeout: float = Field(default=60, gt=0, le=MAX_TIMEOUT)
     concurrency: int = Field(default=APPLICATION_CONCURRENCY, gt=0)
     price: Price | None = None
 
 
+class ResponsePaths(Spec):
+    """JMESPath expressions. Left out, the last two are read from keys of those names, if any."""
+
+    output: str = "output"
+    context: str | None = None
+    usage: str | None = None
+
+    @field_validator("output", "context", "usage")
+    @classmethod
+    def _check_expression(cls, expression: str | None) -> str | None:
+        import jmespath
+
+        try:
+            if expression is not None:
+                jmespath.compile(expression)
+        except (ValueError, RecursionError):
+            raise ValueError(
+                "is not a JMESPath expression, such as choices[0].message.content."
+            ) from None
+        return expression
+
+
 class UrlTarget(ApplicationTarget):
+    """`request` is the JSON body, or a GET's query. `headers` take secrets as ${VARIABLE}."""
+
     url: str
+    method: Literal["POST", "PUT", "PATCH", "GET"] = "POST"
+    headers: dict[str, str] = Field(default_factory=dict)
+    request: dict[str, JsonValue] | None = None
+    response: ResponsePaths = Field(default_factory=ResponsePaths)
+    max_response_bytes: int = Field(default=4 * 2**20, gt=0, le=64 * 2**20)
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        if "{" in url:
+            raise ValueError("takes no placeholder. Use `request`, which a GET sends as its query.")
+        return check_address(url)
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def _accept_any_letter_case(cls, method: Any) -> Any:
+        return method.upper() if isinstance(method, str) else method
+
+    @field_validator("headers")
+    @classmethod
+    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name, value in headers.items():
+            if not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
+                raise ValueError("must be plain names, each with one line of ASCII text.")
+            if name.lower() in _FRAMING_HEADERS:
+                raise ValueError(f"cannot set {name}, which follows from the request.")
+            if _LITERAL_SECRET.search(value) or (
+                names_a_secret(name) and not VARIABLE.search(value)
+            ):
+                raise ValueError(
+                    f"holds a secret in {name}, which would be stored with the run. Write "
+                    "${NAME} in its place, and set NAME in the worker's environment."
+                )
+        return headers
+
+    @field_validator("request")
+    @classmethod
+    def _check_request(cls, request: dict[str, JsonValue] | None) -> dict[str, JsonValue] | None:
+        if request is not None:
+            check_template(request)
+            if VARIABLE.search(str(request)):
+                raise ValueError("takes no ${VARIABLE}: only `headers` do.")
+            if any(names_a_secret(name) for name in request if name.lower() != "key"):
+                raise ValueError("holds a secret, which would be stored. Send it in `headers`.")
+        return request
 
     @property
     def label(self) -> str:
@@ -42,6 +142,13 @@ class UrlTarget(ApplicationTarget):
 
 class PythonTarget(ApplicationTarget):
     python: str
+
+    @field_validator("python")
+    @classmethod
+    def _check_reference(cls, reference: str) -> str:
+        if not all(reference.rpartition(":")):
+            raise ValueError("must be package.module:function, or file.py:function.")
+        return reference
 
     @property
     def label(self) -> str:

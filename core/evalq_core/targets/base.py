@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from evalq_core.cases.case import Case
-from evalq_core.providers.meter import Meter
+from evalq_core.providers.meter import Meter, Usage
+from evalq_core.spec.model import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,3 +31,6 @@ class Target(Protocol):
         """The hash of a Python target's source."""
 
     def answer(self, case: Case, meter: Meter) -> Generation: ...
+
+    def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
+        """The provider calls that `answer` would probably make, for a dry run."""

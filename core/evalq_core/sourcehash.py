@@ -1,0 +1,124 @@
+"""A version for the user's code, which changes with what it does and not with where it lives."""
+
+import ast
+import contextlib
+import functools
+import inspect
+import linecache
+import sys
+import textwrap
+from types import CodeType
+from typing import Any
+
+from evalq_core.jsontext import digest
+
+_CONSTANTS = (str, int, float, bool, bytes, type(None))
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def hash_source(obj: Any) -> str:
+    return digest(_describe(obj, set()))
+
+
+def _describe(obj: Any, seen: set[int]) -> Any:
+    if isinstance(obj, _CONSTANTS):
+        return repr(obj)
+    if id(obj) in seen:
+        return None
+    seen.add(id(obj))
+    if isinstance(obj, functools.partial):
+        given = [*obj.args, *(part for pair in sorted(obj.keywords.items()) for part in pair)]
+        return [_describe(each, seen) for each in (obj.func, *given)]
+    if inspect.ismethod(obj):
+        return [obj.__name__, _describe(obj.__self__, seen)]
+    obj = inspect.unwrap(obj)
+    if not (inspect.isfunction(obj) or inspect.isclass(obj)):
+        settings = sorted(getattr(obj, "__dict__", {}).items())
+        public = [[k, repr(v)] for k, v in settings if isinstance(v, _CONSTANTS) and k[0] != "_"]
+        return [_describe(type(obj), seen), public]
+    return _statements_behind(obj) or _describe_loose(obj, seen)
+
+
+def _statements_behind(obj: Any) -> list[str] | None:
+    """A top-level definition, and the statements of its file that it depends on.
+
+    Not the whole file: editing a target must not change the version of a metric beside it.
+    """
+    module = sys.modules.get(obj.__module__)
+    file = getattr(module, "__file__", None)
+    if not file or not obj.__qualname__.isidentifier():
+        return None
+    lines = linecache.getlines(file, vars(module))
+    try:
+        statements = ast.parse("".join(lines)).body
+    except (SyntaxError, ValueError):
+        return None
+    needed, chosen = {obj.__qualname__}, set[int]()
+    touched = [_names_set_by(statement) for statement in statements]
+    while more := [n for n, names in enumerate(touched) if n not in chosen and names & needed]:
+        chosen.update(more)
+        nodes = (node for n in more for node in ast.walk(statements[n]))
+        needed |= {node.id for node in nodes if isinstance(node, ast.Name)}
+    return [_text_of(statements[n], lines, needed) for n in sorted(chosen)]
+
+
+def _names_set_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, _DEFINITIONS):
+        return {statement.name}
+    if isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test):
+        return set()
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, _DEFINITIONS):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(_bound_by(node))
+        elif isinstance(node, ast.Expr) or isinstance(getattr(node, "ctx", None), ast.Store):
+            names.add(_root_name(node))  # Also `RULES["a"] = 1` and `RULES.update(...)`.
+    return names
+
+
+def _root_name(node: Any) -> str:
+    while isinstance(node, ast.Expr | ast.Call | ast.Attribute | ast.Subscript):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return node.id if isinstance(node, ast.Name) else ""
+
+
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def _text_of(statement: ast.stmt, lines: list[str], needed: set[str]) -> str:
+    if isinstance(statement, ast.Import | ast.ImportFrom):
+        used = [alias.name for alias in statement.names if _bound_by(alias) in needed]
+        return f"{getattr(statement, 'module', '')} {used}"
+    first = min(node.lineno for node in [statement, *getattr(statement, "decorator_list", ())])
+    return "".join(lines[first - 1 : statement.end_lineno]).rstrip()
+
+
+def _describe_loose(obj: Any, seen: set[int]) -> list[Any]:
+    """A lambda, or a local or a notebook's function: itself, and the values that it reaches."""
+    try:
+        source = textwrap.dedent(inspect.getsource(obj))
+    except (OSError, TypeError):
+        source = None
+    if inspect.isclass(obj):
+        methods = [member for member in vars(obj).values() if inspect.isfunction(member)]
+        return [source or [obj.__qualname__, [_describe(method, seen) for method in methods]]]
+    reached = [*(obj.__defaults__ or ()), *(obj.__kwdefaults__ or {}).values()]
+    for cell in obj.__closure__ or ():
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            reached.append(cell.cell_contents)
+    reached += [obj.__globals__.get(name) for name in obj.__code__.co_names]
+    own = [
+        value
+        for value in reached
+        if isinstance(value, _CONSTANTS)
+        or (inspect.isfunction(value) and value.__module__ == obj.__module__)
+    ]
+    return [source or _describe_code(obj.__code__), [_describe(value, seen) for value in own]]
+
+
+def _describe_code(code: CodeType) -> list[Any]:
+    constants = [_describe_code(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
+    return [code.co_code.hex(), code.co_names, constants]

@@ -1,0 +1,51 @@
+"""Puts a case into a template."""
+
+from typing import Any
+
+from evalq_core.cases.case import Case, Message
+from evalq_core.errors import CaseFailed
+from evalq_core.jsontext import to_json
+from evalq_core.spec.template import METADATA, fill_text, sole_placeholder
+
+
+def messages_of(case: Case) -> list[Message]:
+    if not case.input:
+        raise CaseFailed("The case has no input to answer.")
+    if isinstance(case.input, str):
+        return [{"role": "user", "content": case.input}]
+    return [{"role": message["role"], "content": message["content"]} for message in case.input]
+
+
+def fill(template: str, case: Case) -> str:
+    return fill_text(template, lambda name: _text_of(name, case))
+
+
+def fill_json(template: Any, case: Case) -> Any:
+    """A placeholder that stands alone keeps its value's type: a list of passages stays a list."""
+    if isinstance(template, dict):
+        return {key: fill_json(member, case) for key, member in template.items()}
+    if isinstance(template, list):
+        return [fill_json(member, case) for member in template]
+    if not isinstance(template, str):
+        return template
+    name = sole_placeholder(template)
+    return fill(template, case) if name is None else _value_of(name, case)
+
+
+def _value_of(name: str, case: Case) -> Any:
+    if name == "messages":
+        return messages_of(case)
+    if not name.startswith(METADATA):
+        return getattr(case, name)
+    return case.metadata.get(name.removeprefix(METADATA))
+
+
+def _text_of(name: str, case: Case) -> str:
+    value = _value_of(name, case)
+    if value is None or isinstance(value, str):
+        return value or ""
+    if name == "context":
+        return "\n\n".join(value)
+    if name in ("input", "messages"):
+        return "\n".join(f"{message['role']}: {message['content']}" for message in value)
+    return to_json(value)

@@ -1,0 +1,143 @@
+"""An application that is a Python function, sync or async."""
+
+import asyncio
+import copy
+import inspect
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future, wait
+from functools import cache
+from typing import Any
+
+from evalq_core import usercode
+from evalq_core.cases.case import Case
+from evalq_core.errors import CaseFailed, InputError, PassingFailure, RunBlocked
+from evalq_core.providers.meter import Call, Meter, Usage
+from evalq_core.providers.scrub import excerpt, secrets_in_environment
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.target import PythonTarget
+from evalq_core.targets.application import charge_usage, generation
+from evalq_core.targets.base import Generation
+from evalq_core.targets.filling import messages_of
+
+_OFFERED = ("input", "context", "metadata", "messages")
+_starting = threading.Lock()
+
+# What the function returned or raised, and when.
+Outcome = tuple[Any, BaseException | None, float]
+
+
+class FunctionAnswerer:
+    def __init__(self, spec: PythonTarget, code_root: str | None) -> None:
+        self.spec = spec
+        self._function: Callable[..., Any] = usercode.load(spec.python, code_root)
+        self._parameters = _match_parameters(self._function, spec.python)
+        self.version = usercode.source_hash(self._function)
+
+    def answer(self, case: Case, meter: Meter) -> Generation:
+        with meter.turn(Call(self.spec.python, None)) as turn:
+            started = time.perf_counter()
+            result, error, ended = self._call(case, started + self.spec.timeout)
+            turn.accepted({})
+            if error is not None:
+                raise self._failure(error)
+            if not isinstance(result, Mapping):
+                return generation(result, None, ended - started, metered=False)
+            metered = charge_usage(self.spec, result.get("usage"), meter)
+            if "output" not in result:
+                raise CaseFailed(f"{self.spec.label} returned a mapping without the key `output`.")
+            return generation(result["output"], result.get("context"), ended - started, metered)
+
+    def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
+        return []
+
+    def _call(self, case: Case, deadline: float) -> Outcome:
+        """In a thread of its own, which can be left behind when it runs past the deadline."""
+        positional, named = self._arguments(case)
+        called: Future[Outcome] = Future()
+
+        def run() -> None:
+            try:
+                called.set_result((self._function(*positional, **named), None, time.perf_counter()))
+            except BaseException as error:
+                called.set_result((None, error, time.perf_counter()))
+
+        threading.Thread(target=run, name="evalq-target", daemon=True).start()
+        outcome = self._wait_for(called, deadline)
+        if not inspect.isawaitable(outcome[0]):
+            return outcome
+        with _starting:
+            loop = _event_loop(os.getpid())
+        awaited = asyncio.run_coroutine_threadsafe(_finish(outcome[0]), loop)
+        try:
+            return self._wait_for(awaited, deadline)
+        finally:
+            awaited.cancel()
+
+    def _arguments(self, case: Case) -> tuple[list[Any], dict[str, Any]]:
+        positional, named = [], {}
+        for parameter, field in self._parameters:
+            value = (
+                messages_of(case) if field == "messages" else copy.deepcopy(getattr(case, field))
+            )
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                named[parameter.name] = value
+        return positional, named
+
+    def _wait_for(self, future: Future[Outcome], deadline: float) -> Outcome:
+        if not wait([future], max(deadline - time.perf_counter(), 0)).done:
+            raise PassingFailure(f"{self.spec.label} timed out after {self.spec.timeout:g} s.")
+        return future.result()
+
+    def _failure(self, error: BaseException) -> Exception:
+        said = excerpt(str(error), secrets_in_environment())
+        if isinstance(error, PassingFailure):
+            return PassingFailure(said, error.retry_after)
+        if isinstance(error, RunBlocked):
+            return RunBlocked(said)
+        message = f"{self.spec.label} raised {type(error).__name__}: {said}"
+        return CaseFailed(message, {"raised_at": usercode.place_of(error)})
+
+
+def _match_parameters(function: Any, reference: str) -> list[tuple[inspect.Parameter, str]]:
+    """Each parameter that is to be given, with the field of the case that it gets."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        raise InputError(f"The target {reference} is not a Python function.") from None
+    asks_by_name = any(parameter.name in ("input", "messages") for parameter in parameters)
+    matched = []
+    for position, parameter in enumerate(parameters):
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if parameter.name in _OFFERED and not variadic:
+            matched.append((parameter, parameter.name))
+        elif position == 0 and not asks_by_name and parameter.kind is not parameter.VAR_KEYWORD:
+            # By position, since a decorator's wrapper may not take the name that it shows.
+            matched.append((inspect.Parameter("input", parameter.POSITIONAL_ONLY), "input"))
+        elif parameter.default is parameter.empty and not variadic:
+            raise InputError(
+                f"The target {reference} requires `{parameter.name}`, which a case does not give. "
+                "After the input, it may take `context`, `metadata` and `messages`."
+            )
+    if not any(field != "context" for _, field in matched):
+        raise InputError(f"The target {reference} must take the input as its first parameter.")
+    return matched
+
+
+async def _finish(awaitable: Awaitable[Any]) -> Outcome:
+    try:
+        return await awaitable, None, time.perf_counter()
+    except BaseException as error:  # A sys.exit() that got out would stop the loop for every case.
+        return None, error, time.perf_counter()
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One for the process: an application's async clients stay bound to the first that they see."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="evalq-target-loop", daemon=True).start()
+    return loop

@@ -1,0 +1,60 @@
+"""A model with a system prompt. Its answers are never cached: they are what is measured."""
+
+import re
+from dataclasses import replace
+
+from evalq_core.cases.case import Case
+from evalq_core.errors import CaseFailed, PassingFailure
+from evalq_core.providers.completion import complete
+from evalq_core.providers.meter import Meter, Usage
+from evalq_core.providers.prompt import Prompt
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.target import ModelTarget
+from evalq_core.spec.template import placeholders
+from evalq_core.targets.base import Generation
+from evalq_core.targets.filling import fill, messages_of
+
+WITH_CONTEXT = "Context:\n{context}\n\n{input}"
+TYPICAL_ANSWER_TOKENS = 200
+_THOUGHTS = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+
+
+class ModelAnswerer:
+    version = None
+
+    def __init__(self, spec: ModelTarget) -> None:
+        self.spec = spec
+        self._quotes_conversation = "messages" in placeholders(spec.template)
+
+    def answer(self, case: Case, meter: Meter) -> Generation:
+        model = self.spec.model
+        with complete(self.spec, self._prompt(case), meter) as reply:
+            output = reply.output
+        text = output.text or output.refusal or output.text
+        if text and (thoughts := _THOUGHTS.match(text)):
+            meter.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")
+            text = text[thoughts.end() :]
+        if not text and output.cut_off:
+            raise CaseFailed(
+                f"{model} ran out of tokens before its answer. Raise max_output_tokens."
+            )
+        if text is None:
+            raise PassingFailure(f"{model} replied without an answer.")
+        return Generation(text, reply.latency, cut_off=output.cut_off)
+
+    def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
+        answer = min(self.spec.max_output_tokens or TYPICAL_ANSWER_TOKENS, TYPICAL_ANSWER_TOKENS)
+        return [(self.spec, Usage(self._prompt(case).tokens, answer))]
+
+    def _prompt(self, case: Case) -> Prompt:
+        """In a conversation, the template shapes the user's last message and no other."""
+        template = self.spec.template or (WITH_CONTEXT if case.context else None)
+        if template is None:
+            messages = messages_of(case)
+        elif not isinstance(case.input, list) or self._quotes_conversation:
+            messages = [{"role": "user", "content": fill(template, case)}]
+        else:
+            messages = messages_of(case)
+            last = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
+            last["content"] = fill(template, replace(case, input=last["content"]))
+        return Prompt(self.spec.system, messages, self.spec.temperature)

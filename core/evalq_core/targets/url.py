@@ -1,0 +1,173 @@
+"""An application behind an HTTP endpoint."""
+
+import json
+import os
+import time
+from functools import cached_property
+from typing import Any
+
+import httpx2
+import jmespath
+
+from evalq_core.cases.case import Case
+from evalq_core.errors import CaseFailed, EvalqError, PassingFailure, RunBlocked
+from evalq_core.jsontext import to_json, well_formed
+from evalq_core.providers.faults import retry_after
+from evalq_core.providers.meter import Call, Meter, Usage
+from evalq_core.providers.scrub import excerpt
+from evalq_core.providers.transport import TooLarge, http_client
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.target import VARIABLE, UrlTarget
+from evalq_core.targets.application import charge_usage, generation
+from evalq_core.targets.base import Generation
+from evalq_core.targets.filling import fill_json
+
+DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
+_MOST_REDIRECTS = 3
+
+
+def header_variables(spec: UrlTarget) -> dict[str, str]:
+    """The values that the headers take from this process's environment."""
+    names = {name for value in spec.headers.values() for name in VARIABLE.findall(value)}
+    values = {name: os.environ.get(name, "").strip() for name in sorted(names)}
+    for name, value in values.items():
+        if not (value and value.isascii() and value.isprintable()):
+            state = "is not one line of ASCII text" if value else "is not set"
+            raise RunBlocked(
+                f"{name}, which the headers of {spec.label} use, {state}. Set it in the "
+                "environment or in a .env file, wherever the calls are made."
+            )
+    return values
+
+
+class UrlAnswerer:
+    version = None
+
+    def __init__(self, spec: UrlTarget) -> None:
+        self.spec = spec
+
+    @cached_property
+    def _client(self) -> httpx2.Client:
+        return http_client(self.spec.url, self.spec.timeout, self.spec.max_response_bytes)
+
+    def answer(self, case: Case, meter: Meter) -> Generation:
+        variables = header_variables(self.spec)
+        secrets = list(variables.values())
+        request, client = self._request(case, variables), self._client
+        with meter.turn(Call(self.spec.url, None)) as turn:
+            started = time.perf_counter()
+            response, text = self._send(client, request, secrets)
+            latency = time.perf_counter() - started
+            if response.status_code == 429:
+                turn.refused(response.headers, retry_after(response.headers))
+            else:
+                turn.accepted(response.headers)
+            if not response.is_success:
+                raise self._error(response, excerpt(text, secrets, limit=200))
+            return self._read(response, text, latency, meter, secrets)
+
+    def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
+        return []
+
+    def _request(self, case: Case, variables: dict[str, str]) -> httpx2.Request:
+        """Built apart from the client, whose cookies would carry one case's session to the next."""
+        fields = fill_json(self.spec.request or DEFAULT_REQUEST, case)
+        headers = httpx2.Headers({"Accept": "application/json, */*", "User-Agent": "evalq"})
+        url, content = httpx2.URL(self.spec.url), None
+        if self.spec.method == "GET":
+            query = {k: v if isinstance(v, str) else to_json(v) for k, v in fields.items()}
+            query = {k: well_formed(v) for k, v in query.items() if fields[k] is not None}
+            try:
+                url = url.copy_merge_params(query)
+            except httpx2.InvalidURL:
+                raise CaseFailed("This case is too long for a GET's query. Use POST.") from None
+        else:
+            headers["Content-Type"], content = "application/json", to_json(fields).encode()
+        for name, value in self.spec.headers.items():
+            headers[name] = VARIABLE.sub(lambda found: variables[found[1]], value).strip()
+        return httpx2.Request(self.spec.method, url, headers=headers, content=content)
+
+    def _send(
+        self, client: httpx2.Client, request: httpx2.Request, secrets: list[str]
+    ) -> tuple[httpx2.Response, str]:
+        label, deadline = self.spec.label, time.monotonic() + self.spec.timeout
+        try:
+            for _ in range(_MOST_REDIRECTS + 1):
+                response = client.send(request, stream=True)
+                text = self._text(response, deadline)
+                if (onward := _redirect_within_origin(response)) is None:
+                    break
+                request.url = onward
+        except TooLarge:
+            limit = f"{self.spec.max_response_bytes:,} bytes"
+            raise CaseFailed(f"{label} sent over {limit}. Raise `max_response_bytes`.") from None
+        except httpx2.TimeoutException:
+            raise PassingFailure(f"{label} timed out after {self.spec.timeout:g} s.") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            cause = excerpt(str(error), secrets)
+            raise PassingFailure(f"The connection to {label} failed: {cause}") from None
+        return response, text
+
+    def _text(self, response: httpx2.Response, deadline: float) -> str:
+        """The limits again, for a reply that is compressed or that came through a proxy."""
+        content = bytearray()
+        try:
+            for chunk in response.iter_bytes():
+                content += chunk
+                if len(content) > self.spec.max_response_bytes:
+                    raise TooLarge("too large")
+                if time.monotonic() > deadline:
+                    raise httpx2.ReadTimeout("timed out")
+        finally:
+            response.close()
+        return content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
+
+    def _error(self, response: httpx2.Response, said: str) -> EvalqError:
+        status = response.status_code
+        message = f"{self.spec.label} answered HTTP {status}: {said or 'no body'}"
+        if status in (408, 425, 429) or status >= 500:
+            return PassingFailure(message, retry_after(response.headers))
+        if status == 401:
+            return RunBlocked(f"Check the target's `headers`, and their variables. {message}")
+        if response.is_redirect:
+            return CaseFailed(f"{self.spec.label} redirects (HTTP {status}). Give the final `url`.")
+        return CaseFailed(message)
+
+    def _read(
+        self, response: httpx2.Response, text: str, latency: float, meter: Meter, secrets: list[str]
+    ) -> Generation:
+        paths = self.spec.response
+        if paths.output == "@" and "json" not in response.headers.get("content-type", ""):
+            return generation(text, None, latency, metered=False)
+
+        def failure(problem: str) -> CaseFailed:
+            shown = {"raw_reply": excerpt(text, secrets, limit=2000)}
+            return CaseFailed(f"The reply of {self.spec.label} {problem}", shown)
+
+        try:
+            body = json.loads(text)
+        except (ValueError, RecursionError):
+            raise failure('is not JSON. For plain text, set `response: {output: "@"}`.') from None
+        metered = charge_usage(self.spec, _search(paths.usage or "usage", body), meter)
+        output, context = _search(paths.output, body), _search(paths.context or "context", body)
+        if not isinstance(output, str):
+            raise failure(f"has no text at `{paths.output}`. Check `response.output`.")
+        if context is None and paths.context is not None:
+            raise failure(f"has nothing at `{paths.context}`. Check `response.context`.")
+        return generation(output, context, latency, metered)
+
+
+def _search(expression: str, body: Any) -> Any:
+    try:
+        return jmespath.search(expression, body)
+    except (ValueError, TypeError):  # One of JMESPath's functions met a value of the wrong type.
+        return None
+
+
+def _redirect_within_origin(response: httpx2.Response) -> httpx2.URL | None:
+    """Where to send the very same request, unless its headers would reach another server."""
+    if response.status_code not in (307, 308) or response.next_request is None:
+        return None
+    here, there = response.request.url, response.next_request.url
+    same = (here.scheme, here.host, here.port) == (there.scheme, there.host, there.port)
+    return there if same else None

@@ -1,0 +1,194 @@
+"""Finds the user's own functions by name, and tells one version of their source from another."""
+
+import functools
+import importlib
+import importlib.util
+import linecache
+import sys
+import threading
+import traceback
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from evalq_core.errors import InputError
+from evalq_core.jsontext import digest
+from evalq_core.providers.scrub import excerpt, secrets_in_environment
+from evalq_core.sourcehash import hash_source
+
+IN_PROCESS = "<process>:"
+
+_in_process: dict[str, tuple[Any, str]] = {}
+# The user's modules that `load` imported: their folder, their file and its contents back then.
+_imported: dict[str, tuple[Path, Path, bytes | None]] = {}
+_lock = threading.RLock()
+
+
+def load(reference: str, code_root: str | None) -> Any:
+    """`package.module:name` or `file.py:name`, from `code_root`, the working folder or sys.path.
+
+    A module whose file has changed is imported anew, so a long-lived worker runs today's code.
+    """
+    if not is_portable(reference):
+        if reference not in _in_process:
+            raise InputError(
+                f"{reference.removeprefix(IN_PROCESS)} exists only in the process that defined "
+                "it. Move it to a module that the workers can import."
+            )
+        return _in_process[reference][0]
+    where, _, name = reference.rpartition(":")
+    if not where or not name or (where.startswith(".") and not where.endswith(".py")):
+        raise InputError(f"{reference} must be package.module:function, or file.py:function.")
+    roots = list(dict.fromkeys(Path(root).resolve() for root in (code_root or ".", ".")))
+    try:
+        with _lock:
+            module = _import(where, roots)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Cannot load {reference}: {_explain(error, where, roots)}") from None
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise InputError(f"Cannot load {reference}: {where} has no `{name}`.") from None
+
+
+def reference_to(obj: Any) -> str:
+    """A name that `load` resolves. For a notebook's or a local function, in this process only."""
+    module, name = getattr(obj, "__module__", None), getattr(obj, "__qualname__", "")
+    home = sys.modules.get(module or "")
+    importable = module != "__main__" and getattr(home, "__file__", None)
+    if importable and getattr(home, name, None) is obj:
+        return f"{module}:{name}"
+    name = getattr(obj, "__name__", type(obj).__name__)
+    with _lock:
+        reference, number = f"{IN_PROCESS}{name}", 1
+        while reference in _in_process and _in_process[reference][0] is not obj:
+            number += 1
+            reference = f"{IN_PROCESS}{name}#{number}"
+        _in_process[reference] = (obj, hash_source(obj))
+    return reference
+
+
+def is_portable(reference: str) -> bool:
+    """Whether another process, given the same files, can load it."""
+    return not reference.startswith(IN_PROCESS)
+
+
+def source_hash(obj: Any) -> str:
+    """The same on every machine. It covers the object, and what it uses from its own file."""
+    with _lock:
+        # Pinned, since the variables that a local function closes over may change as it runs.
+        pinned = [version for known, version in _in_process.values() if known is obj]
+    return pinned[0] if pinned else hash_source(obj)
+
+
+def place_of(error: BaseException) -> str | None:
+    """The file and line that raised."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "<frozen" not in f.filename]
+    return f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else None
+
+
+def _import(where: str, roots: list[Path]) -> ModuleType:
+    for root in roots:
+        if where.endswith(".py"):
+            file = (root / where).resolve()
+            if file.is_file():
+                return _import_from(file.parent, file.stem, file)
+            continue
+        stem = root.joinpath(*where.split("."))
+        for file in (stem / "__init__.py", stem.with_suffix(".py")):
+            if file.is_file():
+                return _import_from(root, where, file.resolve())
+    if where.endswith(".py"):
+        raise ModuleNotFoundError(name=where)
+    return importlib.import_module(where)
+
+
+def _import_from(root: Path, name: str, file: Path) -> ModuleType:
+    _forget_stale_modules(root)
+    before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode
+    # Cached bytecode is dated to the second, and would hide an edit made within one.
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, str(root))
+    importlib.invalidate_caches()
+    try:
+        return _import_file(name, file)
+    finally:
+        sys.dont_write_bytecode = wrote_bytecode
+        sys.path.remove(str(root))
+        if str(root) not in sys.path:  # For what the user's functions import as they run.
+            sys.path.append(str(root))
+        for new in set(sys.modules) - before:
+            path = _file_of(sys.modules.get(new))
+            if path and _is_users(new, path, root):
+                _imported[new] = (root, path, _contents(path))
+
+
+def _import_file(name: str, file: Path) -> ModuleType:
+    try:
+        found = importlib.util.find_spec(name)
+    except (ModuleNotFoundError, ValueError) as error:
+        if not f"{name}.".startswith(f"{getattr(error, 'name', name)}."):
+            raise
+        found = None
+    if found and found.origin and Path(found.origin).resolve() == file:
+        return importlib.import_module(name)
+    # The name belongs to another module, which must stay as it is.
+    alias = f"_evalq_user_{digest(str(file))}"
+    if alias not in sys.modules:
+        spec = importlib.util.spec_from_file_location(alias, file)
+        assert spec is not None and spec.loader is not None
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[alias])
+        except BaseException:
+            del sys.modules[alias]
+            raise
+    return sys.modules[alias]
+
+
+def _forget_stale_modules(root: Path) -> None:
+    """Drops a folder's modules if one was edited, or if their names would hide this folder's."""
+    stale = {
+        home
+        for name, (home, file, contents) in _imported.items()
+        if _contents(file) != contents or (home != root and _holds(root, name.partition(".")[0]))
+    }
+    for name, (home, file, _) in list(_imported.items()):
+        if home in stale:
+            del _imported[name]
+            sys.modules.pop(name, None)
+            linecache.cache.pop(str(file), None)
+            package = sys.modules.get(name.partition(".")[0])
+            if package is not None and _file_of(package) is None:  # A folder with no __init__.py
+                del sys.modules[package.__name__]
+
+
+def _is_users(name: str, file: Path, root: Path) -> bool:
+    """Not a library that merely lives below the folder, as those in a .venv do."""
+    top = name.partition(".")[0]
+    named_by_path = file == root / f"{top}.py" or file.is_relative_to(root / top)
+    return (named_by_path and not top.startswith("evalq")) or top.startswith("_evalq_user_")
+
+
+def _holds(root: Path, name: str) -> bool:
+    return (root / name).is_dir() or (root / f"{name}.py").is_file()
+
+
+def _file_of(module: ModuleType | None) -> Path | None:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return Path(file) if isinstance(file, str) else None
+
+
+def _contents(file: Path) -> bytes | None:
+    try:
+        return file.read_bytes()
+    except OSError:
+        return None
+
+
+def _explain(error: BaseException, where: str, roots: list[Path]) -> str:
+    if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+        return f"{where} is not in {' or '.join(map(str, roots))}, and is not installed."
+    said = excerpt(str(error), secrets_in_environment())
+    place = "" if isinstance(error, SyntaxError) else f" ({place_of(error)})"
+    return f"importing it raised {type(error).__name__}: {said}{place}"
