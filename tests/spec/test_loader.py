@@ -103,6 +103,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("name: !!python/object/apply:os.getcwd []", "line 2: tags are not read"),
         ("name: a\n---\nname: b", "line 3: a file holds one benchmark"),
         ("target:\n\tmodel: m", "line 3: this is not valid YAML"),
+        ("name:\xa0a\nrepeats: 2", "Line 2 has a no-break space"),
         ("name: &a [*a]", "line 2: this alias has no anchor"),
         ("name: " + "[" * 5000, "nested 32 levels"),
         (BOMB, "with its aliases written out"),

@@ -22,6 +22,7 @@ MAX_CHARACTERS = 10_000_000
 _WORDS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_NO_BREAK_SPACE = re.compile(r"^ *(\w+:|-)?\xa0", re.MULTILINE)
 _MERGE = "<<"
 
 
@@ -56,13 +57,22 @@ def read_yaml(path: Path) -> tuple[Any, Origin]:
         line = mark.line + 1 if mark else 1
         start = error.context_mark.line + 1 if error.context_mark else line
         within = f", in what starts on line {start}" if start != line else ""
-        raise InputError(
-            f"{path}, line {line}: this is not valid YAML ({error.problem}{within}). Indent with"
-            " spaces, and put quotes around text that holds a colon or starts with a sign."
-        ) from None
+        problem = f"this is not valid YAML ({error.problem}{within}). {_advice(text)}"
+        raise InputError(f"{path}, line {line}: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{path}, line {line}: remove the control character.") from None
+
+
+def _advice(text: str) -> str:
+    if text.startswith("```"):
+        return "Remove the Markdown fence."
+    if found := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, found.start()) + 1
+        return f"Line {line} has a no-break space: type an ordinary one."
+    return (
+        "Indent with spaces, and put quotes around text that holds a colon or starts with a sign."
+    )
 
 
 @dataclass(frozen=True)
