@@ -69,7 +69,6 @@ def test_chrf_agrees_with_sacrebleu(output, expected):
         ({"contains": {"case_sensitive": True}}, "lima", "Lima", 0),
         ({"contains": {"text": ["a", "z"], "require": "all"}}, "abc", None, 0),
         ({"contains": {"text": "sorry", "require": "none"}}, "Sorry!", None, 0),
-        ({"contains": {"text": 42}}, "42", None, 1),
         ({"regex": {"pattern": r"\[\d+\]"}}, "See [12].", None, 1),
         ({"regex": {"pattern": r"\d+", "match": "whole"}}, "12 m", None, 0),
         ({"regex": {"pattern": r"\p{Han}", "match": "nowhere"}}, "tea", None, 1),

@@ -64,6 +64,7 @@ def test_every_way_to_write_a_metric(entry, parsed):
         ("regex", "pattern: Field required"),
         ({"regex": {"patern": "x"}}, "Did you mean 'pattern'"),
         ({"regex": {"pattern": "("}}, "not a regular expression"),
+        ({"contains": {"text": 3.50}}, "put it in quotes"),
         ({"contains": {"text": " "}}, "blank"),
         ({"json_match": {"fields": "a[["}}, "JMESPath"),
         ({"rubric": {"criteria": {"rude": "It is rude."}}}, "'rude' needs .* `direction`"),

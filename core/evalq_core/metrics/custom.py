@@ -28,7 +28,7 @@ from evalq_core.metrics.parameters import (
 )
 from evalq_core.metrics.time_limit import within
 from evalq_core.providers.meter import Meter
-from evalq_core.providers.scrub import excerpt
+from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.base import Spec
 from evalq_core.spec.metric import MetricSpec, safe_name
 
@@ -78,14 +78,14 @@ class CustomMetric(Metric):
                 returned = asyncio.run(returned)
             return _result(returned)
         except (PassingFailure, RunBlocked) as error:
-            error.args = (excerpt(str(error)),)
+            error.args = (_storable(str(error)),)
             raise
         except CaseFailed as error:
             message, details = f"{self._reference}: {error}", _details(error.details)
-            raise CaseFailed(excerpt(message), details) from error
+            raise CaseFailed(_storable(message), details) from error
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             message = f"{self._reference} raised {type(error).__name__}: {error}"
-            raise CaseFailed(excerpt(message)) from error
+            raise CaseFailed(f"{_storable(message)} ({usercode.place_of(error)})") from error
 
     def _ready(self) -> Callable[..., Any]:
         """A class may load a model when it is made, so that waits for the first case."""
@@ -143,3 +143,7 @@ def _details(details: Any) -> dict[str, Any]:
         raise CaseFailed(f"details may hold at most {_MOST_DETAIL_CHARACTERS:,} characters.")
     copied: dict[str, Any] = json.loads(text)
     return copied
+
+
+def _storable(message: str) -> str:
+    return excerpt(message, secrets_in_environment())

@@ -1,5 +1,6 @@
 """The ways in which an entry of a benchmark's `metrics` may be written."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ _FORMS = (
 def read_entry(entry: object) -> MetricSpec:
     fields = _fields(entry)
     kind = _kind(fields)
-    name = fields.pop("name", None) or kind.rpartition(":")[2].rpartition(".")[2].lstrip("_")
+    name = fields.pop("name", None) or _default_name(kind)
     sample = fields.pop("sample", None)
     if isinstance(fields.get("options"), Mapping):
         fields = {**fields.pop("options"), **fields}
@@ -63,3 +64,8 @@ def _kind(fields: dict[str, Any]) -> str:
     if not isinstance(kind, str):
         raise InputError(f"A metric has no name. {_FORMS}")
     return kind
+
+
+def _default_name(kind: str) -> str:
+    """A function that was defined again in a notebook has a reference that ends in #2."""
+    return re.split("[:.]", kind)[-1].partition("#")[0].strip("<>").lstrip("_")

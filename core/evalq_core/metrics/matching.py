@@ -10,7 +10,7 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import Score, Skip
 from evalq_core.metrics.expected import Comparison, acceptable
-from evalq_core.metrics.options import BuiltIn, OneOrMore, Options
+from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
 from evalq_core.metrics.words import essence, folded, holds_words
 from evalq_core.providers.meter import Meter
 from evalq_core.spec.benchmark import RunSettings
@@ -69,7 +69,7 @@ class Contains(BuiltIn[ContainsOptions]):
 
 
 class RegexOptions(Options):
-    pattern: str = Field(min_length=1, max_length=10_000)
+    pattern: Verbatim
     match: Literal["anywhere", "whole", "nowhere"] = "anywhere"
     timeout: float = Field(default=1, gt=0, le=60)
 

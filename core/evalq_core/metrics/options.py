@@ -15,8 +15,16 @@ from evalq_core.spec.benchmark import RunSettings
 # Models enter a fingerprint by what decides their scores, and a timeout decides none.
 _NOT_DECISIVE = {"judge", "embedder", "nli", "timeout"}
 
+
+def _was_quoted(value: object) -> object:
+    if isinstance(value, int | float):
+        raise ValueError("put it in quotes: without them, 3.50 is read as 3.5 and 007 as 7")
+    return value
+
+
+Verbatim = Annotated[str, Field(min_length=1, max_length=10_000), BeforeValidator(_was_quoted)]
 OneOrMore = Annotated[
-    list[Annotated[str, Field(min_length=1)]],
+    list[Verbatim],
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
     Field(min_length=1),
 ]
