@@ -91,6 +91,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("environments:\n  prod:\n    urll: x", "line 4: .*Did you mean `url`"),
         ("target:\n  models:\n  - a\n  - {model: b, timeout: x}", "line 5: .*must be a number"),
         ("target:\n  system: s", "line 2: `target.model` is missing"),
+        ("target: {python: 'a:b', system: s}", "`system` is not a known key. The keys here"),
         ("target: 5", "line 2: `target` must be a model's name"),
         ("repeats: 1.5", "line 2: `repeats` must be a whole number"),
         ("metrics:\n- relevance\n- relevanse", "line 4: .*'relevance'"),

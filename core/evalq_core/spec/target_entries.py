@@ -84,7 +84,9 @@ class _Reader:
         try:
             return _adapter().validate_python(shape.settle(value))
         except ValidationError as error:
-            raise explain(error, shape, self.origin, entry.written_at, LOADER_KEYS) from None
+            is_application = "url" in entry.settings or "python" in entry.settings
+            more_keys = () if is_application else LOADER_KEYS
+            raise explain(error, shape, self.origin, entry.written_at, more_keys) from None
 
     def _models(self, target: Mapping[str, Any], at: Keys) -> list[_Entry]:
         if "models" not in target:
