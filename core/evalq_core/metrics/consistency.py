@@ -5,7 +5,7 @@ from typing import Any
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import Metric, Score, Skip
 from evalq_core.metrics.entailment.sentences import sentence_spans
-from evalq_core.metrics.entailment.source import Source, is_short, short_parts
+from evalq_core.metrics.entailment.source import Finding, Source, is_short, short_parts
 from evalq_core.metrics.expected import acceptable
 from evalq_core.providers.local.nli import nli_model
 from evalq_core.providers.meter import Meter
@@ -40,18 +40,34 @@ class Consistency(Metric):
         return Score(scores[best].value, scores[best].details | nearest)
 
     def _compare(self, output: str, expected: str, meter: Meter) -> Score:
+        if output.strip() == expected.strip():
+            return Score(1.0)
+        if is_short(output, self._nli) and is_short(expected, self._nli):
+            (inference,) = self._nli.infer([(output, expected)], meter)
+            return Score(1 - inference.contradiction)
         sentences = (expected[start:end] for start, end in sentence_spans(expected))
         statements = short_parts(sentences, self._nli)
-        if len(statements) == 1 and is_short(output, self._nli):
-            (inference,) = self._nli.infer([(output, statements[0])], meter)
-            return Score(1 - inference.contradiction)
-        source = Source([output], self._nli, meter)
-        findings = {
-            text: (source.search(text) or finding) if finding.verdict == "contradicted" else finding
-            for text, finding in zip(statements, source.look_up(statements), strict=True)
-        }
-        statement, worst = max(findings.items(), key=lambda each: each[1].contradiction)
+        findings = _check(statements, Source([output], self._nli, meter))
+        statement, worst = max(
+            zip(statements, findings, strict=True), key=lambda each: each[1].contradiction
+        )
         details: dict[str, Any] = {"statements": len(statements)}
         if worst.verdict == "contradicted":
             details |= {"contradicted": statement, "evidence": worst.quotes[0]}
         return Score(1 - worst.contradiction, details)
+
+
+def _check(statements: list[str], answer: Source) -> list[Finding]:
+    findings = answer.look_up(statements)
+    if not any(finding.quotes for finding in findings):
+        # The texts share too few words to be lined up, so any part of the answer may decide.
+        return [max(answer.read(statement), key=_decisiveness) for statement in statements]
+    return [
+        (answer.find_support(text) or finding) if finding.verdict == "contradicted" else finding
+        for text, finding in zip(statements, findings, strict=True)
+    ]
+
+
+def _decisiveness(finding: Finding) -> tuple[bool, float]:
+    supported = finding.verdict == "supported"
+    return supported, finding.support if supported else finding.contradiction

@@ -37,7 +37,7 @@ class LocalFaithfulness(Metric):
         claims = short_parts(sentences, self._nli)
         source = Source(answer.context, self._nli, meter)
         findings = [
-            finding if finding.verdict == "supported" else source.search(claim) or finding
+            finding if finding.verdict == "supported" else source.find_support(claim) or finding
             for claim, finding in zip(claims, source.look_up(claims), strict=True)
         ]
         return Score(

@@ -46,6 +46,7 @@ _NO_CLAIM = regex.compile(
     rf"(?:(?:{'|'.join(_COURTESIES)})(?:[\s\p{{P}}]++|$)){{0,4}}"
     rf"(?:(?:{'|'.join(_REFUSALS)})(?:\b|(?<=\p{{Han}}))[^,]{{0,200}})?[^\p{{L}}\p{{N}}]*+"
 )
+_QUESTION = regex.compile(r"[^,]*[?؟]")
 
 
 def claims_in(answer: str) -> tuple[list[str], list[str]]:
@@ -67,4 +68,4 @@ def claims_in(answer: str) -> tuple[list[str], list[str]]:
 
 def _claims_nothing(clause: str) -> bool:
     plain = folded(clause)
-    return plain.endswith(("?", "؟")) or _NO_CLAIM.fullmatch(plain) is not None
+    return bool(_QUESTION.fullmatch(plain) or _NO_CLAIM.fullmatch(plain))

@@ -11,13 +11,14 @@ Span = tuple[int, int]
 
 # A line that starts in lower case carries on the one before, as in text taken from a PDF.
 _LINE = regex.compile(r"(?:[^\n]++|\n(?=[ \t]*+\p{Ll}))++")
+_LIST_NUMBER = regex.compile(r"(?<=(?:^[ \t]{0,8}|\. )\d{1,2})\.(?= )")
 _BREAKS = (regex.compile(r"[.!?;:,]\s|[；：，、]"), regex.compile(r"\s"))
 
 
 def sentence_spans(text: str) -> Iterator[Span]:
-    # A lone surrogate and its replacement are both one character, so positions hold.
+    # Each replacement here is one character for one, so positions hold.
     for line in _LINE.finditer(well_formed(text)):
-        start, unwrapped = 0, regex.sub(r"[\r\n]", " ", line[0])
+        start, unwrapped = 0, _LIST_NUMBER.sub(")", regex.sub(r"[\r\n]", " ", line[0]))
         # The English rules also know the full stops of other scripts.
         for sentence in sentencex.segment("en", unwrapped):
             end = unwrapped.index(sentence, start) + len(sentence)

@@ -4,14 +4,14 @@ Small NLI models lose their way in a long premise. So a statement is first check
 few sentences that share its words, joined, and only then against every window of the text.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from evalq_core.metrics.entailment.sentences import fitted, sentence_spans
 from evalq_core.metrics.entailment.terms import TermIndex, shared
-from evalq_core.providers.local.nli import Inference, NliModel
+from evalq_core.providers.local.nli import NliModel
 from evalq_core.providers.meter import Meter
 
 Verdict = Literal["supported", "unsupported", "contradicted"]
@@ -24,7 +24,10 @@ _SAME_SUBJECT = 0.3
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Probabilities, and the exact quotes that they rest on, the most telling first."""
+    """Probabilities, and the exact quotes that they rest on, the most telling first.
+
+    There is no quote when nothing was found on the statement's subject.
+    """
 
     support: float = 0.0
     contradiction: float = 0.0
@@ -70,31 +73,35 @@ class Source:
                 meter.check()
                 parts = fitted(passage, span, lambda text: is_short(text, model))
                 self._sentences += [_Sentence(number, *part) for part in parts]
-        self._index = TermIndex(self._quote(at, at) for at in range(len(self._sentences)))
+        texts = [self._quote(at, at) for at in range(len(self._sentences))]
+        self._verbatim = set(texts)
+        self._index = TermIndex(texts)
 
     def look_up(self, statements: Sequence[str]) -> list[Finding]:
         """What the sentences that share each statement's words make of it."""
-        chosen = {statement: self._choose(statement) for statement in statements}
+        found = {text: Finding(1.0, 0.0, (text,)) for text in statements if text in self._verbatim}
+        chosen = {text: self._choose(text) for text in statements if text not in found}
         pairs = [(self._join(numbers), text) for text, numbers in chosen.items() if numbers]
-        found = {
-            text: _finding(inference, shared(text, premise), self._quotes(chosen[text]))
-            for (premise, text), inference in zip(
-                pairs, self._model.infer(pairs, self._meter), strict=True
+        inferences = self._model.infer(pairs, self._meter)
+        for (premise, text), inference in zip(pairs, inferences, strict=True):
+            finding = Finding(
+                inference.entailment, inference.contradiction, self._quotes(chosen[text])
             )
-        }
+            on_subject = finding.verdict == "supported" or shared(text, premise) >= _SAME_SUBJECT
+            found[text] = finding if on_subject else Finding(finding.support)
         return [found.get(statement, Finding()) for statement in statements]
 
-    def search(self, statement: str) -> Finding | None:
-        """Reads the whole text, likeliest window first, until one supports the statement."""
+    def find_support(self, statement: str) -> Finding | None:
+        return next((each for each in self.read(statement) if each.verdict == "supported"), None)
+
+    def read(self, statement: str) -> Iterator[Finding]:
+        """What each window of the whole text makes of the statement, the likeliest first."""
         windows = sorted(self._windows, key=lambda window: -shared(statement, window))
         for start in range(0, len(windows), _WINDOWS_AT_ONCE):
             batch = windows[start : start + _WINDOWS_AT_ONCE]
             inferences = self._model.infer([(window, statement) for window in batch], self._meter)
             for window, inference in zip(batch, inferences, strict=True):
-                finding = Finding(inference.entailment, inference.contradiction, (window,))
-                if finding.verdict == "supported":
-                    return finding
-        return None
+                yield Finding(inference.entailment, inference.contradiction, (window,))
 
     def _choose(self, statement: str) -> list[int]:
         self._meter.check()
@@ -141,8 +148,3 @@ class Source:
                 last += 1
             quotes.append(self._quote(first, last))
         return tuple(dict.fromkeys(quotes))
-
-
-def _finding(inference: Inference, wording: float, quotes: tuple[str, ...]) -> Finding:
-    contradiction = inference.contradiction if wording >= _SAME_SUBJECT else 0.0
-    return Finding(inference.entailment, contradiction, quotes)

@@ -29,7 +29,8 @@ def terms(text: str) -> set[str]:
 def shared(statement: str, text: str) -> float:
     """How much of the statement's wording the text has, from 0 to 1."""
     wanted = terms(statement)
-    return sum(map(_size, wanted & terms(text))) / max(1, sum(map(_size, wanted)))
+    found = sum(_size(term) ** 2 for term in wanted & terms(text))
+    return found / max(1, sum(_size(term) ** 2 for term in wanted))
 
 
 class TermIndex:

@@ -69,6 +69,8 @@ class ModelFiles:
 
 def model_files(spec: ModelSpec) -> ModelFiles:
     """Finds the model, and downloads it if need be. Raises RunBlocked."""
+    if not spec.is_local:
+        raise RunBlocked(f"{spec.model} is not a local model. Their names start with local/.")
     source = spec.model.removeprefix(LOCAL_PREFIX)
     path = Path(source)
     if source.startswith("~/"):

@@ -67,10 +67,6 @@ class NliModel:
 
     @cached_property
     def _files(self) -> ModelFiles:
-        if not self.spec.is_local:
-            raise RunBlocked(
-                f"{self.spec.model} is not a local NLI model. Name one, such as {DEFAULT_NLI}."
-            )
         return model_files(self.spec)
 
     def _compute(self, pairs: list[tuple[str, str]], meter: Meter) -> list[Inference]:
