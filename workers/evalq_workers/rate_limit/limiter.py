@@ -45,8 +45,8 @@ class Turn:
 
     def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
         """This thread's next turn at the model waits for `retry_after`, up to a minute."""
-        retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else None
-        self.retry_at = time.monotonic() + (retry_after or 0)
+        retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else 0
+        self.retry_at = self._replica.now() + retry_after
         self._hear(headers)
         now = self._replica.now()
         refusal = partial(Pace.refused, ticket=self._ticket, now=now, retry_after=retry_after)
@@ -80,7 +80,7 @@ class _Line:
     def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
         check()
         if previous := getattr(self._this_thread, "turn", None):
-            while (left := previous.retry_at - time.monotonic()) > 0:
+            while (left := previous.retry_at - self._replica.now()) > 0:
                 time.sleep(min(left, _CHECK_SECONDS))
                 check()
         is_first = threading.Event()
@@ -92,7 +92,7 @@ class _Line:
                 check()
             check()
             while not isinstance(answer := self._replica.take(call), Ticket):
-                check()
+                check()  # Asking Redis may have taken as long as the sleep will.
                 time.sleep(min(answer, _CHECK_SECONDS))
                 check()
             self._this_thread.turn = turn = Turn(self._replica, answer)

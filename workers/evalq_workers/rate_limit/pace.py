@@ -9,6 +9,7 @@ from evalq_workers.rate_limit.search import HEADROOM, LONGEST_WAIT, LastSecond, 
 
 IDLE_SECONDS = 120
 _CATCH_UP = 0.02  # A call that goes this late does not delay the next one.
+_TOKEN_MARGIN = 1.02  # Tokens are estimated, where calls are counted.
 _WORKER_SECONDS = 5
 _NOT_CONFIGURED = RateLimit()
 
@@ -71,12 +72,15 @@ class Pace:
     def accepted(self) -> None:
         self.refusing_since = None
 
-    def refused(self, ticket: Ticket, now: float, retry_after: float | None) -> None:
+    def refused(self, ticket: Ticket, now: float, retry_after: float) -> None:
         if self.refusing_since is None:
             self.refusing_since = now
         self.recent_calls.take_back(ticket.sent_at, 1)
         self.recent_tokens.take_back(ticket.sent_at, ticket.tokens)
-        if pause := self.search.refused(now, ticket.number, retry_after, self.recent_calls):
+        pause = self.search.refused(
+            now, ticket.number, ticket.sent_at, retry_after, self.recent_calls
+        )
+        if pause:
             self.free_at = max(self.free_at, now + min(pause, LONGEST_WAIT))
 
     def hear(
@@ -84,9 +88,9 @@ class Pace:
     ) -> None:
         before = (self.requests.per_second, self.tokens.per_second)
         if requests:
-            self.requests.hear(requests, 1)
+            self.requests.hear(requests, 1, self.recent_calls.total(now))
         if tokens:
-            self.tokens.hear(tokens, max(1, ticket.tokens))
+            self.tokens.hear(tokens, max(1, ticket.tokens), self.recent_tokens.total(now))
         if before != (self.requests.per_second, self.tokens.per_second):
             self.search.start_again(now)
             self._wait_out_the_last_second(ticket.call, now)
@@ -109,6 +113,7 @@ class Pace:
         self.free_at = max(self.free_at, now + min(1, owed - self.recent_calls.age(now)))
 
     def _stated_cost(self, call: Call, calls: float, tokens: float) -> float:
+        tokens *= _TOKEN_MARGIN
         configured = (call.model and call.model.rate_limit) or _NOT_CONFIGURED
         limits = (
             (calls, self.requests.per_second),

@@ -41,7 +41,8 @@ class RedisStore:
         if time.monotonic() < self._retry_at or (self._request and not self._request.done()):
             return None
         # The client's timeouts are not ours to set, so a thread that can be left behind waits.
-        self._request = request = Future()
+        request: Future[Swapped | None] = Future()
+        self._request = request
         threading.Thread(
             target=lambda: request.set_result(self._ask(expected, value)), daemon=True
         ).start()

@@ -15,8 +15,9 @@ from evalq_workers.rate_limit.pace import IDLE_SECONDS, Pace, Ticket
 
 _JSON = TypeAdapter(Pace)
 _SYNC_SECONDS = 0.1
-_UNSHARED_SECONDS = 0.03  # How much of the limit all workers together may use before they tell.
-_TRIES = 4
+_JITTER_SECONDS = 0.03
+_UNSHARED_SECONDS = 0.015  # How much of the limit all workers together may use before they tell.
+_CONTEND_SECONDS = 0.04
 
 Change = Callable[[Pace], object]
 
@@ -59,8 +60,7 @@ class Replica:
     def take(self, call: Call) -> Ticket | float:
         """Leave to send now, or else the seconds after which to ask again."""
         urgent = self._apply_reports()
-        if self.now() - self.pace.last_sent_at > IDLE_SECONDS:
-            self.pace = Pace(last_sent_at=self.now())
+        self._drop_if_stale()
         cost = self.pace.cost(call, self.pace.expected_tokens(call))
         workers = max(1, len(self.pace.workers))
         due = self.pace.free_at <= self.now()
@@ -75,7 +75,7 @@ class Replica:
         if ticket:
             return ticket
         # Workers wake in random order, so that each gets its part.
-        jitter = random.uniform(0, min(cost * (workers - 1), _UNSHARED_SECONDS))
+        jitter = random.uniform(0, min(cost * (workers - 1), _JITTER_SECONDS))
         return max(0, self.pace.free_at - self.now()) + jitter
 
     def _apply_reports(self) -> bool:
@@ -96,41 +96,55 @@ class Replica:
         return self.pace.send(call, now, max(1, len(self.pace.workers)) if self._cut_off else 1)
 
     def _take_from_store(self, call: Call, swap: Swap) -> Ticket | None:
-        for _ in range(_TRIES):
+        give_up_at = self._clock() + _CONTEND_SECONDS
+        while True:
             now = self.now()
             draft = _JSON.validate_json(_JSON.dump_json(self.pace))
             draft.attend(self._name, now)
             ticket = draft.send(call, now) if draft.free_at <= now else None
-            value = _JSON.dump_json(draft)
-            # Until the store's clock is known, our times must not reach it: only read.
-            reply = swap(self._stored, b"" if self._offset is None else value)
+            # Until the store's clock is known, our times must not reach it.
+            writing = self._offset is not None and (ticket or self._unshared)
+            value = _JSON.dump_json(draft) if writing else b""
+            reply = swap(self._stored, value)
             self._cut_off = reply is None
+            self._synced_at = self._clock()
             if reply is None:
-                self._mark_shared()
+                self._forget_unshared()
                 return self._take_alone(call, 0) if ticket else None
-            if self._offset is None:
-                self._offset = reply.time - self._clock()
-                self.pace = Pace(last_sent_at=self.now())
-                self._unshared.clear()
-            elif reply.found is None:
-                self._offset = reply.time - self._clock()
-                self.pace, self._stored = draft, value
-                self._mark_shared()
-                return ticket
+            self._set_clock(reply.time)
             if reply.found is not None:
                 self._adopt(reply.found)
-                if self.pace.free_at > self.now() and not self._unshared:
-                    break
-        return None
+            elif writing:
+                self.pace, self._stored = draft, value
+                self._forget_unshared()
+                return ticket
+            nothing_to_write = self.pace.free_at > self.now() and not self._unshared
+            if nothing_to_write or self._clock() > give_up_at:
+                return None
+
+    def _set_clock(self, store_time: float) -> None:
+        offset = store_time - self._clock()
+        if self._offset is None:
+            self.pace = Pace(last_sent_at=store_time)
+            self._forget_unshared()
+        elif offset > self._offset - 0.5:
+            # A late reply makes the store's clock look slow, so small steps back are taken slowly.
+            offset = max(offset, self._offset - 0.001)
+        self._offset = offset
 
     def _adopt(self, stored: bytes) -> None:
         self._stored = stored
         with suppress(ValidationError):  # What cannot be read is overwritten.
             self.pace = _JSON.validate_json(stored)
+            self._drop_if_stale()
             for change in self._unshared:
                 change(self.pace)
 
-    def _mark_shared(self) -> None:
+    def _drop_if_stale(self) -> None:
+        """A pace from the future means that the store's clock was set back."""
+        if not -1 < self.now() - self.pace.last_sent_at < IDLE_SECONDS:
+            self.pace = Pace(last_sent_at=self.now())
+
+    def _forget_unshared(self) -> None:
         self._unshared.clear()
         self._unshared_cost = 0
-        self._synced_at = self._clock()

@@ -12,18 +12,23 @@ LONGEST_WAIT = 60.0
 
 _START_PACE = 160.0
 _START_CALLS = 48
-_CALLS_TO_DOUBLE = 16
-_MOST_DOUBLINGS = 20
-_LONGEST_PATIENCE = 150
-_WALL = 3  # Refusals in a row that mean the allowance is used up.
-_STRAY_SHARE = 0.35
-_STRAY_BURST = 6
+_CALLS_TO_DOUBLE = 24
+_LEAST_PATIENCE = 6
+_MOST_PATIENCE = 150
+_RARE = 100  # One refusal in this many calls is no reason to slow down.
+_FEW = 4  # Fewer calls than this in a second are too few to give a rate.
 _STRAY_SECONDS = 60
+_LONGEST_GUESSED_PAUSE = 8
+
+# A wall is this many refusals beyond this share of the calls: the allowance is used up.
+_WALL = (2.5, 0.2)
+_WALL_AT_THE_START = (4, 0.2)  # A mistake over the first few calls would cost the most.
+_WALL_AMONG_STRAYS = (6, 0.4)
 
 
 @dataclass(slots=True)
 class LastSecond:
-    """Counts what was sent in the last second, as [time of the first, amount] for each twentieth."""
+    """What was sent in the last second, as [time of the first, amount] for each twentieth."""
 
     bins: list[list[float]] = field(default_factory=list)
 
@@ -54,92 +59,105 @@ class Search:
     """Rates are in calls a second. Calls are numbered as they are sent."""
 
     estimate: float | None = None
-    patience: float = _LONGEST_PATIENCE  # Calls before the pace is back up at the estimate.
+    patience: float = _MOST_PATIENCE  # Calls before the pace is back up at the estimate.
     sent: int = 0
     cut_at: float = 0
     cut_number: int = 0
-    refused_number: int = -1
-    in_a_row: int = 0
-    before_the_row: float = 0
-    walls: int = 0
-    best_between_refusals: float = 0
+    refused_number: int = -_RARE
+    excess: float = 0
+    pause: float = 0  # The last wall's, until a call gets through.
+    trimmed: bool = False
+    busiest_second: float = 0
+    lone_at_the_start: int = 0
     strays_until: float = 0
-    stray_excess: float = 0
 
     @property
     def pace(self) -> float:
         calls = self.sent - self.cut_number
+        ramp = _START_PACE * (1 + max(0, calls - _START_CALLS) / _CALLS_TO_DOUBLE)
         if self.estimate is None:
-            base, doublings = _START_PACE, max(0, calls - _START_CALLS) / _CALLS_TO_DOUBLE
-        else:
-            base, doublings = self.estimate * HEADROOM, 0.06 * (calls / self.patience) ** 3
-        return base * 2.0 ** min(doublings, _MOST_DOUBLINGS)
+            return ramp
+        creep = HEADROOM + (1 - HEADROOM) * (calls / self.patience) ** 3
+        return min(self.estimate * creep, self.estimate + ramp)
 
     def start_again(self, now: float) -> None:
-        """Forgets the estimate, as the provider has now said what the limit is."""
-        self._cut(now, None, _LONGEST_PATIENCE)
-        self.in_a_row = self.walls = 0
-        self.best_between_refusals = 0
+        """Forgets the estimate."""
+        self._cut(now, None, _MOST_PATIENCE)
+        self.excess = self.pause = self.busiest_second = 0
 
     def refused(
-        self, now: float, number: int, retry_after: float | None, calls: LastSecond
+        self, now: float, number: int, sent_at: float, retry_after: float, calls: LastSecond
     ) -> float:
         """Slows down, and returns the seconds for which nothing should be sent."""
+        number = min(number, self.sent)  # It may come from a count that was since lost.
         gap = max(0, number - self.refused_number - 1)
         self.refused_number = max(number, self.refused_number)
-        if gap:
-            self.in_a_row = 0
-            self.walls = 0
-        self.in_a_row += 1
-        if self.in_a_row == 1:
-            self.before_the_row = calls.total(now)
-        already_answered = number <= self.cut_number
-
-        if now < self.strays_until:
-            self.stray_excess = max(0, self.stray_excess - _STRAY_SHARE * (gap + 1)) + 1
-            if self.stray_excess < _STRAY_BURST:
-                return 0
-            self.strays_until = 0
-            self.before_the_row = calls.total(now)
-            return self._hit_wall(now, retry_after)
-        if self.walls and already_answered:
+        sent_before_the_cut = sent_at < self.cut_at
+        if sent_before_the_cut and not self.trimmed:
             return 0
-        if self.in_a_row >= _WALL:
-            return self._hit_wall(now, retry_after)
-        return 0 if already_answered else self._trim(now, number, calls)
+        if self.pause and not gap:
+            longer = min(2 * self.pause, _LONGEST_GUESSED_PAUSE)
+            return self._stop(now, self.estimate, max(retry_after, longer))
+        self.pause = 0
 
-    def _hit_wall(self, now: float, retry_after: float | None) -> float:
-        """Takes the last second's calls for the limit, and waits for the allowance to return."""
-        if not self.walls and self.before_the_row:
-            self._cut(now, self.before_the_row, 2 * self.before_the_row)
-        else:
-            self._cut(now, self.estimate, self.patience)
-        self.best_between_refusals = 0
-        self.walls += 1
-        return min(LONGEST_WAIT, max(retry_after or 0, 2.0 ** min(self.walls - 1, 3)))
+        last_second = calls.total(now)
+        self.busiest_second = max(self.busiest_second, last_second)
+        among_strays = now < self.strays_until
+        if self._makes_a_wall(gap, among_strays):
+            self.strays_until = self.lone_at_the_start = 0
+            if among_strays:  # They were no strays: the limit has fallen.
+                self.busiest_second = last_second
+            pause = max(retry_after, 1 - calls.age(now), 0.15)
+            return self._stop(now, last_second or self.estimate, pause)
+        if among_strays or sent_before_the_cut or self._is_stray(now, gap, last_second):
+            return 0
+        return self._trim(now, number, calls)
+
+    def _makes_a_wall(self, gap: int, among_strays: bool) -> bool:
+        at_the_start = self.sent < _START_CALLS / 2
+        height, share = (
+            _WALL_AMONG_STRAYS if among_strays else _WALL_AT_THE_START if at_the_start else _WALL
+        )
+        self.excess = max(0, self.excess - share * (gap + 1)) + 1
+        return self.excess >= height
+
+    def _is_stray(self, now: float, gap: int, last_second: float) -> bool:
+        """Whether this refusal is not about speed, as when a provider is short of capacity."""
+        # In the first second a real limit refuses call after call, never one here and there.
+        first_second = self.estimate is None and last_second >= 0.7 * self.sent - _FEW
+        self.lone_at_the_start += first_second and gap >= 3 and self.sent < 2 * _START_CALLS
+        slowed_in_vain = gap >= 2 and min(last_second, self.pace) < 0.6 * self.busiest_second
+        if self.lone_at_the_start >= 3 or slowed_in_vain:
+            self.start_again(now)
+            self.strays_until = now + _STRAY_SECONDS
+            return True
+        return first_second or (self.estimate is None and gap >= _RARE)
+
+    def _stop(self, now: float, estimate: float | None, pause: float) -> float:
+        # A few calls may only show how small a burst is allowed, so they earn little patience.
+        self._cut(now + pause, estimate, (estimate or 0) ** 2 / 14)
+        self.pause = pause
+        self.excess = 0
+        return pause
 
     def _trim(self, now: float, number: int, calls: LastSecond) -> float:
-        """The allowance was empty at the last refusal too, so what went through is the rate."""
-        accepted = number - self.cut_number - 1
-        elapsed = max(now - self.cut_at, 1e-3)
-        pace = min(self.pace, max(1 / elapsed, calls.total(now) / max(calls.age(now), 1e-3)))
-        if self.estimate is None:
-            estimate = pace
+        """Answers a lone refusal, which means that the pace is only a little too high."""
+        measured = calls.total(now) / max(calls.age(now), 0.5)
+        if self.estimate and (measured < _FEW or calls.age(now) < 0.5):
+            estimate = 0.9 * self.pace
         else:
-            estimate = min(pace, max(accepted / elapsed, pace / 2))
-            if accepted >= 2 and pace < self.best_between_refusals / 2:
-                # Going at half the speed did not help, so these refusals are not about speed.
-                self._cut(now, self.best_between_refusals, _CALLS_TO_DOUBLE)
-                self.strays_until = now + _STRAY_SECONDS
-                self.stray_excess = 0
-                return 0
-            if accepted >= 3:
-                self.best_between_refusals = max(self.best_between_refusals, estimate)
-        self._cut(now, estimate, 60 * estimate)
+            estimate = min(self.pace, max(measured, 1))
+        accepted = number - self.cut_number - 1
+        if self.trimmed and accepted >= 3 and 0 < now - self.cut_at < 3:
+            # The allowance was empty at the last refusal too, so what went through is the rate.
+            estimate = min(estimate, max(accepted / (now - self.cut_at), 0.8 * estimate))
+        self._cut(now, estimate, min(60 * estimate, 8 * self.patience))
+        self.trimmed = True
         return 2 / estimate
 
-    def _cut(self, now: float, estimate: float | None, patience: float) -> None:
-        self.estimate = estimate and max(estimate, 1 / LONGEST_WAIT)
-        self.patience = min(max(patience, 4), _LONGEST_PATIENCE)
-        self.cut_at = now
+    def _cut(self, at: float, estimate: float | None, patience: float) -> None:
+        self.estimate = None if estimate is None else max(estimate, 1 / LONGEST_WAIT)
+        self.patience = min(max(patience, _LEAST_PATIENCE), _MOST_PATIENCE)
+        self.cut_at = at
         self.cut_number = self.sent
+        self.trimmed = False
