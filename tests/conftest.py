@@ -1,7 +1,14 @@
 import os
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
+
+from tests.support.provider import FakeProvider
+from tests.support.servers import PostgresServer, RedisServer
+from tests.support.site import Site
+
+NO_SKIPS = bool(os.environ.get("NO_SKIPS"))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -14,3 +21,61 @@ def isolated(tmp_path, monkeypatch):
         if name.startswith(("EVALQ_", "OPENAI_", "CELERY_")):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Shared, so a test that stops a server starts its own."""
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/evalq.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def provider():
+    with FakeProvider() as fake:
+        yield fake
+
+
+@pytest.fixture
+def laptop(tmp_path, provider):
+    with closing(Site(tmp_path, provider.env)) as site:
+        yield site
+
+
+@pytest.fixture
+def cluster(tmp_path, provider, postgres, redis_server):
+    """Redis and PostgreSQL, with no worker yet."""
+    urls = {"EVALQ_BROKER_URL": redis_server.url, "EVALQ_DATABASE_URL": postgres.new_database()}
+    with closing(Site(tmp_path, provider.env | urls)) as site:
+        yield site
+
+
+@pytest.fixture(params=["laptop", "cluster"])
+def site(request):
+    """Each of the two set-ups, ready to run a benchmark."""
+    site = request.getfixturevalue(request.param)
+    if site.is_cluster:
+        site.worker(wait=False)
+    return site
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and NO_SKIPS:
+        report.outcome = "failed"
+        report.longrepr = f"Skipped, which NO_SKIPS forbids: {report.longrepr}"
+    return report

@@ -58,7 +58,7 @@ class Meter(Protocol):
         """Tasks may share a request only within one scope, as they share a budget: their run."""
 
     def turn(self, call: Call) -> AbstractContextManager[Turn]:
-        """Waits for a call slot, the rate limit and the budget. Raises Interrupted or RunBlocked."""
+        """Waits for a slot, the rate limit and the budget. Raises Interrupted or RunBlocked."""
 
     def charge(self, charge: Charge) -> None: ...
 

@@ -19,7 +19,8 @@ from evalq_core.store.tables import ACTIVE, CACHE, CHARGES, RUNS
 MAX_NOTES = 50
 
 _LOCK_RUNS = (
-    select(*(RUNS.c[name] for name in ("id", "status", "owner", "max_cost", "spent", "presumed")))
+    select(RUNS.c.id, RUNS.c.status, RUNS.c.owner, RUNS.c.resumes)
+    .add_columns(RUNS.c.max_cost, RUNS.c.spent, RUNS.c.presumed)
     .where(RUNS.c.id.in_(bindparam("ids", expanding=True)))
     .order_by(RUNS.c.id)
     .with_for_update(key_share=True)
@@ -91,7 +92,7 @@ class Committer:
         if claimed and run.status == "queued":
             connection.execute(_SET_STATUS, {"run": run.id, "to": "running", "why": None})
         for slip, receipt in pairs:
-            receipt.active = True
+            receipt.active, receipt.resumes = True, run.resumes
             receipt.claimed = None if slip.claim is None else claimed.get(slip.claim)
 
     def _settle(self, connection: Connection, run: AnyRow, slips: list[Slip], again: bool) -> float:

@@ -167,7 +167,7 @@ def _in_sample(connection: Connection, run: Run, metric: FrozenMetric) -> Column
         .offset(size - 1)
         .limit(1)
     )
-    return CASES.c.draw <= highest
+    return CASES.c.draw.between(0, highest)
 
 
 def _inherit_answers(connection: Connection, run_id: str, source_id: str) -> None:

@@ -2,9 +2,10 @@
 
 import sqlite3
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
@@ -36,6 +37,10 @@ class Database:
         parsed = _parse(url)
         self.address = address_of(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        # SQLite makes a waiting writer sleep and poll; a lock hands over at once.
+        self._one_writer: AbstractContextManager[object] = (
+            threading.Lock() if self.is_sqlite else nullcontext()
+        )
         if self.is_sqlite:
             path = Path(parsed.database or "").resolve()
             self.lock_folder = path.parent
@@ -54,7 +59,7 @@ class Database:
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        with self._explaining_failures(), self.engine.begin() as connection:
+        with self._one_writer, self._explaining_failures(), self.engine.begin() as connection:
             if self.is_sqlite:
                 # A deferred transaction that reads and then writes fails instead of waiting.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -57,16 +57,22 @@ def get_dataset(database: Database, dataset_id: str) -> StoredDataset:
         return session.get_one(StoredDataset, dataset_id)
 
 
-def stored_cases(database: Database, dataset: StoredDataset) -> Iterator[Case]:
-    for start in range(0, dataset.size, PAGE):
-        with database.read() as connection:
-            rows = connection.execute(
-                select(*CASE_COLUMNS)
-                .where(CASES.c.dataset_id == dataset.id)
-                .where(CASES.c.position.between(start, start + PAGE - 1))
-                .order_by(CASES.c.position)
-            ).all()
-        yield from map(case_from, rows)
+class StoredCases:
+    """A frozen dataset, which can be planned with as one fresh from its file can."""
+
+    def __init__(self, database: Database, dataset_id: str) -> None:
+        self._database = database
+        self.dataset = get_dataset(database, dataset_id)
+        self.columns = frozenset(self.dataset.columns)
+        self.metadata_columns = self.dataset.metadata_columns
+
+    def __iter__(self) -> Iterator[Case]:
+        query = select(*CASE_COLUMNS).where(CASES.c.dataset_id == self.dataset.id)
+        for start in range(0, self.dataset.size, PAGE):
+            page = query.where(CASES.c.position.between(start, start + PAGE - 1))
+            with self._database.read() as connection:
+                rows = connection.execute(page.order_by(CASES.c.position)).all()
+            yield from map(case_from, rows)
 
 
 def case_from(row: AnyRow) -> Case:

@@ -1,4 +1,4 @@
-"""Holds keep a run's calls in flight within its money cap and concurrency, on any number of hosts."""
+"""Holds keep a run's calls in flight within its money cap and concurrency, across hosts."""
 
 from collections.abc import Sequence
 

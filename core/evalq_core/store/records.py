@@ -42,7 +42,7 @@ def store_record(database: Database, run: Run, results: Results) -> bool:
 
 
 def stored_results(database: Database, run_ids: Sequence[str]) -> dict[str, Results]:
-    found = {}
+    found: dict[str, Results] = {}
     for start in range(0, len(run_ids), 500):
         query = select(RECORDS.c.run_id, RECORDS.c.results)
         with database.read() as connection:

@@ -16,8 +16,8 @@ MAX_LOSSES = 4
 
 
 def take_sweep(database: Database, run_id: str, interval: float) -> bool:
-    """True for one worker in each interval, so that a run's upkeep does not grow with the cluster."""
-    due = RUNS.c.id == run_id, RUNS.c.swept_at.not_between(Now() - interval, Now())
+    """True for one worker in each interval, so that upkeep does not grow with the cluster."""
+    due = RUNS.c.id == run_id, ~RUNS.c.swept_at.between(Now() - interval, Now())
     with database.write() as connection:
         return connection.execute(RUNS.update().where(*due).values(swept_at=Now())).rowcount > 0
 

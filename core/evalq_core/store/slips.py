@@ -83,6 +83,7 @@ class Receipt:
     """`active` is whether this worker may go on with the run. `waiting`: its hold must wait."""
 
     active: bool = False
+    resumes: int = 0
     claimed: Claimed | None = None
     cached: dict[str, bytes] = field(default_factory=dict)
     waiting: bool = False

@@ -140,7 +140,7 @@ class Task(Stored, table=True):
             name="evalq_task_status",
         ),
         CheckConstraint(
-            "(status = 'scored') = (value IS NOT NULL) AND (value IS NULL OR value BETWEEN 0 AND 1)",
+            "(status = 'scored') = (value IS NOT NULL) AND COALESCE(value, 0) BETWEEN 0 AND 1",
             name="evalq_task_value",
         ),
         Index("evalq_task_by_case", "run_id", "step", "position", "repeat", unique=True),

@@ -180,11 +180,12 @@ def upgrade() -> None:
         sa.Column("output", sa.Text(), nullable=True),
         sa.Column("context", sa.Text(), nullable=True),
         sa.CheckConstraint(
-            "(status = 'scored') = (value IS NOT NULL) AND (value IS NULL OR value BETWEEN 0 AND 1)",
+            "(status = 'scored') = (value IS NOT NULL) AND COALESCE(value, 0) BETWEEN 0 AND 1",
             name="evalq_task_value",
         ),
         sa.CheckConstraint(
-            "status IN ('waiting', 'ready', 'suspect', 'queued', 'running', 'answered', 'scored', 'skipped', 'error')",
+            "status IN ('waiting', 'ready', 'suspect', 'queued', 'running',"
+            " 'answered', 'scored', 'skipped', 'error')",
             name="evalq_task_status",
         ),
         sa.ForeignKeyConstraint(["run_id"], ["evalq_run.id"], ondelete="CASCADE"),

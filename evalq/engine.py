@@ -1,0 +1,217 @@
+"""Runs benchmarks. The command line, the Python API and the server are thin callers of this."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Self
+
+from evalq_core.analysis.records import is_orphaned
+from evalq_core.cases.dataset import Dataset
+from evalq_core.errors import InputError, Unavailable
+from evalq_core.settings import DEFAULT_CONCURRENCY, Settings
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.overrides import Overrides
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.store import control
+from evalq_core.store.creation import NewRun
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import freeze_dataset, get_dataset
+from evalq_core.store.runs import get_run
+from evalq_core.store.tables import Run, StoredDataset
+from evalq_core.store.workers import live_workers
+from evalq_scheduler.app import App
+from evalq_scheduler.planning import Plan, plan_benchmark, require_portable_code, require_prices
+from evalq_scheduler.producer import Producer
+from evalq_scheduler.quotas import lanes_of, workers_for
+from evalq_scheduler.rescoring import plan_rescore
+from evalq_scheduler.steps import check_this_process
+from evalq_workers.embedded import EmbeddedWorker
+
+INTERRUPTED = "It was interrupted."
+_POLL_SECONDS = 0.05
+_ORPHAN_CHECK_SECONDS = 1.0
+
+
+def plan(spec: BenchmarkSpec, dataset: Dataset) -> Plan:
+    """Validates everything that needs no database, no key and no worker."""
+    if spec.targets:
+        dataset.require_target_ready()
+    else:
+        dataset.require_recorded()
+    planned = plan_benchmark(spec, dataset)
+    runs = [replace(run, notes=(*dataset.warnings, *run.notes)) for run in planned.runs]
+    return Plan(runs, [*dataset.warnings, *planned.warnings])
+
+
+class Engine:
+    """With no broker, it starts a worker of its own when there is first work to do.
+
+    That worker has `concurrency` call slots, or else as many as its first run asks for.
+    """
+
+    def __init__(self, settings: Settings, concurrency: int | None = None) -> None:
+        self.settings = settings
+        self.database = Database(settings.database_url)
+        self._concurrency = concurrency
+        self._worker: EmbeddedWorker | None = None
+        self._producer: Producer | None = None
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.settings.broker_url is None
+
+    def producer(self, concurrency: int | None = None) -> Producer:
+        if self._producer is not None:
+            return self._producer
+        if self.settings.broker_url is None:
+            self._worker = EmbeddedWorker(
+                self.database,
+                concurrency=self._concurrency or concurrency or DEFAULT_CONCURRENCY,
+                lease=self.settings.lease_seconds,
+            )
+            self._producer = self._worker.producer
+        else:
+            from evalq_scheduler.redis_broker import RedisBroker
+
+            self._producer = Producer(
+                self.database, App(RedisBroker(self.settings.broker_url)), None
+            )
+        return self._producer
+
+    def start(self, planned: Plan, dataset: Dataset) -> list[Run]:
+        for new in planned.runs:
+            self._check(new.protocol, generates=True)
+        return self._submit(planned.runs, freeze_dataset(self.database, dataset))
+
+    def rescore(self, source: Run, overrides: Overrides) -> Run:
+        new = plan_rescore(self.database, source, overrides)
+        self._check(new.protocol, generates=False)
+        return self._submit([new], get_dataset(self.database, source.dataset_id))[0]
+
+    def resume(
+        self,
+        run: Run,
+        *,
+        max_cost: float | None = None,
+        concurrency: int | None = None,
+        retry_errors: bool = False,
+    ) -> Run:
+        """A complete run is left as it is, unless it has errors to retry."""
+        if run.status == "complete" and not (retry_errors and run.tasks_failed):
+            return run
+        self._require_free(run)
+        if max_cost is not None:
+            require_prices(run.protocol)
+        self._check(run.protocol, generates=run.rescored_from is None)
+        return self.producer(concurrency or run.concurrency).resume(
+            run, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
+        )
+
+    def cancel(self, run: Run, reason: str = "It was cancelled.") -> Run:
+        return self._forget(control.cancel_run(self.database, run.id, reason))
+
+    def pause(self, run: Run, reason: str = INTERRUPTED) -> Run:
+        return self._forget(control.pause_run(self.database, run.id, reason))
+
+    def wait(
+        self, runs: Sequence[Run], watch: Callable[[list[Run]], None] | None = None
+    ) -> list[Run]:
+        """Until none is active, or left with nobody to run it. `watch` is shown each new reading.
+
+        It outlasts a database outage, as the workers do.
+        """
+        current = list(runs)
+        orphans: set[str] = set()
+        checked_at = float("-inf")
+        while True:
+            try:
+                current = [get_run(self.database, r.id) if r.is_active else r for r in current]
+                if time.monotonic() - checked_at > _ORPHAN_CHECK_SECONDS:
+                    checked_at = time.monotonic()
+                    orphans = {run.id for run in current if self._is_abandoned(run)}
+            except Unavailable:
+                time.sleep(_ORPHAN_CHECK_SECONDS)
+                continue
+            if watch is not None:
+                watch(current)
+            if all(not run.is_active or run.id in orphans for run in current):
+                return current
+            time.sleep(_POLL_SECONDS)
+
+    def finish(
+        self, runs: Sequence[Run], watch: Callable[[list[Run]], None] | None = None
+    ) -> list[Run]:
+        """Waits for runs that this process started, and for their last calls to be stored.
+
+        Ctrl-C pauses them, and goes on up to the caller once those calls have ended.
+        """
+        try:
+            self.wait(runs, watch)
+        except KeyboardInterrupt:
+            for run in runs:
+                self.pause(run)
+            raise
+        finally:
+            self._stop_worker()
+        return [get_run(self.database, run.id) for run in runs]
+
+    def unserved_queues(self, run: Run) -> list[str]:
+        """The queues that the run needs and no live worker takes."""
+        workers = live_workers(self.database)
+        return [lane for lane in lanes_of(run) if not workers_for(run, workers, lane)]
+
+    def close(self) -> None:
+        self._stop_worker()
+        if self._producer is not None:
+            self._producer.app.close()
+            self._producer.app.broker.close()
+        self.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, protocol: RunProtocol, *, generates: bool) -> None:
+        if self.is_embedded:
+            check_this_process(protocol, generates=generates)
+        else:
+            require_portable_code(protocol)
+            self.producer().app.broker.ping()
+
+    def _submit(self, runs: Sequence[NewRun], dataset: StoredDataset) -> list[Run]:
+        producer = self.producer(runs[0].concurrency)
+        stored = [producer.store(new, dataset)[0] for new in runs]
+        try:
+            for run in stored:
+                producer.start(run.id)
+        except KeyboardInterrupt:
+            for run in stored:
+                self.pause(run)
+            raise
+        return stored
+
+    def _require_free(self, run: Run) -> None:
+        if not run.is_active or (run.owner is None and not self.is_embedded):
+            return
+        if any(workers_for(run, live_workers(self.database), lane) for lane in lanes_of(run)):
+            raise InputError(
+                f"Run {run.id} is being run by {run.owner or 'a cluster'}. "
+                f"Follow it with `evalq wait {run.id}`."
+            )
+
+    def _is_abandoned(self, run: Run) -> bool:
+        if self._worker is not None and run.owner == self._worker.producer.owner:
+            return not self._worker.is_running
+        return is_orphaned(self.database, run)
+
+    def _forget(self, run: Run) -> Run:
+        if self._producer is not None or not self.is_embedded:
+            self.producer().forget(run.id)
+        return run
+
+    def _stop_worker(self) -> None:
+        if self._worker is not None:
+            self._worker.stop()
+            self._worker = self._producer = None

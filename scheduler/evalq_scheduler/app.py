@@ -1,0 +1,104 @@
+"""The Celery app. It takes nothing from, and changes nothing in, an app of the host program's."""
+
+import logging
+from functools import cached_property
+from typing import Any
+
+from celery import Celery
+from celery.backends.base import BaseBackend
+from celery.canvas import maybe_signature
+from celery.loaders.app import AppLoader
+from kombu import Connection, Queue
+from kombu.exceptions import OperationalError
+from kombu.pools import ProducerPool
+
+from evalq_core.errors import Unavailable
+from evalq_scheduler.broker import Broker
+from evalq_scheduler.names import LANES, SHARED_LANE, queue_of
+
+log = logging.getLogger(__name__)
+
+_PUBLISHERS = 8
+_CONFIGURATION = {
+    "task_queues": [Queue(queue_of(lane), routing_key=queue_of(lane)) for lane in LANES],
+    "task_default_queue": queue_of(SHARED_LANE),
+    "task_acks_late": True,
+    "task_ignore_result": True,
+    "accept_content": ["json"],
+    "worker_prefetch_multiplier": 1,
+    "worker_enable_prefetch_count_reduction": False,
+    "worker_cancel_long_running_tasks_on_connection_loss": False,
+    "worker_disable_rate_limits": True,
+    "worker_timer_precision": 0.05,
+    "broker_connection_retry_on_startup": True,
+    "broker_connection_max_retries": None,
+    "broker_channel_error_retry": True,
+    "control_exchange": "evalq",
+    "event_exchange": "evalq.events",
+    "event_queue_prefix": "evalq.events",
+}
+
+
+class App(Celery):
+    """Connections come from the broker object, so its password is in no setting that Flower shows."""
+
+    def __init__(self, broker: Broker) -> None:
+        super().__init__(
+            "evalq",
+            loader=_NoConfigurationModule,
+            backend=_ChordBackend,
+            set_as_current=False,
+            fixups=[],
+            strict_typing=False,
+            changes=dict(_CONFIGURATION),
+        )
+        self.broker = broker
+
+    def connection_for_read(self, *_: Any, **__: Any) -> Connection:
+        return self.broker.connection()
+
+    connection = connection_for_write = connection_for_read
+
+    # Celery's own pools are global to the process.
+    @cached_property
+    def pool(self) -> Any:
+        return self.broker.connection().Pool(_PUBLISHERS)
+
+    @cached_property
+    def producer_pool(self) -> Any:
+        return ProducerPool(self.pool, limit=_PUBLISHERS)
+
+    def close(self) -> None:
+        self.pool.force_close_all()
+        super().close()
+
+
+class _NoConfigurationModule(AppLoader):
+    def read_configuration(self, env: str = "") -> dict[str, Any]:
+        return {}
+
+
+class _ChordBackend(BaseBackend):
+    """Counts a chord's parts and stores no results, which are in the database."""
+
+    def __init__(self, app: App, url: str | None = None, **options: Any) -> None:
+        super().__init__(app, **options)
+        self.broker = app.broker
+        self.thread_safe = True
+
+    def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
+        chord_id, parts = header_result_args
+        self.broker.open_chord(chord_id, [part.id for part in parts])
+
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
+        try:
+            if self.broker.close_part(request.group, request.id):
+                maybe_signature(request.chord, app=self.app).delay()
+        except (Unavailable, OperationalError):
+            log.debug("A chord's callback was not sent. The sweeper stands in for it.")
+
+    def store_result(self, *_: Any, **__: Any) -> None:
+        """Nothing reads a result from the broker."""
+
+    def _get_task_meta_for(self, task_id: str) -> dict[str, Any]:
+        return {"status": "PENDING", "result": None}

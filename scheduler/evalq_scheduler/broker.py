@@ -1,0 +1,44 @@
+"""What evalq needs of a broker, beyond carrying Celery's messages. All of it is disposable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kombu import Connection
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+
+class Broker(ABC):
+    """A method that cannot reach the broker raises Unavailable."""
+
+    redis: "Redis | None" = None
+
+    @abstractmethod
+    def connection(self) -> Connection: ...
+
+    @abstractmethod
+    def ping(self) -> None: ...
+
+    @abstractmethod
+    def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
+        """A chord's id starts with its run's."""
+
+    @abstractmethod
+    def close_part(self, chord_id: str, part_id: str) -> bool:
+        """True once for each chord: for its last part, however often parts are delivered."""
+
+    @abstractmethod
+    def oldest_queued_at(self, lane: str, priority: int) -> float | None:
+        """When the message that is next in line was queued, by the database's clock."""
+
+    @abstractmethod
+    def depth(self, lane: str) -> int: ...
+
+    @abstractmethod
+    def forget(self, run_id: str) -> None:
+        """Drops whatever is left of a run that has stopped."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,82 @@
+"""What a run would probably cost, for `--dry-run`."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from math import ceil
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.providers.meter import Usage
+from evalq_core.providers.prices import cost_of
+from evalq_core.record import Cost, Figures
+from evalq_core.spec.model import ModelSpec
+from evalq_core.store.creation import NewRun
+from evalq_core.store.tables import ANSWER
+from evalq_scheduler.steps import load_metric, load_target
+
+# Larger datasets are estimated from evenly spaced cases.
+_CASES_READ = 2000
+_UNSEEN_ANSWER = "A sentence that stands in for an answer not yet written. " * 8
+
+
+class Estimate(Figures):
+    """`calls` goes by model, and counts each case's embeddings as one call. No cache is assumed."""
+
+    benchmark: str
+    model: str | None
+    prompt_version: str | None
+    cases: int
+    metrics: list[str]
+    tasks: int
+    calls: dict[str, int]
+    cost: Cost
+
+
+def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
+    protocol = new.protocol
+    target = load_target(protocol) if protocol.target else None
+    metrics = {metric.name: load_metric(protocol, metric.name) for metric in protocol.metrics}
+    scored = {metric.name: metric.sample_size(size) for metric in protocol.metrics}
+    stride = ceil(size / _CASES_READ)
+    weight = protocol.repeats / ceil(size / stride)
+    tally = _Tally()
+    for position, case in enumerate(cases):
+        if position % stride:
+            continue
+        if target is not None:
+            tally.add(ANSWER, target.estimate(case), weight * size)
+        text = _UNSEEN_ANSWER if target else case.output
+        for name, metric in metrics.items() if text is not None else ():
+            tally.add(
+                name, metric.estimate(case, Answer(text or "", case.context)), weight * scored[name]
+            )
+    return Estimate(
+        benchmark=new.benchmark,
+        model=new.model,
+        prompt_version=new.prompt_version,
+        cases=size,
+        metrics=list(metrics),
+        tasks=protocol.repeats * (sum(scored.values()) + (size if target else 0)),
+        calls={model: round(count) for model, count in tally.calls.items()},
+        cost=tally.cost(),
+    )
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.calls: dict[str, float] = defaultdict(float)
+        self._costs: dict[str, float | None] = {"answers": 0.0, "scoring": 0.0}
+        self._unpriced: set[str] = set()
+
+    def add(self, step: str, calls: list[tuple[ModelSpec, Usage]], weight: float) -> None:
+        share = "answers" if step == ANSWER else "scoring"
+        for model, usage in calls:
+            self.calls[model.model] += weight
+            cost, so_far = cost_of(model, usage), self._costs[share]
+            self._costs[share] = None if cost is None or so_far is None else so_far + cost * weight
+            if cost is None:
+                self._unpriced.add(model.model)
+
+    def cost(self) -> Cost:
+        answers, scoring = self._costs["answers"], self._costs["scoring"]
+        total = None if answers is None or scoring is None else answers + scoring
+        return Cost(total=total, answers=answers, scoring=scoring, unpriced=sorted(self._unpriced))

@@ -1,0 +1,123 @@
+"""The broker of an embedded worker: queues in memory that wake their consumer instead of polling."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from queue import Empty
+from typing import Any
+
+from celery.exceptions import WorkerShutdown
+from kombu import Connection
+from kombu.transport import virtual
+
+from evalq_scheduler.broker import Broker
+from evalq_scheduler.names import NORMAL, QUEUED_AT_HEADER, URGENT, queue_of
+
+Message = dict[str, Any]
+
+
+class MemoryBroker(Broker):
+    """Shares nothing with kombu's own memory transport, which the host application may use."""
+
+    def __init__(self) -> None:
+        self.queues: dict[tuple[str, int], deque[Message]] = defaultdict(deque)
+        self.stirred = threading.Event()
+        self.closed = False
+        self._chords: dict[str, set[str]] = {}
+        self._lock = threading.Lock()
+
+    def connection(self) -> Connection:
+        return Connection(transport=_Transport, transport_options={"broker": self})
+
+    def ping(self) -> None:
+        """It is always there."""
+
+    def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
+        with self._lock:
+            self._chords[chord_id] = set(part_ids)
+
+    def close_part(self, chord_id: str, part_id: str) -> bool:
+        with self._lock:
+            parts = self._chords.get(chord_id)
+            if parts is None:
+                return False
+            parts.discard(part_id)
+            if not parts:
+                del self._chords[chord_id]
+            return not parts
+
+    def oldest_queued_at(self, lane: str, priority: int) -> float | None:
+        try:
+            return float(self.queues[queue_of(lane), priority][0]["headers"][QUEUED_AT_HEADER])
+        except IndexError:
+            return None
+
+    def depth(self, lane: str) -> int:
+        return sum(len(self.queues[queue_of(lane), priority]) for priority in (URGENT, NORMAL))
+
+    def forget(self, run_id: str) -> None:
+        """Its messages are left to the worker, which is always there and finds nothing to claim."""
+        with self._lock:
+            for chord_id in [key for key in self._chords if key.startswith(run_id)]:
+                del self._chords[chord_id]
+
+    def close(self) -> None:
+        """Also ends the worker that consumes from it."""
+        self.closed = True
+        self.stirred.set()
+
+
+class _Channel(virtual.Channel):  # type: ignore[misc]
+    do_restore = False
+    body_encoding = None
+
+    def __init__(self, connection: Any, **options: Any) -> None:
+        super().__init__(connection, **options)
+        self.broker: MemoryBroker = connection.broker
+        self._rotation: deque[str] = deque()
+
+    def _put(self, queue: str, message: Message, **_: Any) -> None:
+        self.broker.queues[queue, message["properties"].get("priority") or URGENT].append(message)
+        self.broker.stirred.set()
+
+    def _size(self, queue: str) -> int:
+        return 0
+
+    def basic_ack(self, delivery_tag: str, multiple: bool = False) -> None:
+        super().basic_ack(delivery_tag, multiple)
+        self.broker.stirred.set()
+
+    def deliver_next(self) -> None:
+        """Urgent messages first, and the queues in turn."""
+        if not (self._consumers and self.qos.can_consume()):
+            raise Empty
+        if len(self._rotation) != len(self._active_queues):
+            self._rotation = deque(self._active_queues)
+        for priority in (URGENT, NORMAL):
+            for _ in range(len(self._rotation)):
+                self._rotation.rotate()
+                if messages := self.broker.queues[self._rotation[0], priority]:
+                    self.connection._deliver(messages.popleft(), self._rotation[0])
+                    return
+        raise Empty
+
+
+class _Transport(virtual.Transport):  # type: ignore[misc]
+    Channel = _Channel
+    driver_type = driver_name = "memory"
+
+    def __init__(self, client: Any, **options: Any) -> None:
+        super().__init__(client, **options)
+        self.broker: MemoryBroker = client.transport_options["broker"]
+
+    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+        self.broker.stirred.clear()
+        if self.broker.closed:
+            raise WorkerShutdown(0)
+        for channel in self.channels:
+            try:
+                return channel.deliver_next()  # type: ignore[no-any-return]
+            except Empty:
+                continue
+        self.broker.stirred.wait(0.1)
+        raise TimeoutError

@@ -1,0 +1,28 @@
+"""The names that producers and workers of every release must agree on."""
+
+from typing import get_args
+
+from evalq_core.spec.protocol import Lane
+
+LANES: tuple[Lane, ...] = get_args(Lane)
+# Free metrics and chord callbacks need no key and no model, so every worker takes this lane.
+SHARED_LANE: Lane = "compute"
+
+GENERATE_TASK = "evalq.generate"
+SCORE_TASK = "evalq.score"
+CALLBACK_TASK = "evalq.advance"
+QUEUED_AT_HEADER = "evalq_queued_at"
+
+# Lower goes first, as in Celery's Redis transport.
+URGENT = 0
+NORMAL = 3
+SMALL_RUN_TASKS = 500
+
+
+def queue_of(lane: str) -> str:
+    return f"evalq.{lane}"
+
+
+def priority_of(tasks_in_run: int) -> int:
+    """A small run goes ahead of larger ones, which take turns window by window."""
+    return URGENT if tasks_in_run <= SMALL_RUN_TASKS else NORMAL

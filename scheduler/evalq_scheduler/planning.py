@@ -1,0 +1,127 @@
+"""Validates a benchmark against its dataset and freezes it into runs. Nothing is stored or spent."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from evalq_core import usercode
+from evalq_core.analysis.summary import slice_label
+from evalq_core.cases.case import Case
+from evalq_core.errors import InputError
+from evalq_core.metrics.registry import build_metric, check_metrics, default_metrics, freeze_metric
+from evalq_core.providers.prices import is_priced
+from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.target import ApplicationTarget, ModelTarget, PythonTarget, TargetSpec
+from evalq_core.store.creation import NewRun, new_id
+from evalq_core.targets.build import build_target, check_columns
+
+MAX_SLICE_VALUES = 200
+
+
+class Cases(Protocol):
+    """A dataset, fresh from its file or stored."""
+
+    @property
+    def columns(self) -> frozenset[str]: ...
+    @property
+    def metadata_columns(self) -> Iterable[str]: ...
+    def __iter__(self) -> Iterator[Case]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """One run for each target, all in one group."""
+
+    runs: list[NewRun]
+    warnings: list[str]
+
+
+def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
+    settings = {name: getattr(spec, name) for name in RunSettings.model_fields}
+    brings_context = any(isinstance(target, ApplicationTarget) for target in spec.targets)
+    metrics = spec.metrics or default_metrics(
+        cases.columns, spec, bool(spec.targets), brings_context
+    )
+    metadata_columns = sorted(cases.metadata_columns)
+    warnings = check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
+    spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)
+    _check_slices(spec.slices, cases)
+    if spec.repeats > 1 and not spec.targets:
+        warnings.append("With no target, every repeat scores the same recorded output.")
+    scoring = RunProtocol(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
+    shared = NewRun(
+        benchmark=spec.name,
+        protocol=scoring,
+        prompt_version=spec.prompt_version,
+        concurrency=spec.concurrency,
+        max_cost=spec.max_cost,
+        group_id=new_id(),
+        notes=tuple(warnings),
+    )
+    runs = [_with_target(shared, target, metadata_columns) for target in spec.targets] or [shared]
+    if spec.max_cost is not None:
+        for run in runs:
+            require_prices(run.protocol)
+    return Plan(runs, warnings)
+
+
+def require_prices(protocol: RunProtocol) -> None:
+    for model in _models_of(protocol):
+        if not is_priced(model):
+            raise InputError(
+                f"A cost cap needs a price for {model.model}, and none is known. In the benchmark "
+                f"file, write the model as {{model: {model.model}, price: {{input: 1.0, output: "
+                "4.0}} with its dollars per million tokens, or leave out the cap."
+            )
+
+
+def require_portable_code(protocol: RunProtocol) -> None:
+    """Other processes cannot import a notebook's functions."""
+    references = [metric.spec.kind for metric in protocol.metrics]
+    if isinstance(protocol.target, PythonTarget):
+        references.append(protocol.target.python)
+    for reference in references:
+        if not usercode.is_portable(reference):
+            raise InputError(
+                f"{reference.removeprefix(usercode.IN_PROCESS)} exists only in this process. "
+                "Move it to a module that the workers can import."
+            )
+
+
+def _with_target(run: NewRun, target: TargetSpec, metadata_columns: list[str]) -> NewRun:
+    check_columns(target, metadata_columns)
+    version = build_target(target, run.protocol.code_root).version
+    return replace(
+        run,
+        protocol=run.protocol.model_copy(update={"target": target, "target_version": version}),
+        model=target.label,
+        prompt_version=target.prompt_version or run.prompt_version,
+    )
+
+
+def _models_of(protocol: RunProtocol) -> Iterator[ModelSpec]:
+    if isinstance(protocol.target, ModelTarget):
+        yield protocol.target
+    for metric in protocol.metrics:
+        yield from build_metric(metric.spec, protocol).models
+
+
+def _check_slices(columns: list[str], cases: Cases) -> None:
+    known = sorted(cases.metadata_columns)
+    labels: dict[str, set[str]] = {column: set() for column in columns}
+    for column in columns:
+        if column not in known:
+            raise InputError(
+                f"slices: the dataset has no metadata column {column!r}. "
+                f"It has: {', '.join(known) or 'none'}."
+            )
+    for case in cases if columns else ():
+        for column, seen in labels.items():
+            seen.add(slice_label(case.metadata, column))
+            if len(seen) > MAX_SLICE_VALUES:
+                raise InputError(
+                    f"slices: {column!r} has more than {MAX_SLICE_VALUES} different values. "
+                    "Slice by a column that groups cases, such as a language or a topic."
+                )

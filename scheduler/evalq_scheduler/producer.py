@@ -1,0 +1,115 @@
+"""Starts, advances and stops runs."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from evalq_core.analysis.summary import summarise
+from evalq_core.errors import Unavailable
+from evalq_core.store import control, recovery
+from evalq_core.store.creation import NewRun, create_run
+from evalq_core.store.database import Database
+from evalq_core.store.dispatch import open_windows
+from evalq_core.store.records import store_record
+from evalq_core.store.runs import get_run
+from evalq_core.store.tables import Run, StoredDataset, Worker
+from evalq_core.store.workers import live_workers
+from evalq_scheduler.app import App
+from evalq_scheduler.chords import send_window
+from evalq_scheduler.quotas import quotas_for
+
+log = logging.getLogger(__name__)
+
+_WORKER_LIST_SECONDS = 1.0
+
+
+class Producer:
+    """`owner` is the id of this process's embedded worker, or None when a cluster does the work.
+
+    A run is safe once it is stored: if the broker is down, a sweeper sends its tasks later.
+    """
+
+    def __init__(self, database: Database, app: App, owner: str | None) -> None:
+        self.database = database
+        self.app = app
+        self.owner = owner
+        self._workers: list[Worker] = []
+        self._workers_read_at = float("-inf")
+        self._aggregating = threading.Lock()
+
+    def store(self, new: NewRun, dataset: StoredDataset) -> tuple[Run, bool]:
+        """The run, and whether it is new. It does not wait for the broker; `start` comes next."""
+        return create_run(self.database, new, dataset, self.owner)
+
+    def start(self, run_id: str) -> None:
+        with _leaving_to_the_sweeper(run_id):
+            self.advance(run_id)
+
+    def advance(self, run_id: str) -> None:
+        """The chord callback: opens the next windows, or stores the record when all is done."""
+        run = get_run(self.database, run_id)
+        if not run.is_active or run.owner != self.owner:
+            return
+        if run.tasks_done >= run.tasks_total:
+            self._complete(run)
+            return
+        quotas = quotas_for(run, self._live_workers())
+        for window in open_windows(self.database, run.id, self.owner, quotas):
+            send_window(self.app, run, window)
+
+    def resume(
+        self,
+        run: Run,
+        *,
+        max_cost: float | None = None,
+        concurrency: int | None = None,
+        retry_errors: bool = False,
+    ) -> Run:
+        run = control.reopen_run(
+            self.database,
+            run,
+            self.owner,
+            max_cost=max_cost,
+            concurrency=concurrency,
+            retry_errors=retry_errors,
+        )
+        holders = recovery.holders(self.database, run.id)
+        if dead := holders - {worker.id for worker in live_workers(self.database)}:
+            recovery.free_leases(self.database, run.id, dead, blame=False)
+        self.start(run.id)
+        return run
+
+    def forget(self, run_id: str) -> None:
+        """Clears a stopped run out of the broker."""
+        try:
+            self.app.broker.forget(run_id)
+        except Unavailable as error:
+            log.warning("%s What it holds of the run will expire.", error, extra={"run": run_id})
+
+    def _complete(self, run: Run) -> None:
+        with self._aggregating:
+            if not get_run(self.database, run.id).is_active:
+                return
+            results = summarise(self.database, run)
+            # First, so that whoever sees the run complete finds the broker clean.
+            self.forget(run.id)
+            if store_record(self.database, run, results):
+                log.info("The run is complete.", extra={"run": run.id})
+
+    def _live_workers(self) -> list[Worker]:
+        if time.monotonic() - self._workers_read_at > _WORKER_LIST_SECONDS:
+            self._workers = live_workers(self.database)
+            self._workers_read_at = time.monotonic()
+        return self._workers
+
+
+@contextmanager
+def _leaving_to_the_sweeper(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        log.warning(
+            "%s The run is stored, and starts when it is back.", error, extra={"run": run_id}
+        )

@@ -1,0 +1,140 @@
+"""The broker of a cluster."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import redis
+from kombu import Connection
+from kombu.transport import redis as kombu_redis
+from kombu.transport import virtual
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from evalq_core.errors import InputError, Unavailable
+from evalq_core.settings import address_of
+from evalq_scheduler.broker import Broker
+from evalq_scheduler.names import LANES, NORMAL, QUEUED_AT_HEADER, URGENT, queue_of
+
+_CHORD_PREFIX = "evalq:chord:"
+_CHORD_EXPIRES_SECONDS = 86_400
+_SOCKET = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
+_VERIFIED_TLS = {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
+
+
+class RedisBroker(Broker):
+    redis: redis.Redis
+
+    def __init__(self, url: str) -> None:
+        self.address = address_of(url)
+        try:
+            self._parts: dict[str, Any] = dict(parse_url(url))
+        except ValueError:
+            raise InputError("EVALQ_BROKER_URL has an option that Redis cannot read.") from None
+        if url.startswith("rediss"):
+            self._parts = _VERIFIED_TLS | self._parts
+        # Threads queue for a connection: redis-py's plain pool raises when it runs out.
+        pool = redis.BlockingConnectionPool(
+            **(_SOCKET | self._parts), max_connections=16, timeout=15, retry=Retry(NoBackoff(), 1)
+        )
+        self.redis = redis.Redis.from_pool(pool)
+
+    def connection(self) -> Connection:
+        parts = self._parts
+        return Connection(
+            transport=_Transport,
+            hostname=parts["host"],
+            port=parts.get("port"),
+            userid=parts.get("username"),
+            password=parts.get("password"),
+            virtual_host=str(parts.get("db", 0)),
+            ssl={key: value for key, value in parts.items() if key.startswith("ssl_")} or False,
+            transport_options={
+                **_SOCKET,
+                "priority_steps": [URGENT, NORMAL],
+                "health_check_interval": 5,
+                "max_connections": 1024,
+            },
+        )
+
+    def ping(self) -> None:
+        with self._reaching():
+            self.redis.ping()
+
+    def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
+        key = _CHORD_PREFIX + chord_id
+        with self._reaching():
+            self.redis.pipeline().sadd(key, *part_ids).expire(key, _CHORD_EXPIRES_SECONDS).execute()
+
+    def close_part(self, chord_id: str, part_id: str) -> bool:
+        # Counting down leaves nothing behind: Redis drops an empty set, and a duplicate makes none.
+        script = "return redis.call('SREM', KEYS[1], ARGV[1]) - redis.call('EXISTS', KEYS[1])"
+        with self._reaching():
+            return bool(self.redis.eval(script, 1, _CHORD_PREFIX + chord_id, part_id) == 1)
+
+    def oldest_queued_at(self, lane: str, priority: int) -> float | None:
+        with self._reaching():
+            message = cast(bytes | None, self.redis.lindex(_list_of(lane, priority), -1))
+        return float(json.loads(message)["headers"][QUEUED_AT_HEADER]) if message else None
+
+    def depth(self, lane: str) -> int:
+        with self._reaching():
+            return sum(self.redis.llen(_list_of(lane, priority)) for priority in (URGENT, NORMAL))
+
+    def forget(self, run_id: str) -> None:
+        with self._reaching():
+            cleanup = self.redis.pipeline(transaction=False)
+            for key in self.redis.scan_iter(f"{_CHORD_PREFIX}{run_id}*", count=5000):
+                cleanup.delete(key)
+            for key in (_list_of(lane, order) for lane in LANES for order in (URGENT, NORMAL)):
+                for message in cast(list[bytes], self.redis.lrange(key, 0, -1)):
+                    if run_id.encode() in message:
+                        cleanup.lrem(key, 1, message)  # type: ignore[arg-type]
+            cleanup.execute()
+
+    def close(self) -> None:
+        self.redis.close()
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except redis.RedisError as error:
+            raise Unavailable(
+                f"The broker at {self.address} cannot be used: {str(error).rstrip('.')}. "
+                "Check it, and EVALQ_BROKER_URL."
+            ) from None
+
+
+def _list_of(lane: str, priority: int) -> str:
+    return f"{queue_of(lane)}{_Channel.sep}{priority}" if priority else queue_of(lane)
+
+
+class _QoS(virtual.QoS):  # type: ignore[misc]
+    """Keeps no copy of unacknowledged messages in Redis, since leases recover lost work.
+
+    Redis's own way hands a killed worker's tasks back late, and a slow task out again and again.
+    """
+
+    restore_at_shutdown = False
+
+    def restore_visible(self, *_: Any, **__: Any) -> None:
+        """There is no copy to restore."""
+
+
+class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+    QoS = _QoS
+    ack_emulation = True
+
+    def _connparams(self, *args: Any, **options: Any) -> Any:
+        # kombu 5.7.0 raises AttributeError on a torn-down channel, which ends the worker.
+        # Celery recovers from a connection error.
+        if self.connection is None or self.connection.client is None:
+            raise redis.ConnectionError("The channel is closed.")
+        return super()._connparams(*args, **options)
+
+
+class _Transport(kombu_redis.Transport):  # type: ignore[misc]
+    Channel = _Channel

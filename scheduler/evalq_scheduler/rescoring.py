@@ -1,0 +1,46 @@
+"""Plans a new run that scores an earlier run's answers again."""
+
+from dataclasses import replace
+
+from evalq_core.errors import InputError
+from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
+from evalq_core.spec.gate import GateSpec
+from evalq_core.spec.overrides import Overrides, apply_overrides
+from evalq_core.store.creation import NewRun
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import StoredCases
+from evalq_core.store.results import step_rows
+from evalq_core.store.tables import ANSWER, FINAL, Run
+from evalq_scheduler.planning import plan_benchmark
+
+
+def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRun:
+    """Only the overrides that concern scoring apply. Metrics are frozen at today's versions."""
+    if any(row.status not in FINAL for row in step_rows(database, source, ANSWER)):
+        raise InputError(
+            f"Run {source.id} has not generated all its answers. Finish it with `evalq resume`."
+        )
+    protocol = source.protocol
+    spec = BenchmarkSpec(
+        **{name: getattr(protocol, name) for name in RunSettings.model_fields},
+        name=source.benchmark,
+        metrics=[metric.spec for metric in protocol.metrics],
+        concurrency=source.concurrency,
+    )
+    spec = apply_overrides(spec, replace(overrides, model=None, system=None, repeats=None))
+    dropped = set(spec.gate.metrics) - {metric.name for metric in spec.metrics}
+    gate = GateSpec.model_validate(spec.gate.model_dump(exclude=dropped))
+    cases = StoredCases(database, source.dataset_id)
+    (new,) = plan_benchmark(spec.model_copy(update={"gate": gate}), cases).runs
+    target = {"target": protocol.target, "target_version": protocol.target_version}
+    return replace(
+        new,
+        protocol=new.protocol.model_copy(update=target),
+        model=source.model,
+        prompt_version=source.prompt_version,
+        commit=source.commit,
+        environment=source.environment,
+        rescored_from=source.id,
+        # The planner saw no target, so its warnings may not hold for answers that had one.
+        notes=() if protocol.target else new.notes,
+    )

@@ -1,0 +1,46 @@
+"""Rebuilds a run's target and metrics, and refuses if this process's code would give other results."""
+
+from evalq_core.errors import InputError
+from evalq_core.metrics.base import Metric
+from evalq_core.metrics.registry import build_metric
+from evalq_core.providers.endpoint import check_key
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.targets.base import Target
+from evalq_core.targets.build import build_target, check_credentials
+
+
+def load_target(protocol: RunProtocol) -> Target:
+    assert protocol.target is not None
+    target = build_target(protocol.target, protocol.code_root)
+    if target.version != protocol.target_version:
+        raise InputError(
+            f"The source of {protocol.target.label} is not what the run started with. "
+            "Restore it, or start a new run."
+        )
+    return target
+
+
+def load_metric(protocol: RunProtocol, name: str) -> Metric:
+    frozen = protocol.metric(name)
+    metric = build_metric(frozen.spec, protocol)
+    if metric.version != frozen.version:
+        raise InputError(
+            f"The run needs version {frozen.version} of {name}, and this is {metric.version}. "
+            "Use the code that the run started with, or `evalq rescore` it."
+        )
+    return metric
+
+
+def check_this_process(protocol: RunProtocol, *, generates: bool) -> None:
+    """Before an embedded run spends anything: has it the code, the keys and the local models?"""
+    if generates and protocol.target is not None:
+        load_target(protocol)
+        check_credentials(protocol.target)
+    for frozen in protocol.metrics:
+        for model in load_metric(protocol, frozen.name).models:
+            if model.is_local:
+                from evalq_core.providers.local.files import check_model
+
+                check_model(model, "embedder" if frozen.lane == "embed" else "nli")
+            else:
+                check_key(model)

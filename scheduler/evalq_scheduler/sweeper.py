@@ -1,0 +1,61 @@
+"""Keeps runs moving when workers die, messages are lost or callbacks never come."""
+
+import logging
+from collections.abc import Sequence
+
+from evalq_core.errors import NotFound
+from evalq_core.store import recovery
+from evalq_core.store.tables import Run
+from evalq_core.store.workers import live_workers
+from evalq_scheduler.names import priority_of
+from evalq_scheduler.producer import Producer
+from evalq_scheduler.quotas import lanes_of
+
+log = logging.getLogger(__name__)
+
+# Longer than it takes to publish a window, and for a delivered task to claim its row.
+LOST_AFTER_SECONDS = 5.0
+
+
+class Sweeper:
+    """Every worker has one. Anything it does twice is harmless, as a duplicate claims nothing."""
+
+    def __init__(self, producer: Producer, interval: float) -> None:
+        self._producer = producer
+        self._database = producer.database
+        self._interval = interval
+
+    def sweep(self, runs: Sequence[Run], *, trust_heartbeats: bool) -> None:
+        """`trust_heartbeats` is false until the others have had a lease's time to reach the database."""
+        for run in runs:
+            try:
+                if recovery.take_sweep(self._database, run.id, self._interval * 0.8):
+                    self._free_leases(run, trust_heartbeats)
+                    self._requeue_lost(run)
+                    self._producer.advance(run.id)
+            except NotFound:
+                continue
+            except ValueError:
+                log.warning("The run needs a later release of evalq.", extra={"run": run.id})
+
+    def _free_leases(self, run: Run, trust_heartbeats: bool) -> None:
+        holders = recovery.holders(self._database, run.id) - {self._producer.owner}
+        if not holders:
+            return
+        alive = live_workers(self._database, trust_heartbeats=trust_heartbeats)
+        if dead := holders - {worker.id for worker in alive}:
+            freed = recovery.free_leases(self._database, run.id, dead, blame=True)
+            log.warning("Took %d tasks back from %s.", freed, sorted(dead), extra={"run": run.id})
+
+    def _requeue_lost(self, run: Run) -> None:
+        """A queue is first in, first out. So a task queued well before the message that is now
+        first in line is not waiting in a backlog: its message is gone.
+        """
+        now = self._database.now()
+        broker, priority = self._producer.app.broker, priority_of(run.tasks_total)
+        queued_before = {
+            lane: min(broker.oldest_queued_at(lane, priority) or now, now) - LOST_AFTER_SECONDS
+            for lane in lanes_of(run)
+        }
+        if lost := recovery.requeue_lost(self._database, run.id, queued_before):
+            log.info("Sending %d tasks again.", lost, extra={"run": run.id})

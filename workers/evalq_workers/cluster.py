@@ -1,0 +1,72 @@
+"""A worker process of a cluster: `evalq worker`."""
+
+import logging
+import os
+import signal
+import time
+from collections.abc import Sequence
+from types import FrameType
+
+from celery.worker import state
+
+from evalq_core.errors import InputError, Unavailable
+from evalq_core.settings import Settings
+from evalq_core.store.database import Database
+from evalq_scheduler.names import LANES
+from evalq_scheduler.redis_broker import RedisBroker
+from evalq_workers.logs import log_as_json
+from evalq_workers.worker import Worker
+
+log = logging.getLogger(__name__)
+
+# Servers that start beside the worker get this long to come up.
+STARTUP_PATIENCE_SECONDS = 30
+
+
+def run_worker(
+    settings: Settings, *, concurrency: int, queues: Sequence[str] = (), log_level: str = "info"
+) -> int:
+    """Works until SIGTERM or Ctrl-C, finishes the calls in flight, and gives the exit status."""
+    if settings.broker_url is None:
+        raise InputError(
+            "A worker needs a broker: set EVALQ_BROKER_URL to redis://HOST:6379/0. "
+            "Without one, `evalq run` does the work itself."
+        )
+    if unknown := [queue for queue in queues if queue not in LANES]:
+        raise InputError(f"There is no queue {unknown[0]!r}. Choose from {', '.join(LANES)}.")
+    context = log_as_json(log_level)
+    broker = RedisBroker(settings.broker_url)
+    with _connect(settings, broker) as database:
+        worker = Worker(
+            database,
+            broker,
+            concurrency=concurrency,
+            lease=settings.lease_seconds,
+            lanes=queues or LANES,
+        )
+        context["worker"] = worker.id
+
+        def stop(number: int, _: FrameType | None) -> None:
+            if worker.stopping.is_set() and number == signal.SIGINT:
+                os._exit(130)
+            worker.stopping.set()
+            state.should_stop = 0
+
+        signal.signal(signal.SIGTERM, stop)
+        signal.signal(signal.SIGINT, stop)
+        status = worker.run()
+        log.info("stopped")
+        return status
+
+
+def _connect(settings: Settings, broker: RedisBroker) -> Database:
+    deadline = time.monotonic() + STARTUP_PATIENCE_SECONDS
+    while True:
+        try:
+            broker.ping()
+            return Database(settings.database_url)
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("%s Trying again.", error)
+            time.sleep(2)

@@ -1,0 +1,86 @@
+"""What a worker keeps of each run that it is working on."""
+
+import threading
+from collections import defaultdict
+
+from evalq_core.errors import InputError
+from evalq_core.metrics.base import Metric
+from evalq_core.store.database import Database
+from evalq_core.store.runs import active_runs, get_run
+from evalq_core.store.tables import ANSWER, Run
+from evalq_core.targets.base import Target
+from evalq_scheduler.steps import load_metric, load_target
+from evalq_workers.reservation import Forecast
+
+SAME_REJECTIONS_TO_PAUSE = 10
+
+
+class LoadedRun:
+    """Once it is no longer `active`, it never is again: a resumed run is loaded afresh."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.active = True
+        self.forecasts: dict[str, Forecast] = defaultdict(Forecast)
+        self.noted = set(run.notes)
+        self._steps: dict[str, Target | Metric | str] = {}
+        self._rejections: dict[str, tuple[str, int]] = {}
+        self._lock = threading.Lock()
+
+    def step(self, name: str) -> Target | Metric:
+        """Raises InputError if this worker's code is not what the run was frozen with."""
+        with self._lock:
+            if name not in self._steps:
+                try:
+                    protocol = self.run.protocol
+                    step = load_target(protocol) if name == ANSWER else load_metric(protocol, name)
+                    self._steps[name] = step
+                except InputError as error:
+                    self._steps[name] = str(error)
+                except ValueError:
+                    self._steps[name] = "The run was started by a later release of evalq."
+            found = self._steps[name]
+        if isinstance(found, str):
+            raise InputError(found)
+        return found
+
+    def note_success(self, step: str) -> None:
+        self._rejections.pop(step, None)
+
+    def note_rejection(self, step: str, message: str) -> bool:
+        """Whether case after case has now had this very rejection, with no success in between."""
+        with self._lock:
+            last, count = self._rejections.get(step, (message, 0))
+            count = count + 1 if last == message else 1
+            self._rejections[step] = (message, count)
+        return count >= max(2, min(SAME_REJECTIONS_TO_PAUSE, self.run.cases))
+
+
+class LoadedRuns:
+    def __init__(self, database: Database, owner: str | None) -> None:
+        self._database = database
+        self._owner = owner
+        self._runs: dict[str, LoadedRun] = {}
+        self._lock = threading.Lock()
+
+    def get(self, run_id: str, resumes: int) -> LoadedRun:
+        with self._lock:
+            loaded = self._runs.get(run_id)
+            if loaded is None or not loaded.active or loaded.run.resumes < resumes:
+                if loaded is not None:
+                    loaded.active = False
+                loaded = self._runs[run_id] = LoadedRun(get_run(self._database, run_id))
+            return loaded
+
+    def refresh(self) -> list[Run]:
+        """Stops the work on runs that were paused or cancelled elsewhere, and lists the rest."""
+        known = list(self._runs.values())
+        runs = [run for run in active_runs(self._database) if run.owner == self._owner]
+        going = {run.id for run in runs}
+        with self._lock:
+            for loaded in known:
+                if loaded.run.id not in going:
+                    loaded.active = False
+                    if self._runs.get(loaded.run.id) is loaded:
+                        del self._runs[loaded.run.id]
+        return runs

@@ -1,0 +1,93 @@
+"""A worker's proof of life: a heartbeat in the database, and a file lock for its own machine."""
+
+import logging
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock
+
+from evalq_core.errors import Unavailable
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Worker
+from evalq_core.store.workers import beat, retire
+
+log = logging.getLogger(__name__)
+
+_BEATS_A_LEASE = 10
+# The worker doubts its lease before anyone else may end it.
+_TRUSTED_SHARE = 0.75
+
+
+class Presence:
+    def __init__(
+        self,
+        database: Database,
+        *,
+        embedded: bool,
+        lanes: Sequence[str],
+        slots: int,
+        threads: int,
+        lease: float,
+    ) -> None:
+        token = secrets.token_hex(3)
+        self.worker = Worker(
+            id=f"{socket.gethostname()}-{os.getpid()}-{token}",
+            host=socket.gethostname(),
+            version=version("evalq"),
+            lock_path=str(database.lock_folder / f"evalq-worker-{os.getpid()}-{token}.lock"),
+            embedded=embedded,
+            lanes=list(lanes),
+            slots=slots,
+            threads=threads,
+            lease=lease,
+        )
+        self._database = database
+        self._lock = FileLock(self.worker.lock_path, thread_local=False)
+        self._lock.acquire()
+        self._trusted_until = 0.0
+        self._term_began = 0.0
+        self._beat()
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._keep_beating, name="evalq-beat", daemon=True)
+        self._thread.start()
+
+    def has_held_since(self, moment: float) -> bool:
+        """Whether the lease has been unbroken since then, by `time.monotonic`.
+
+        If not, a task claimed at that moment may be another worker's by now.
+        """
+        return time.monotonic() < self._trusted_until and self._term_began <= moment
+
+    @property
+    def can_judge_others(self) -> bool:
+        """After a database outage every heartbeat is old. The others get a lease's time to beat."""
+        return self.has_held_since(time.monotonic() - self.worker.lease)
+
+    def leave(self) -> None:
+        self._leaving.set()
+        self._thread.join()
+        with suppress(Unavailable):
+            retire(self._database, self.worker.id)
+        self._lock.release()
+        Path(self.worker.lock_path).unlink(missing_ok=True)
+
+    def _keep_beating(self) -> None:
+        while not self._leaving.wait(self.worker.lease / _BEATS_A_LEASE):
+            try:
+                self._beat()
+            except Unavailable as error:
+                log.debug("No heartbeat: %s", error)
+
+    def _beat(self) -> None:
+        sent = time.monotonic()
+        beat(self._database, self.worker)
+        if time.monotonic() >= self._trusted_until:
+            self._term_began = time.monotonic()
+        self._trusted_until = sent + self.worker.lease * _TRUSTED_SHARE

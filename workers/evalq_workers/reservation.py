@@ -1,0 +1,41 @@
+"""What to set aside, against a run's money cap, for a call whose reply is not yet known."""
+
+from evalq_core.providers.meter import Call, Charge, Usage
+from evalq_core.providers.prices import cost_of
+
+UNSEEN_OUTPUT_TOKENS = 4096
+
+
+class Forecast:
+    """Learns from the replies to one step of one run."""
+
+    def __init__(self) -> None:
+        self._replies = 0
+        self._longest_output = 0
+        self._input_ratio = 1.0
+        self._dearest = 0.0
+
+    def observe(self, call: Call, charge: Charge) -> None:
+        if charge.cost is None:
+            return
+        self._replies += 1
+        self._longest_output = max(self._longest_output, charge.usage.output_tokens)
+        self._dearest = max(self._dearest, charge.cost)
+        if call.input_tokens:
+            ratio = charge.usage.input_tokens / call.input_tokens
+            self._input_ratio = max(self._input_ratio, ratio)
+
+    def costs(self, call: Call, cap: float) -> tuple[float, float]:
+        """A cautious cost, to reserve, and a likely one."""
+        if call.model is None:
+            # Nothing is known of an application's usage, so its first call goes alone.
+            return (2 * self._dearest if self._replies else cap), self._dearest
+        # The fewer replies seen, the less their lengths say about the next.
+        assumed = max(2 * self._longest_output, UNSEEN_OUTPUT_TOKENS * 4 // (4 + self._replies))
+        cautious = max(call.model.max_output_tokens or assumed, self._longest_output)
+        input_tokens = round(call.input_tokens * self._input_ratio)
+        reserved, likely = (
+            cost_of(call.model, Usage(input_tokens, 0 if call.embedding else output_tokens)) or 0.0
+            for output_tokens in (cautious, self._longest_output)
+        )
+        return reserved, likely

@@ -1,0 +1,14 @@
+"""How long a task waits after a passing failure."""
+
+import random
+
+FIRST_BACKOFF_SECONDS = 0.5
+LONGEST_BACKOFF_SECONDS = 30.0
+LONGEST_RETRY_AFTER_SECONDS = 120.0
+
+
+def backoff(failures: int, retry_after: float | None = None) -> float:
+    """Doubles with each failure, keeps its jitter at the cap, and honours the provider's word."""
+    ceiling = min(FIRST_BACKOFF_SECONDS * 2.0 ** (failures - 1), LONGEST_BACKOFF_SECONDS)
+    asked = min(retry_after or 0, LONGEST_RETRY_AFTER_SECONDS)
+    return max(asked, random.uniform(ceiling / 2, ceiling))

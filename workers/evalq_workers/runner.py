@@ -1,0 +1,153 @@
+"""Runs one task: claim its row, do the work, and turn whatever happens into a result."""
+
+import logging
+import threading
+import time
+
+from evalq_core.errors import (
+    CaseFailed,
+    InputError,
+    Interrupted,
+    PassingFailure,
+    Rejected,
+    RunBlocked,
+    Unavailable,
+)
+from evalq_core.metrics.base import Metric, Skip
+from evalq_core.providers.scrub import scrub
+from evalq_core.store.slips import Claimed, Ending, PutBack, Slip
+from evalq_core.targets.base import Target
+from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
+from evalq_workers.retries import backoff
+from evalq_workers.task_meter import Shared, TaskMeter
+
+log = logging.getLogger(__name__)
+
+# How long a task waits for another worker, when this one has the wrong code for it.
+PASS_ON_SECONDS = 1.0
+
+
+class Runner:
+    def __init__(self, shared: Shared, runs: LoadedRuns) -> None:
+        self._shared = shared
+        self._runs = runs
+        self._in_hand: set[tuple[str, int]] = set()
+        self._lock = threading.Lock()
+
+    def run(self, run_id: str, task_id: int) -> float | None:
+        """Returns the seconds after which the task should be delivered again, if it should."""
+        key = run_id, task_id
+        with self._lock:
+            # The database would let this worker claim its own task a second time.
+            if key in self._in_hand:
+                return None
+            self._in_hand.add(key)
+        try:
+            return self._claim_and_run(run_id, task_id)
+        finally:
+            self._in_hand.discard(key)
+
+    def _claim_and_run(self, run_id: str, task_id: int) -> float | None:
+        claimed_at = time.monotonic()
+        receipt = self._shared.journal.submit(Slip(run_id, claim=task_id))
+        task = receipt.claimed
+        if task is None:
+            return None
+        try:
+            loaded = self._runs.get(run_id, receipt.resumes)
+        except Unavailable:
+            self._shared.journal.submit(Slip(run_id, task, result=PutBack()))
+            return None
+        meter = TaskMeter(self._shared, loaded, task, claimed_at)
+        result, pause = self._attempt(loaded, task, meter)
+        if pause:
+            loaded.active = False
+        meter.finish(result, pause)
+        _log(run_id, task, result, pause)
+        return result.delay if isinstance(result, PutBack) else None
+
+    def _attempt(
+        self, loaded: LoadedRun, task: Claimed, meter: TaskMeter
+    ) -> tuple[Ending | PutBack, str | None]:
+        """The task's result, and the reason to pause its run if there is one."""
+        try:
+            step = loaded.step(task.step)
+        except InputError as error:
+            worker = self._shared.presence.worker
+            if worker.embedded:
+                return PutBack(), str(error)
+            meter.note(f"The worker on {worker.host} left tasks to others. {error}")
+            return PutBack(delay=PASS_ON_SECONDS), None
+        try:
+            meter.check()
+            ending = (
+                _score(step, task, meter)
+                if isinstance(step, Metric)
+                else _answer(step, task, meter)
+            )
+        except Interrupted:
+            return PutBack(), None
+        except RunBlocked as error:
+            return PutBack(), str(error)
+        except (Exception, SystemExit) as error:
+            return _after_failure(loaded, task, error)
+        loaded.note_success(task.step)
+        return ending, None
+
+
+def _answer(target: Target, task: Claimed, meter: TaskMeter) -> Ending:
+    generation = target.answer(task.case, meter)
+    marks = {"cut_off": generation.cut_off, "unmetered": not generation.metered}
+    return Ending(
+        "answered",
+        output=generation.text,
+        context=generation.context,
+        latency=generation.latency,
+        parts={mark: 1.0 for mark, applies in marks.items() if applies} or None,
+    )
+
+
+def _score(metric: Metric, task: Claimed, meter: TaskMeter) -> Ending:
+    if task.answer is None:
+        return Ending("error", cause="target", reason="the case has no recorded output")
+    outcome = metric.score(task.case, task.answer, meter)
+    if isinstance(outcome, Skip):
+        return Ending("skipped", reason=outcome.reason, details=outcome.details or None)
+    if not all(0 <= value <= 1 for value in (outcome.value, *outcome.parts.values())):
+        raise CaseFailed("the metric gave a value that is not between 0 and 1")
+    return Ending("scored", outcome.value, details=outcome.details, parts=outcome.parts or None)
+
+
+def _after_failure(
+    loaded: LoadedRun, task: Claimed, error: BaseException
+) -> tuple[Ending | PutBack, str | None]:
+    if isinstance(error, PassingFailure):
+        failures = task.attempts + 1
+        if failures < loaded.run.protocol.max_attempts:
+            return PutBack(backoff(failures, error.retry_after), failed=True), None
+        return Ending("error", reason=f"{error} (after {failures} attempts)"), None
+    if isinstance(error, Rejected):
+        ending = Ending("error", cause="rejected", reason=str(error), details=error.details or None)
+        # A case that was rejected before proves nothing new, and must not pause every resume.
+        if not task.failed_before and loaded.note_rejection(task.step, str(error)):
+            return (
+                ending,
+                f"Case after case gets the same rejection. Check the key and the balance. {error}",
+            )
+        return ending, None
+    if isinstance(error, CaseFailed):
+        return Ending("error", reason=str(error), details=error.details or None), None
+    return Ending("error", reason=scrub(f"unexpected {type(error).__name__}: {error}")), None
+
+
+def _log(run_id: str, task: Claimed, result: Ending | PutBack, pause: str | None) -> None:
+    """Reasons may quote a case's text, so they stay in the database."""
+    if isinstance(result, Ending):
+        level, event = (logging.INFO if result.status == "error" else logging.DEBUG), result.status
+    else:
+        level, event = (logging.INFO, "retry") if result.failed else (logging.DEBUG, "put back")
+    if pause:
+        level, event = logging.INFO, "paused the run"
+    if log.isEnabledFor(level):
+        ids = {"run": run_id, "case": task.case.id, "metric": task.step, "task": task.id}
+        log.log(level, event, extra=ids | {"attempt": task.attempts + 1})

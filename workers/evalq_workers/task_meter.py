@@ -1,0 +1,171 @@
+"""One task's account of its provider calls: turns, charges and cache entries."""
+
+import secrets
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from evalq_core.errors import Interrupted, RunBlocked
+from evalq_core.jsontext import digest
+from evalq_core.providers.meter import Call, Charge
+from evalq_core.spec.target import ApplicationTarget
+from evalq_core.store.slips import Claimed, Ending, HoldRequest, PutBack, Receipt, Slip
+from evalq_core.store.tables import ANSWER
+from evalq_scheduler.names import URGENT, priority_of
+from evalq_workers.journal import Journal
+from evalq_workers.loaded_runs import LoadedRun
+from evalq_workers.presence import Presence
+from evalq_workers.rate_limit.limiter import RateLimiter, Turn
+from evalq_workers.slots import Slots
+
+REFUSED_SECONDS_TO_PAUSE = 300
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """What all the tasks of a worker share."""
+
+    journal: Journal
+    slots: Slots
+    limiter: RateLimiter
+    presence: Presence
+    stopping: threading.Event
+
+
+class TaskMeter:
+    """A call keeps its slot until its reply is stored, so a crash repeats only calls in flight."""
+
+    def __init__(self, shared: Shared, loaded: LoadedRun, task: Claimed, claimed_at: float) -> None:
+        self._shared = shared
+        self._loaded = loaded
+        self._task = task
+        self._claimed_at = claimed_at
+        self._slip = Slip(loaded.run.id, task)
+        self._has_slot = False
+        self._has_remembered = False
+        self._reserved = 0.0
+        self._current: tuple[Call, Turn] | None = None
+
+    @property
+    def scope(self) -> str:
+        return self._loaded.run.id
+
+    def check(self) -> None:
+        shared = self._shared
+        if (
+            shared.stopping.is_set()
+            or not self._loaded.active
+            or not shared.presence.has_held_since(self._claimed_at)
+        ):
+            raise Interrupted
+
+    @contextmanager
+    def turn(self, call: Call) -> Iterator[Turn]:
+        self.settle()
+        self.check()
+        if hold := self._hold_for(call):
+            receipt = self._submit(Slip(self.scope, hold=hold))
+            if receipt.waiting or not receipt.active:
+                raise Interrupted
+            self._slip.release, self._reserved = hold.id, hold.amount
+        self._shared.slots.acquire(priority_of(self._loaded.run.tasks_total) == URGENT, self.check)
+        self._has_slot = True
+        turn = self._shared.limiter.wait_turn(call, self.check)
+        self._current = call, turn
+        try:
+            yield turn
+        finally:
+            self._current = None
+        if turn.refused_for > REFUSED_SECONDS_TO_PAUSE:
+            raise RunBlocked(
+                f"{call.model.model if call.model else 'The target'} has refused every call for "
+                f"{REFUSED_SECONDS_TO_PAUSE // 60} minutes. Its daily limit may be used up."
+            )
+
+    def charge(self, charge: Charge) -> None:
+        self._slip.charges[secrets.token_hex(8)] = charge
+        if self._current is None:
+            return
+        call, turn = self._current
+        turn.used(charge.usage)
+        self._loaded.forecasts[self._task.step].observe(call, charge)
+        if charge.cost is None:
+            self._slip.presumed += self._reserved
+
+    def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
+        if not (self._loaded.run.protocol.cache or self._has_remembered) and self._task.first_claim:
+            return {}
+        stored_as = {self._cache_key(key): key for key in keys}
+        self._slip.recall = list(stored_as)
+        return {stored_as[key]: value for key, value in self._store().cached.items()}
+
+    def remember(self, key: str, value: bytes) -> None:
+        self._has_remembered = True
+        self._slip.cache[self._cache_key(key)] = value
+
+    def note(self, text: str) -> None:
+        if text not in self._loaded.noted:
+            self._loaded.noted.add(text)
+            self._slip.notes.append(text)
+
+    def settle(self) -> None:
+        slip = self._slip
+        if slip.charges or slip.cache or slip.release:
+            self._store()
+        self._free_slot()
+
+    def finish(self, result: Ending | PutBack, pause: str | None = None) -> None:
+        """Stores the result, with whatever was paid for it, in one transaction."""
+        self._slip.pause = pause
+        has_ended_well = isinstance(result, Ending) and result.status != "error"
+        if has_ended_well and not self._loaded.run.protocol.cache:
+            self._slip.cache.clear()
+        self._slip.result = result
+        try:
+            self._store()
+        except Exception as error:
+            reason = f"its result could not be stored ({type(error).__name__})"
+            self._slip = replace(self._slip, result=Ending("error", reason=reason))
+            self._store()
+
+    def _store(self) -> Receipt:
+        try:
+            receipt = self._submit(self._slip)
+        finally:
+            self._free_slot()
+        self._slip = Slip(self.scope, self._task)
+        return receipt
+
+    def _submit(self, slip: Slip) -> Receipt:
+        receipt = self._shared.journal.submit(slip)
+        if not receipt.active:
+            self._loaded.active = False
+        return receipt
+
+    def _free_slot(self) -> None:
+        if self._has_slot:
+            self._has_slot = False
+            self._shared.slots.release()
+
+    def _cache_key(self, key: str) -> str:
+        """With the cache off, a task still finds its own replies when it runs again."""
+        if self._loaded.run.protocol.cache:
+            return key
+        return digest([self.scope, self._task.id, key])
+
+    def _hold_for(self, call: Call) -> HoldRequest | None:
+        """None, which is the quick way, unless the run has a limit that slots do not keep."""
+        run, worker = self._loaded.run, self._shared.presence.worker
+        target = run.protocol.target if self._task.step == ANSWER else None
+        run_limit, target_limit = (
+            None if limit is None or (worker.embedded and limit >= worker.slots) else limit
+            for limit in (run.concurrency, target.concurrency if target else None)
+        )
+        amount = likely = 0.0
+        is_free = isinstance(target, ApplicationTarget) and target.price is None
+        if run.max_cost is not None and not is_free:
+            amount, likely = self._loaded.forecasts[self._task.step].costs(call, run.max_cost)
+        elif run_limit is None and target_limit is None:
+            return None
+        return HoldRequest(secrets.token_hex(8), amount, likely, run_limit, target_limit)
