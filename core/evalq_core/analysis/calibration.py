@@ -22,7 +22,7 @@ from evalq_core.record import RunRecord
 from evalq_core.statistics import agreement
 from evalq_core.statistics.arrays import Floats, Indices
 from evalq_core.store.database import Database
-from evalq_core.store.results import CaseResult, case_keys, step_rows
+from evalq_core.store.results import CaseResult, case_keys
 from evalq_core.store.tables import Run
 
 DISAGREEMENTS_SHOWN = 10
@@ -41,7 +41,7 @@ def calibrate_run(
     ids, given = _ids_and_labels(database, run, labels)
     truth = read_labels(given.items())
     labelled = np.array([case_id in truth for case_id in ids])
-    scores = metric_scores(step_rows(database, run, metric), run.cases)
+    scores = metric_scores(database, run, metric)
     failed = ~scores.scored & (scores.scoring_errors + scores.target_errors > 0)
     skipped = ~scores.scored & ~failed & ((scores.skips > 0) | ~scores.sampled)
     # In the order of their ids, so that the resamples do not depend on the dataset's.

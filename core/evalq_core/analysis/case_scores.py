@@ -1,7 +1,7 @@
 """A run's results as one number for each case, without the texts, so that large runs fit."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,15 +10,18 @@ from evalq_core.analysis.summary import slice_label
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
-from evalq_core.store.results import StepRow, case_keys, step_rows
-from evalq_core.store.tables import ANSWER, Run
+from evalq_core.store.numbers import part_rows, score_pages, troubled_answers, unscored_rows
+from evalq_core.store.results import case_keys
+from evalq_core.store.tables import Run
 
-# Skips that the dataset causes, whatever the answer. Any other skip is the answer's doing.
-DATASET_SKIPS = frozenset(
+# Skips that say the metric is not meant for the case. Any other skip is the answer's doing.
+NOT_APPLICABLE = frozenset(
     {
         "no context",
         "no input",
         "no expected answer",
+        "no expected context",
+        "the metric returned None",
         "the expected answer is not one number",
         "the expected answer is not JSON",
     }
@@ -40,7 +43,6 @@ class MetricScores:
     target_errors: Floats
     sampled: Flags
     applies: Flags
-    contradicted: Floats
 
     @property
     def scored(self) -> Flags:
@@ -65,14 +67,20 @@ class RunScores:
     metrics: dict[str, MetricScores]
     failures: TargetFailures | None = None
     slices: dict[str, dict[str, Indices]] = field(default_factory=dict)
+    contradicted: dict[str, Floats] = field(default_factory=dict)
 
     def positions(self) -> dict[str, int]:
         return {case_id: position for position, case_id in enumerate(self.ids)}
 
 
 def load_scores(
-    database: Database, run: Run, record: RunRecord, columns: Collection[str] = ()
+    database: Database,
+    run: Run,
+    record: RunRecord,
+    columns: Collection[str] = (),
+    contradicted: Collection[str] = (),
 ) -> RunScores:
+    """`columns` are those to slice by; `contradicted` names the metrics whose share is wanted."""
     ids, questions = [], []
     members: dict[str, dict[str, list[int]]] = {column: defaultdict(list) for column in columns}
     for key in case_keys(database, run, metadata=bool(columns)):
@@ -85,7 +93,7 @@ def load_scores(
         ids=ids,
         questions=questions,
         metrics={
-            metric.name: metric_scores(step_rows(database, run, metric.name), run.cases)
+            metric.name: metric_scores(database, run, metric.name)
             for metric in run.protocol.metrics
         },
         failures=_target_failures(database, run) if run.protocol.target else None,
@@ -93,46 +101,47 @@ def load_scores(
             column: {label: np.array(by_label[label]) for label in sorted(by_label)}
             for column, by_label in members.items()
         },
+        contradicted={metric: _contradicted(database, run, metric) for metric in contradicted},
     )
 
 
-def metric_scores(rows: Iterable[StepRow], cases: int) -> MetricScores:
-    # Lists, because changing one element of an array takes several times as long.
-    totals, scores, skips, scoring_errors, target_errors, contradicted = (
-        [0.0] * cases for _ in range(6)
-    )
-    sampled, applies = np.ones((2, cases), dtype=np.bool_)
-    for position, _, status, value, parts, cause, reason, _, _ in rows:
-        if value is not None:
-            totals[position] += value
-            scores[position] += 1
-            if parts and parts.get("contradicted"):
-                contradicted[position] += parts["contradicted"]
-        elif cause == "unsampled":
+def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
+    totals, scores, skips, scoring_errors, target_errors = np.zeros((5, run.cases))
+    sampled, applies = np.ones((2, run.cases), dtype=np.bool_)
+    for page in score_pages(database, run, metric):
+        positions = np.array([row[0] for row in page], dtype=np.intp)
+        np.add.at(totals, positions, [row[1] for row in page])
+        np.add.at(scores, positions, 1.0)
+    for position, status, cause, reason in unscored_rows(database, run, metric):
+        if cause == "unsampled":
             sampled[position] = applies[position] = False
         elif status == "skipped":
             skips[position] += 1
-            applies[position] &= reason not in DATASET_SKIPS
-        elif status == "error":
+            applies[position] &= reason not in NOT_APPLICABLE
+        else:
             (target_errors if cause == "target" else scoring_errors)[position] += 1
-    counts = np.array(scores)
     return MetricScores(
-        value=np.array(totals) / np.maximum(counts, 1),
-        scores=counts,
-        skips=np.array(skips),
-        scoring_errors=np.array(scoring_errors),
-        target_errors=np.array(target_errors),
+        value=totals / np.maximum(scores, 1),
+        scores=scores,
+        skips=skips,
+        scoring_errors=scoring_errors,
+        target_errors=target_errors,
         sampled=sampled,
-        applies=applies | (counts > 0),
-        contradicted=np.array(contradicted) / np.maximum(counts, 1),
+        applies=applies | (scores > 0),
     )
+
+
+def _contradicted(database: Database, run: Run, metric: str) -> Floats:
+    shares = np.zeros(run.cases)
+    for position, parts in part_rows(database, run, metric):
+        shares[position] += parts.get("contradicted", 0.0) / run.protocol.repeats
+    return shares
 
 
 def _target_failures(database: Database, run: Run) -> TargetFailures:
     for_good, at_first = np.zeros((2, run.cases))
-    for row in step_rows(database, run, ANSWER):
-        if row.status == "error" or row.failed_before:
-            at_first[row.position] += 1
-            for_good[row.position] += row.status == "error"
+    for position, status in troubled_answers(database, run):
+        at_first[position] += 1
+        for_good[position] += status == "error"
     repeats = run.protocol.repeats
     return TargetFailures(for_good / repeats, at_first / repeats)

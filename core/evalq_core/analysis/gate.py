@@ -37,7 +37,8 @@ def gate_run(
         return _unfinished(record, earlier, unfinished)
 
     columns = {rule.by for metric in rules.metrics.values() for rule in metric.slices}
-    scores = load_scores(database, run, record, columns)
+    capped = [name for name, rule in rules.metrics.items() if rule.max_contradicted is not None]
+    scores = load_scores(database, run, record, columns, capped)
     pairing = None
     if baseline and earlier:
         pairing = Pairing.of(load_scores(database, baseline, earlier), scores)

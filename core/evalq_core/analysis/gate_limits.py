@@ -137,7 +137,7 @@ def _contradicted(run: RunScores, name: str, ceiling: float) -> Check:
     check = _unknown("max_contradicted", ceiling, unknown, name)
     if part is None or part.mean is None:
         return check
-    shares = run.metrics[name].contradicted
+    shares = run.contradicted[name]
     guilty = np.flatnonzero(shares)
     worst = [run.ids[position] for position in lowest_first(guilty, -shares[guilty], CASES_NAMED)]
     reason = f"{name}: the contradicted share of {_against(part.mean, ceiling)}."

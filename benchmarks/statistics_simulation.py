@@ -1,0 +1,222 @@
+"""Measures the error rates and power of evalq's statistics on scores whose truth is known.
+
+    python benchmarks/statistics_simulation.py [--trials N]
+
+It prints Markdown tables, and exits with 1 if a rate misses its target. It needs SciPy.
+"""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+import numpy as np
+from scipy import stats
+
+from evalq_core.analysis.case_scores import MetricScores, RunScores, TargetFailures
+from evalq_core.analysis.gate import judge
+from evalq_core.analysis.pairing import Pairing
+from evalq_core.record import MetricSummary, Progress, RunRecord
+from evalq_core.spec.gate import GateSpec
+from evalq_core.statistics.intervals import bounded_interval
+from evalq_core.statistics.paired import ALPHA, paired_difference
+
+SIZES = (20, 50, 200, 500, 2000)
+METRICS = ("first", "second", "third")
+TOLERATED = 0.05
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`noise` is the share of the cases that score afresh when the same version runs again."""
+
+    draw: Callable
+    mean: float
+    noise: float
+
+    def again(self, random, before):
+        afresh = random.random(before.size) < self.noise
+        return np.where(afresh, self.draw(random, before.size), before)
+
+    def worse(self, random, before, drop):
+        """Some cases fall to 0, as many as lower the true mean by `drop`."""
+        return self.again(random, before) * (random.random(before.size) >= drop / self.mean)
+
+
+def _skewed(random, n):
+    return random.beta(5, 1.25, n)
+
+
+BINARY = Scores(lambda random, n: 1.0 * (random.random(n) < 0.8), 0.8, 0.2)
+SKEWED = Scores(_skewed, 0.8, 0.5)
+NEAR_CEILING = Scores(
+    lambda random, n: np.where(random.random(n) < 0.05, random.random(n), 1.0), 0.975, 0.5
+)
+STILL = Scores(_skewed, 0.8, 0.0)
+KINDS = {"binary": BINARY, "skewed": SKEWED, "near ceiling": NEAR_CEILING}
+
+
+def share(trial, n, trials):
+    random = np.random.default_rng(n)
+    return np.mean([trial(random, n) for _ in range(trials)], axis=0)
+
+
+def mean_covered(kind):
+    def trial(random, n):
+        scores = kind.draw(random, n)
+        low, high = bounded_interval(n, scores.mean(), scores.var(ddof=1))
+        return low <= kind.mean <= high
+
+    return trial
+
+
+def width_beside_t(random, n):
+    scores = SKEWED.draw(random, n)
+    low, high = bounded_interval(n, scores.mean(), scores.var(ddof=1))
+    return (high - low) / (2 * stats.t.ppf(0.975, n - 1) * scores.std(ddof=1) / np.sqrt(n))
+
+
+def breaking(kind, drop):
+    def pair(random, n):
+        before = kind.draw(random, n)
+        return before, kind.worse(random, before, drop)
+
+    return pair
+
+
+def slipping(random, n):
+    """Every case loses a little: 0.02 on average, with noise of about the same size."""
+    before = SKEWED.draw(random, n)
+    return before, before * (1 - 0.05 * random.beta(0.5, 0.5, n))
+
+
+def slipping_with_rare_gains(random, n):
+    """98% of the cases lose 0.03 and 2% gain 0.9, so a small sample sees only the losses."""
+    gains = random.random(n) < 0.02
+    return np.where(gains, 0.1, 0.8), np.where(gains, 1.0, 0.77)
+
+
+def difference_covered(pair, truth):
+    def trial(random, n):
+        low, high = paired_difference(*pair(random, n)).ci95
+        return low <= truth <= high
+
+    return trial
+
+
+def wrongly_tolerated(kind):
+    def trial(random, n):
+        return paired_difference(*breaking(kind, TOLERATED)(random, n)).ci95[0] >= -TOLERATED
+
+    return trial
+
+
+def found_paired_and_unpaired(pair):
+    def trial(random, n):
+        before, after = pair(random, n)
+        with warnings.catch_warnings(action="ignore"):  # Both samples may be constant.
+            welch = stats.ttest_ind(before, after, equal_var=False).pvalue
+        fell = after.mean() < before.mean()
+        return fell and paired_difference(before, after).p < ALPHA, fell and welch < ALPHA
+
+    return trial
+
+
+def gate_fails(kind, baseline_repeats=1):
+    """The real gate on two runs of one version: three metrics, skips, retries and two slices."""
+    rules = GateSpec.model_validate({METRICS[0]: {"slices": [{"by": "half"}]}})
+
+    def trial(random, n):
+        usual = [kind.draw(random, n) for _ in METRICS]
+        before, after = (
+            _run(random, [np.mean([kind.again(random, u) for _ in range(k)], 0) for u in usual])
+            for k in (baseline_repeats, 1)
+        )
+        return judge(after, Pairing.of(before, after), rules, 0.05).verdict == "fail"
+
+    return trial
+
+
+def _run(random, values):
+    n = values[0].size
+    none, every = np.zeros(n), np.ones(n, dtype=bool)
+    metrics = {}
+    for name, value in zip(METRICS, values, strict=True):
+        skips = 1.0 * (random.random(n) < 0.05)
+        metrics[name] = MetricScores(value, 1 - skips, skips, none, none, every, every)
+    record = RunRecord(
+        id="simulated",
+        benchmark="simulated",
+        status="complete",
+        date=datetime.now(UTC),
+        model=None,
+        prompt_version=None,
+        cases=n,
+        repeats=1,
+        group="simulated",
+        progress=Progress(done=n, total=n, errors=0, spent=0),
+        scores=dict.fromkeys(METRICS, MetricSummary()),
+        scorers={name: {"fingerprint": name} for name in METRICS},
+    )
+    ids = list(map(str, range(n)))
+    failures = TargetFailures(none, 1.0 * (random.random(n) < 0.1))
+    halves = {"half": {"even": np.arange(0, n, 2), "odd": np.arange(1, n, 2)}}
+    return RunScores(record, ids, ids, metrics, failures, halves)
+
+
+FALSE_ALARMS = {
+    **{name: gate_fails(kind) for name, kind in KINDS.items()},
+    "binary, against a baseline of 3 repeats": gate_fails(BINARY, baseline_repeats=3),
+}
+WRONGLY_TOLERATED = {name: wrongly_tolerated(kind) for name, kind in KINDS.items()}
+COVERAGE = {
+    **{f"mean, {name}": mean_covered(kind) for name, kind in KINDS.items()},
+    **{
+        f"difference of {-drop:g}, {name}": difference_covered(breaking(kind, drop), -drop)
+        for name, kind in KINDS.items()
+        for drop in (0, 0.05)
+    },
+    "difference, only 2% of the cases move": difference_covered(breaking(STILL, 0.016), -0.016),
+    "difference, every case slips": difference_covered(slipping, -0.02),
+}
+POWER = {
+    **{
+        f"{name}, drop of 0.05": found_paired_and_unpaired(breaking(kind, 0.05))
+        for name, kind in KINDS.items()
+    },
+    "only 2% of the cases move": found_paired_and_unpaired(breaking(STILL, 0.016)),
+    "every case slips, by 0.02 on average": found_paired_and_unpaired(slipping),
+}
+BLIND_SPOT = {
+    "98% lose 0.03, 2% gain 0.9": difference_covered(slipping_with_rare_gains, 0.018 - 0.0294)
+}
+
+
+def table(title, rows, trials, cell="{:.1%}".format):
+    print(f"\n| {title} | {' | '.join(f'{n:,}' for n in SIZES)} |\n|---|{'---:|' * len(SIZES)}")
+    found = []
+    for name, trial in rows.items():
+        found.append([share(trial, n, trials) for n in SIZES])
+        print(f"| {name} | {' | '.join(map(cell, found[-1]))} |", flush=True)
+    return np.array(found)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--trials", type=int, default=1000, help="for each cell")
+    trials = parser.parse_args().trials
+    met = [
+        table("False alarms of the whole gate", FALSE_ALARMS, trials).max() <= 0.05,
+        table("Passes with a true drop of `max_drop`", WRONGLY_TOLERATED, trials).max() <= 0.05,
+        table("Coverage of the 95% interval", COVERAGE, trials).min() >= 0.93,
+    ]
+    table("Power: paired / Welch's t", POWER, trials, lambda both: "{:.0%} / {:.0%}".format(*both))
+    table("Width beside a t interval", {"mean, skewed": width_beside_t}, trials, "{:.2f}".format)
+    table("Coverage in the blind spot", BLIND_SPOT, trials)
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
