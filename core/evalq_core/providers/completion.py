@@ -53,6 +53,9 @@ def complete(
             if reply is None:
                 continue
             if isinstance(reply, Fault):
+                if reply.is_no_route and Quirk.SCHEMA_NEEDS_CHAT in trying:
+                    trying -= {Quirk.SCHEMA_NEEDS_CHAT}  # This server has only the Responses API.
+                    continue
                 found = quirks_behind(reply, body)
                 if reply.is_no_route and path == RESPONSES and spec.api == "auto":
                     found = frozenset({Quirk.CHAT_ONLY})

@@ -60,6 +60,8 @@ class EmbeddingRequests:
                 raise copy.copy(batch.error)
             meter.settle()
             half = next((half for half in batch.halves if seat in half.seats), None)
+            if half is None:
+                meter.check()  # Or each task of a stopped run would lead and linger in its turn.
             batch = half or join((self, meter.scope), seat, self.limits)
 
     def _lead(self, batch: Batch, meter: Meter, keep: Keep) -> None:

@@ -45,7 +45,7 @@ def attempt(
         turn.accepted(response.headers)
         page = excerpt(response.text, endpoint.secrets, limit=120)
         raise PassingFailure(
-            f"{endpoint.base_url} did not answer with JSON. Is it the API's address? It said: {page}"
+            f"{endpoint.base_url} sent no JSON. Is it the API's address? It said: {page}"
         )
     fault = Fault.read(status, response.text, response.headers, endpoint.secrets)
     if fault.is_rate_limit:

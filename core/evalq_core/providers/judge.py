@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
 
-from evalq_core.errors import CaseFailed, RunBlocked
+from evalq_core.errors import CaseFailed, InputError
 from evalq_core.jsontext import digest, to_json
 from evalq_core.providers.completion import Completion, complete, notes_on
 from evalq_core.providers.dialect import Dialect, Quirk, Quirks, dialect_of
@@ -41,6 +41,11 @@ class Question:
 
 class Judge:
     def __init__(self, spec: ModelSpec) -> None:
+        if spec.is_local:
+            raise InputError(
+                f"{spec.model} cannot be the judge: local/ models embed and classify only. Serve a "
+                "model with Ollama or llama.cpp, and give its `base_url`."
+            )
         self.spec = spec
 
     @cached_property
@@ -82,11 +87,6 @@ class Judge:
             except Unusable as unusable:
                 problem = str(unusable)
                 trying = self._remedy(dialect, reply, trying)
-            except RunBlocked:
-                if Quirk.SCHEMA_NEEDS_CHAT not in trying:
-                    raise
-                # The server may simply have no Chat Completions. A real block will recur.
-                trying = frozenset({Quirk.IGNORES_SCHEMA})
         raw = reply.output.text or reply.output.refusal or json.dumps(reply.body)
         raise CaseFailed(
             f"The judge {self.spec.model} gave no usable verdict in {MAX_ASKS} tries: {problem}.",
@@ -120,7 +120,7 @@ class Judge:
     def _learn(self, dialect: Dialect, reply: Completion, tried: Quirks, meter: Meter) -> list[str]:
         """Keeps what worked, unless other calls have shown that the bad reply was a mishap."""
         if not dialect.honours_schema:
-            dialect.learn(tried)
+            dialect.learn(tried & reply.quirks)
             dialect.honours_schema = (reply.output.text or "").lstrip().startswith("{")
         notes = notes_on(self.spec, reply.quirks & dialect.quirks)
         for note in notes:
@@ -129,7 +129,7 @@ class Judge:
 
     @contextmanager
     def _behind_a_scout(self, dialect: Dialect, meter: Meter) -> Iterator[None]:
-        """An unlisted model's first question goes alone, so that only one pays to learn its ways."""
+        """An unlisted model's first question goes alone, so that only one pays for its quirks."""
         if dialect.scouted.is_set() or self._is_at_openai or listing(self.spec) is not None:
             yield
         elif dialect.scout.acquire(blocking=False):

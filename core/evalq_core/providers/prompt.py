@@ -59,7 +59,7 @@ def body_for(spec: ModelSpec, prompt: Prompt, quirks: Quirks) -> dict[str, Any]:
         )
     system = well_formed(system) if system else None
     messages = [{"role": m["role"], "content": well_formed(m["content"])} for m in prompt.messages]
-    schema = None
+    schema: Any = None
     if prompt.schema is not None and Quirk.NO_SCHEMA not in quirks:
         schema = {"name": prompt.schema_name, "schema": prompt.schema, "strict": True}
 

@@ -11,7 +11,6 @@ import socket
 import time
 import urllib.request
 from collections import deque
-from functools import cache
 
 import httpx2
 
@@ -19,7 +18,6 @@ from evalq_core.spec.address import is_loopback
 
 _LONGEST_IDLE = 15.0
 _CHUNK = 1 << 18
-_tls = cache(httpx2.create_ssl_context)
 
 
 class TooLarge(httpx2.TransportError):
@@ -44,6 +42,7 @@ class _Transport(httpx2.BaseTransport):
     def __init__(self, origin: httpx2.URL, timeout: float, max_bytes: int) -> None:
         self._origin, self._timeout, self._max_bytes = origin, timeout, max_bytes
         self._idle: deque[tuple[http.client.HTTPConnection, float, int]] = deque()
+        self._tls = httpx2.create_ssl_context() if origin.scheme == "https" else None
 
     def handle_request(self, request: httpx2.Request) -> httpx2.Response:
         deadline = time.monotonic() + self._timeout
@@ -112,9 +111,9 @@ class _Transport(httpx2.BaseTransport):
 
     def _new_connection(self) -> http.client.HTTPConnection:
         host, port = self._origin.raw_host.decode(), self._origin.port
-        if self._origin.scheme == "https":
+        if self._tls is not None:
             return http.client.HTTPSConnection(
-                host, port or 443, timeout=self._timeout, context=_tls()
+                host, port or 443, timeout=self._timeout, context=self._tls
             )
         return http.client.HTTPConnection(host, port or 80, timeout=self._timeout)
 

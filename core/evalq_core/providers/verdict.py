@@ -36,7 +36,8 @@ def read_verdict(text: str, schema: Schema) -> dict[str, Any]:
 
 def _last_object(text: str, schema: Schema) -> dict[str, Any]:
     """A draft never counts: not one among thoughts, nor one before a verdict that breaks off."""
-    found, thinking, position, broken = None, False, 0, 0
+    found: dict[str, Any] | None = None
+    thinking, position, broken = False, 0, 0
     while landmark := _LANDMARK.search(text, position):
         position = landmark.end()
         if landmark[0].startswith("<"):

@@ -1,0 +1,277 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from evalq_core.errors import CaseFailed, ContextTooLong, PassingFailure, Rejected, RunBlocked
+from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.judge import Judge, Question
+from evalq_core.spec.model import ModelSpec
+from tests.support.provider import (
+    API_KEY,
+    DROP,
+    HANG,
+    Raw,
+    Say,
+    content_filter,
+    context_too_long,
+    error,
+    in_turn,
+    no_credit,
+)
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "score": {"type": "integer", "minimum": 0, "maximum": 5},
+        "labels": {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 2, "maxItems": 2},
+    },
+    "required": ["score", "labels"],
+    "additionalProperties": False,
+}
+VERDICT = {"score": 4, "labels": ["yes", "no"]}
+GOOD = json.dumps(VERDICT)
+DRAFT = json.dumps({**VERDICT, "score": 1})
+
+
+def ask(meter, content="An answer.", sample=0, **settings):
+    judge = Judge(ModelSpec(**{"model": "gpt-5.6-terra", **settings}))
+    return judge.ask(Question("grade", "Grade it.", content, SCHEMA), meter, sample=sample)
+
+
+def kinds(provider):
+    return [request.kind for request in provider.requests]
+
+
+def test_the_request_is_strict_unstored_and_at_temperature_zero(provider, meter):
+    provider.script = in_turn(VERDICT)
+    assert ask(meter, "Braces {x}, a lone \ud800.") == VERDICT
+    (request,) = provider.requests
+    assert (request.kind, request.system) == ("responses", "Grade it.")
+    assert request.user == "Braces {x}, a lone \ufffd."
+    assert (request.body["temperature"], request.body["store"]) == (0, False)
+    assert request.body["text"]["format"]["strict"] is True
+    assert request.schema == SCHEMA
+    assert meter.notes == []
+
+
+def test_a_verdict_is_cached_by_all_that_decides_it(provider, meter):
+    assert ask(meter) == ask(meter, timeout=5)
+    assert len(provider.ledger) == 1
+    ask(meter, sample=1)
+    assert "temperature" not in provider.requests[-1].body
+    ask(meter, "Another.")
+    ask(meter, reasoning_effort="low")
+    ask(meter, base_url=f"{provider.url}/v2")
+    assert len(provider.ledger) == 5
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"```json\n{GOOD}\n```",
+        f'My verdict {{as asked}}: {GOOD}. I saw {{"a": 1}} in it.',
+        f"<think>Perhaps {DRAFT}</think>\n{GOOD}",
+        f"Perhaps {DRAFT}</think>\n{GOOD}",
+        '{"score": 4.0, "labels": ["YES", "No"]}',
+        Say(GOOD, commentary=DRAFT),
+    ],
+)
+def test_the_final_verdict_is_found(provider, meter, reply):
+    provider.script = in_turn(reply)
+    assert ask(meter) == VERDICT
+    assert len(provider.ledger) == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        Say(GOOD, cut_off=True),
+        Say(None),
+        Say(None, refusal="I will not."),
+        Say(GOOD, extra={"choices": None, "output": None}),
+        Say("A fine answer, four out of five."),
+        Say(GOOD[:-8]),
+        Say(f"{DRAFT} On reflection: {GOOD[:-8]}"),
+        Say(f"<think>{DRAFT}"),
+        Say(f"<think>{DRAFT}</think> It is fine."),
+        Say(GOOD.replace("4", "17")),
+        Say(GOOD.replace("4", "true")),
+        Say(GOOD.replace("4", "NaN")),
+        Say(GOOD.replace("4", '"4"')),
+        Say(GOOD.replace(', "no"', "")),
+        Say(GOOD.replace('"no"', '"maybe"')),
+        Say('{"score":' * 5000),
+    ],
+)
+def test_an_unusable_reply_is_asked_again_then_an_error_with_its_cost(provider, meter, reply):
+    provider.script = lambda request: reply
+    with pytest.raises(CaseFailed) as failure:
+        ask(meter)
+    assert (reply.text if reply.text and not reply.extra else "") in failure.value.details[
+        "raw_reply"
+    ]
+    assert failure.value.details["raw_reply"]
+    assert len(provider.ledger) == 3
+    assert meter.cost == pytest.approx(provider.cost)
+    assert meter.cache == {}
+
+
+def test_a_mishap_does_not_change_the_dialect(provider, meter):
+    provider.script = in_turn(VERDICT, "Hmm.", VERDICT)
+    ask(meter, "One.")
+    assert ask(meter, "Two.") == VERDICT
+    assert kinds(provider) == ["responses"] * 3
+    assert meter.notes == []
+
+
+GEMINI_BAD_KEY = [{"error": {"code": 400, "message": "API key not valid. Pass another."}}]
+
+
+@pytest.mark.parametrize(
+    ("reply", "raised", "words"),
+    [
+        (no_credit(), RunBlocked, "no credit"),
+        (error(429, code="billing_not_active"), RunBlocked, "no credit"),
+        (error(400, "Your credit balance is too low."), RunBlocked, "no credit"),
+        (error(401, f"Incorrect key: {API_KEY}"), RunBlocked, "OPENAI_API_KEY"),
+        (error(403), RunBlocked, "OPENAI_API_KEY"),
+        (Raw(GEMINI_BAD_KEY, 400), RunBlocked, "OPENAI_API_KEY"),
+        (error(404, code="model_not_found"), RunBlocked, "`model`"),
+        (Raw("", 308, {"location": "/elsewhere"}), RunBlocked, "redirects"),
+        (error(429, "Request too large for this model"), CaseFailed, "never fit"),
+        (content_filter(), CaseFailed, "content filter"),
+        (Say("", filtered=True), CaseFailed, "content filter"),
+        (context_too_long(), ContextTooLong, "too long"),
+        (error(400, "No."), Rejected, "No."),
+        (Raw({"detail": [{"msg": "odd"}]}, 422), Rejected, "odd"),
+        (error(408), PassingFailure, "408"),
+        (error(409), PassingFailure, "409"),
+        (Raw("<html>Bad gateway</html>", 502), PassingFailure, "502"),
+        (Raw("<html>Sign in</html>"), PassingFailure, "no JSON"),
+        (Raw({"error": {"code": 503, "message": "Upstream"}}), PassingFailure, "Upstream"),
+        (Say(None, extra={"status": "failed", "error": {"message": "Oh"}}), PassingFailure, "Oh"),
+        (Raw("{}", headers={"content-length": 9, "connection": "close"}), PassingFailure, "broke"),
+        (DROP, PassingFailure, "connection"),
+    ],
+)
+def test_each_fault_has_its_response_after_one_request(provider, meter, reply, raised, words):
+    provider.script = lambda request: reply
+    with pytest.raises(raised, match=words) as failure:
+        ask(meter)
+    assert type(failure.value) is raised
+    assert API_KEY not in str(failure.value)
+    assert len(provider.ledger) == 1
+    assert meter.cost == pytest.approx(provider.cost)
+
+
+@pytest.mark.parametrize("reply", [HANG, Raw(" " * 1000, drip=0.05)])
+def test_the_timeout_covers_the_whole_reply(provider, meter, reply):
+    provider.script = lambda request: reply
+    with pytest.raises(PassingFailure, match="timed out"):
+        ask(meter, timeout=0.3)
+
+
+def test_a_rate_limit_takes_a_new_turn_and_payment_is_made_inside_one(provider):
+    events = []
+
+    class Watching(DirectMeter):
+        @contextmanager
+        def turn(self, call):
+            events.append("turn")
+            yield self
+            events.append("end")
+
+        def refused(self, headers, retry_after):
+            events.append(retry_after)
+
+        def charge(self, charge):
+            events.append("charge")
+
+        def remember(self, key, value):
+            events.append("remember")
+
+    provider.script = in_turn(
+        error(429, headers={"retry-after-ms": "250"}), error(429, headers={"retry-after": "nan"})
+    )
+    ask(Watching())
+    assert events == ["turn", 0.25, "end", "turn", None, "end", "turn", "charge", "remember", "end"]
+
+
+def refuses(field, reply):
+    return lambda request: reply if field in request.body else None
+
+
+def chat_only(script):
+    return lambda request: error(404) if request.kind == "responses" else script(request)
+
+
+def without_schema(request):
+    if request.schema:
+        return error(400, "response_format.json_schema: property 'maxItems' is not supported")
+    return VERDICT if '"maxItems"' in request.system else "Fine."
+
+
+@pytest.mark.parametrize(
+    ("script", "note"),
+    [
+        (refuses("temperature", error(400, param="temperature")), "refuses a temperature"),
+        (chat_only(lambda request: None), "no Responses API"),
+        (
+            chat_only(refuses("store", Raw([{"error": {"message": 'Unknown "store"'}}], 400))),
+            "store",
+        ),
+        (chat_only(refuses("max_tokens", error(400, "Unsupported", param="max_tokens"))), "other"),
+        (without_schema, "refuses a JSON schema"),
+        (lambda request: "Fine." if request.kind == "responses" else None, "ignored the schema"),
+        (chat_only(lambda r: VERDICT if "maxItems" in r.system else "Fine."), "in the prompt too"),
+    ],
+)
+def test_a_dialect_is_learnt_once_and_noted_with_every_run(provider, meter, script, note):
+    provider.script = script
+    ask(meter, max_output_tokens=500)
+    assert meter.cost == pytest.approx(provider.cost)
+    provider.reset()
+    later, cached = DirectMeter(), DirectMeter(cache=meter.cache)
+    ask(later, "Another.", max_output_tokens=500)
+    ask(cached, max_output_tokens=500)
+    assert len(provider.ledger) == 1
+    assert all(note in " ".join(each.notes) for each in (meter, later, cached))
+
+
+def test_a_quirk_that_did_not_help_is_not_kept(provider, meter):
+    provider.script = lambda request: error(400, "Cannot discuss the temperature of the store.")
+    with pytest.raises(Rejected):
+        ask(meter)
+    provider.script = None
+    ask(meter)
+    assert provider.requests[-1].body["temperature"] == 0
+
+
+def test_a_server_without_chat_completions_is_not_blocked_by_one_bad_reply(provider, meter):
+    provider.script = in_turn("Fine.", error(404), VERDICT)
+    assert ask(meter) == VERDICT
+    assert kinds(provider) == ["responses", "completions", "responses"]
+
+
+def test_one_thread_pays_to_find_that_the_schema_is_ignored(provider):
+    provider.delay = 0.05
+    provider.script = lambda request: "Fine." if request.kind == "responses" else None
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda n: ask(DirectMeter(), f"Answer {n}", model="qwen"), range(16)))
+    assert kinds(provider) == ["responses"] + ["completions"] * 16
+
+
+def test_a_prompt_that_was_silently_cut_is_too_long(provider, meter):
+    provider.script = lambda request: Say(GOOD, usage={"input": 4096})
+    assert ask(meter, "word " * 3500) == VERDICT
+    with pytest.raises(ContextTooLong, match="cut the prompt"):
+        ask(meter, "word " * 6000)
+    assert meter.cost == pytest.approx(provider.cost)
+
+
+def test_the_context_is_the_settings_else_the_models_else_cautious():
+    assert Judge(ModelSpec(model="gpt-5.6-terra", context_tokens=900)).context_tokens == 900
+    assert Judge(ModelSpec(model="gpt-5.6-terra")).context_tokens > 200_000
+    assert Judge(ModelSpec(model="mystery")).context_tokens == 8192
