@@ -40,7 +40,7 @@ _CONFIGURATION = {
 
 
 class App(Celery):
-    """Connections come from the broker object, so its password is in no setting that Flower shows."""
+    """Connections come from the broker, so its password is in no setting that Flower shows."""
 
     def __init__(self, broker: Broker) -> None:
         super().__init__(

@@ -1,4 +1,4 @@
-"""The broker of an embedded worker: queues in memory that wake their consumer instead of polling."""
+"""The broker of an embedded worker: queues in memory that wake their consumer."""
 
 import threading
 from collections import defaultdict, deque

@@ -1,4 +1,4 @@
-"""Validates a benchmark against its dataset and freezes it into runs. Nothing is stored or spent."""
+"""Validates a benchmark against its dataset and freezes it into runs. It stores nothing."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Rebuilds a run's target and metrics, and refuses if this process's code would give other results."""
+"""Rebuilds a run's target and metrics, unless this process has other code for them."""
 
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric

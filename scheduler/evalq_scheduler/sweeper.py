@@ -26,7 +26,7 @@ class Sweeper:
         self._interval = interval
 
     def sweep(self, runs: Sequence[Run], *, trust_heartbeats: bool) -> None:
-        """`trust_heartbeats` is false until the others have had a lease's time to reach the database."""
+        """`trust_heartbeats` is false for a lease's time after a start or a database outage."""
         for run in runs:
             try:
                 if recovery.take_sweep(self._database, run.id, self._interval * 0.8):

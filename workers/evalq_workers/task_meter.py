@@ -2,7 +2,7 @@
 
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -61,7 +61,7 @@ class TaskMeter:
             raise Interrupted
 
     @contextmanager
-    def turn(self, call: Call) -> Iterator[Turn]:
+    def turn(self, call: Call) -> Iterator["_CountedTurn"]:
         self.settle()
         self.check()
         if hold := self._hold_for(call):
@@ -73,8 +73,9 @@ class TaskMeter:
         self._has_slot = True
         turn = self._shared.limiter.wait_turn(call, self.check)
         self._current = call, turn
+        self._slip.calls += 1
         try:
-            yield turn
+            yield _CountedTurn(turn, self._slip)
         finally:
             self._current = None
         if turn.refused_for > REFUSED_SECONDS_TO_PAUSE:
@@ -169,3 +170,16 @@ class TaskMeter:
         elif run_limit is None and target_limit is None:
             return None
         return HoldRequest(secrets.token_hex(8), amount, likely, run_limit, target_limit)
+
+
+@dataclass(frozen=True, slots=True)
+class _CountedTurn:
+    turn: Turn
+    slip: Slip
+
+    def accepted(self, headers: Mapping[str, str]) -> None:
+        self.turn.accepted(headers)
+
+    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+        self.slip.refusals += 1
+        self.turn.refused(headers, retry_after)

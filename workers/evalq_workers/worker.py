@@ -75,7 +75,7 @@ class Worker:
         self._sweeping = threading.Thread(target=self._sweep, name="evalq-sweeper", daemon=True)
 
     def run(self) -> int:
-        """Blocks until Celery's worker ends and the calls in flight are stored. Gives its status."""
+        """Blocks until Celery's worker ends and the calls in flight are stored."""
         self._sweeping.start()
         try:
             self._controller.start()

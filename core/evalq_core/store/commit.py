@@ -26,15 +26,11 @@ _LOCK_RUNS = (
     .with_for_update(key_share=True)
 )
 _THIS_RUN = RUNS.c.id == bindparam("run")
+_COUNTERS = "tasks_done", "tasks_failed", "spent", "presumed", "calls", "refusals", "unpriced_calls"
 _COUNT = (
     RUNS.update()
     .where(_THIS_RUN)
-    .values(
-        {
-            name: RUNS.c[name] + bindparam(f"add_{name}")
-            for name in ("tasks_done", "tasks_failed", "spent", "presumed", "unpriced_calls")
-        }
-    )
+    .values({name: RUNS.c[name] + bindparam(f"add_{name}") for name in _COUNTERS})
 )
 _SET_STATUS = RUNS.update().where(_THIS_RUN).values(status=bindparam("to"), reason=bindparam("why"))
 _RECALL = select(CACHE.c.key, CACHE.c.value).where(
@@ -101,18 +97,17 @@ class Committer:
         costs = _record_charges(connection, run.id, slips, again)
         spent = sum(cost for cost in costs if cost is not None)
         presumed = sum(slip.presumed for slip in slips)
-        if done or costs:
-            connection.execute(
-                _COUNT,
-                {
-                    "run": run.id,
-                    "add_tasks_done": done,
-                    "add_tasks_failed": failed,
-                    "add_spent": spent,
-                    "add_presumed": presumed,
-                    "add_unpriced_calls": costs.count(None),
-                },
-            )
+        added = {
+            "add_tasks_done": done,
+            "add_tasks_failed": failed,
+            "add_spent": spent,
+            "add_presumed": presumed,
+            "add_calls": sum(slip.calls for slip in slips),
+            "add_refusals": sum(slip.refusals for slip in slips),
+            "add_unpriced_calls": costs.count(None),
+        }
+        if any(added.values()):
+            connection.execute(_COUNT, {"run": run.id, **added})
         if costs and run.status == "complete":
             refresh_cost(connection, run.id)
         return spent + presumed

@@ -72,6 +72,8 @@ class Slip:
     release: str | None = None
     charges: dict[str, Charge] = field(default_factory=dict)
     presumed: float = 0.0
+    calls: int = 0
+    refusals: int = 0
     cache: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     pause: str | None = None

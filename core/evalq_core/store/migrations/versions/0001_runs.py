@@ -90,6 +90,8 @@ def upgrade() -> None:
         sa.Column("max_cost", sa.Double(), nullable=True),
         sa.Column("spent", sa.Double(), nullable=False),
         sa.Column("presumed", sa.Double(), nullable=False),
+        sa.Column("calls", sa.Integer(), nullable=False),
+        sa.Column("refusals", sa.Integer(), nullable=False),
         sa.Column("unpriced_calls", sa.Integer(), nullable=False),
         sa.Column("tasks_total", sa.Integer(), nullable=False),
         sa.Column("tasks_done", sa.Integer(), nullable=False),
