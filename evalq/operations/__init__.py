@@ -1,0 +1,1 @@
+"""Keeping a deployment running: the doctor, health checks and Flower."""

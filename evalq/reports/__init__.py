@@ -1,0 +1,1 @@
+"""A run as a file: tables, reports for CI, and archives."""

@@ -1,0 +1,105 @@
+"""Figures and users' text as every report, page and command words them."""
+
+import math
+import re
+
+from evalq_core.record import RunRecord
+
+MISSING = "n/a"
+SHORT_ID = 8
+
+# Control codes, lone surrogates, what XML forbids, and the marks that reorder a line.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+)
+
+
+def score(value: float | None) -> str:
+    """`0.912`. Only a perfect score reads as 1.000, and only zero as 0.000."""
+    if value is None:
+        return MISSING
+    if 0 < value < 1:
+        value = min(max(value, 0.001), 0.999)
+    return f"{value:.3f}"
+
+
+def delta(value: float | None) -> str:
+    """`+0.012` or `-0.040`. A change too small for three decimals gets more of them."""
+    if value is None:
+        return MISSING
+    if abs(value) < 1e-9:
+        return "0.000"
+    return f"{value:+.{max(3, _decimals(value, digits=1))}f}"
+
+
+def interval(bounds: tuple[float, float] | None, *, signed: bool = False) -> str:
+    """`[0.890, 0.930]`, or with `signed`, for a difference, `[-0.070, +0.010]`."""
+    if bounds is None:
+        return MISSING
+    word = delta if signed else score
+    return f"[{word(bounds[0])}, {word(bounds[1])}]"
+
+
+def money(dollars: float | None) -> str:
+    """`$1,204.50` or `$0.00031`. An unknown cost is never zero, and neither is a small one."""
+    if dollars is None:
+        return "unknown"
+    if dollars == 0:
+        return "$0"
+    sign, amount = "-" if dollars < 0 else "", abs(dollars)
+    return f"{sign}${amount:,.{max(2, _decimals(amount, digits=2))}f}"
+
+
+def seconds(value: float | None) -> str:
+    """`85 ms`, `1.24 s`, `3 min 05 s` or `2 h 10 min`."""
+    if value is None:
+        return MISSING
+    if 0 < value < 0.001:
+        return "<1 ms"
+    if abs(value) < 0.9995:
+        return f"{round(value * 1000)} ms"
+    if abs(value) < 59.995:
+        return f"{value:.2f} s"
+    sign = "-" if value < 0 else ""
+    minutes, rest = divmod(round(abs(value)), 60)
+    if minutes < 60:
+        return f"{sign}{minutes} min {rest:02} s"
+    return f"{sign}{minutes // 60} h {minutes % 60:02} min"
+
+
+def p_value(p: float | None) -> str:
+    """`0.004` or `<0.001`."""
+    if p is None:
+        return MISSING
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def count(number: int, noun: str) -> str:
+    """`1 case` or `1,200 cases`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def run_label(run: RunRecord) -> str:
+    """`3f2a9c1e (gpt-5.6-terra, v2)`."""
+    known = [excerpt(part, 60) for part in (run.model, run.prompt_version) if part]
+    return f"{run.id[:SHORT_ID]} ({', '.join(known)})" if known else run.id[:SHORT_ID]
+
+
+def printable(text: str) -> str:
+    """Safe for a terminal, and for XML once escaped: ESC reads `\\x1b`. Lines and tabs stay."""
+    return _UNPRINTABLE.sub(_spelled_out, text.replace("\r\n", "\n"))
+
+
+def excerpt(text: str, limit: int = 80) -> str:
+    """One printable line of at most `limit` characters, ending in an ellipsis if it was cut."""
+    line = printable(" ".join(text.split(maxsplit=limit)[: limit + 1])[: limit + 1])
+    return line if len(line) <= limit else f"{line[: limit - 1]}…"
+
+
+def _spelled_out(found: re.Match[str]) -> str:
+    return found[0].encode("unicode_escape").decode()
+
+
+def _decimals(value: float, digits: int) -> int:
+    """How many decimals it takes to show that many significant digits."""
+    return digits - 1 - math.floor(math.log10(abs(value)))
