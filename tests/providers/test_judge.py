@@ -255,6 +255,12 @@ def test_a_server_without_chat_completions_is_not_blocked_by_one_bad_reply(provi
     assert kinds(provider) == ["responses", "completions", "responses"]
 
 
+def test_no_credit_is_not_mistaken_for_a_missing_api(provider, meter):
+    provider.script = in_turn(Say(None), "Fine.", no_credit())
+    with pytest.raises(RunBlocked, match="no credit"):
+        ask(meter)
+
+
 def test_one_thread_pays_to_find_that_the_schema_is_ignored(provider):
     provider.delay = 0.05
     provider.script = lambda request: "Fine." if request.kind == "responses" else None
