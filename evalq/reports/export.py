@@ -1,0 +1,43 @@
+"""Writes a run in the format asked for. Each format is imported only when it is used."""
+
+from typing import BinaryIO
+
+from evalq_core.errors import InputError
+from evalq_core.store.baselines import baseline_for
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Run
+
+FORMATS = ("jsonl", "csv", "junit", "markdown", "html", "archive")
+
+
+def write_export(
+    database: Database, run: Run, format: str, out: BinaryIO, baseline: Run | None = None
+) -> None:
+    """The reports (junit, markdown, html) set the run against `baseline`, or the pinned one."""
+    match format:
+        case "jsonl":
+            from evalq.reports.json_lines import write_jsonl
+
+            write_jsonl(database, run, out)
+        case "csv":
+            from evalq.reports.spreadsheet import write_csv
+
+            write_csv(database, run, out)
+        case "junit":
+            from evalq.reports.junit import write_junit
+
+            write_junit(database, run, out, baseline or baseline_for(database, run))
+        case "markdown":
+            from evalq.reports.markdown import write_markdown
+
+            write_markdown(database, run, out, baseline or baseline_for(database, run))
+        case "html":
+            from evalq.web.pages.standalone import write_html
+
+            write_html(database, run, out, baseline or baseline_for(database, run))
+        case "archive":
+            from evalq.reports.archive import write_archive
+
+            write_archive(database, run, out)
+        case _:
+            raise InputError(f"There is no format {format!r}. Choose one of {', '.join(FORMATS)}.")

@@ -1,0 +1,43 @@
+"""A run as JSON Lines: one line for each case and repeat."""
+
+from typing import Any, BinaryIO
+
+from evalq_core.jsontext import to_json
+from evalq_core.store.database import Database
+from evalq_core.store.results import CaseResult, MetricResult, case_results
+from evalq_core.store.tables import Run
+
+
+def write_jsonl(database: Database, run: Run, out: BinaryIO) -> None:
+    for result in case_results(database, run):
+        out.write(f"{to_json(line_of(result))}\n".encode())
+
+
+def line_of(result: CaseResult) -> dict[str, Any]:
+    case = result.case
+    line = {
+        "id": case.id,
+        "repeat": result.repeat,
+        "input": case.input,
+        "context": result.context,
+        "expected": case.expected,
+        "output": result.output,
+        "scores": {name: _score(score) for name, score in result.scores.items()},
+        "metadata": case.metadata,
+        "latency": result.latency,
+        "error": result.error,
+    }
+    if result.error_details:
+        line["error_details"] = result.error_details
+    if result.cut_off:
+        line["cut_off"] = True
+    return line
+
+
+def _score(score: MetricResult) -> dict[str, Any]:
+    entry: dict[str, Any] = {"status": score.status, "value": score.value}
+    if score.reason is not None:
+        entry["reason"] = score.reason
+    if score.details or score.status == "scored":
+        entry["details"] = score.details or {}
+    return entry
