@@ -1,0 +1,3 @@
+from evalq.cli import main
+
+main()

@@ -1,0 +1,82 @@
+"""The list of commands, and how each way of failing becomes a message and an exit status."""
+
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from evalq.cli import browsing, running, services
+from evalq.cli.console import Console
+from evalq.cli.exits import BAD_INPUT, INTERRUPTED, UNTRUSTWORTHY
+from evalq.cli.session import Session
+from evalq_core.errors import EvalqError, InputError
+
+COMMANDS = {
+    "run": running.run,
+    "list": browsing.list_,
+    "show": browsing.show,
+    "wait": running.wait,
+    "resume": running.resume,
+    "cancel": running.cancel,
+    "rescore": running.rescore,
+    "worker": services.worker,
+}
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"evalq {version('evalq')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _evalq(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Benchmarks for LLM applications. Start with `evalq run FILE`."""
+
+
+def execute(arguments: Sequence[str], console: Console) -> int:
+    session = Session(console)
+    try:
+        with session:
+            typer.main.get_command(app).main(list(arguments), "evalq", obj=session)
+    except SystemExit as stop:
+        return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except EvalqError as error:
+        console.say(f"Error: {error}", "red")
+        is_bad_input = isinstance(error, InputError) or not session.may_have_spent
+        return BAD_INPUT if is_bad_input else UNTRUSTWORTHY
+    except OSError as error:
+        console.say(f"Error: {_without_secrets(str(error))}", "red")
+        return UNTRUSTWORTHY if session.may_have_spent else BAD_INPUT
+    except Exception:
+        # Python's own status for a crash is 1, which would read as a failed gate.
+        console.say(_without_secrets(traceback.format_exc()))
+        console.say("Error: this is a fault in evalq. Stored results are safe.", "red")
+        return UNTRUSTWORTHY
+    return 0
+
+
+def _without_secrets(text: str) -> str:
+    from evalq_core.providers.scrub import scrub, secrets_in_environment
+
+    return scrub(text, secrets_in_environment())

@@ -1,0 +1,103 @@
+"""Standard output for the result, and standard error for everything else."""
+
+import io
+import json
+import os
+import shutil
+import sys
+from contextlib import suppress
+from typing import Any, BinaryIO, TextIO
+
+from evalq.views.page import Page
+
+_WIDEST = 120
+_NARROWEST = 40
+_ERASE_LINE = "\r\x1b[K"
+
+
+class Console:
+    def __init__(self) -> None:
+        self._out: TextIO = sys.stdout
+        self._err: TextIO = sys.stderr
+        self._status_shown = False
+        for stream in (self._out, self._err):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="replace")
+
+    @property
+    def is_live(self) -> bool:
+        """Whether someone is watching standard error, where a line can be redrawn."""
+        return _is_terminal(self._err)
+
+    @property
+    def can_draw(self) -> bool:
+        return (self._err.encoding or "").lower().startswith("utf")
+
+    @property
+    def width(self) -> int:
+        columns = shutil.get_terminal_size((0, 0)).columns
+        for stream in (self._out, self._err):
+            with suppress(OSError, ValueError):
+                columns = columns or os.get_terminal_size(stream.fileno()).columns
+        return max(_NARROWEST, min(columns or 80, _WIDEST))
+
+    @property
+    def binary(self) -> BinaryIO:
+        return self._out.buffer
+
+    def reserve_stdout(self) -> None:
+        """From now on, what users' code and its child processes print goes to standard error."""
+        if self._out is sys.__stdout__:
+            self._out = os.fdopen(os.dup(1), "w", encoding=self._out.encoding, errors="replace")
+            os.dup2(2, 1)
+            sys.stdout = sys.stderr
+
+    def show(self, page: Page) -> None:
+        self._write(self._out, page.render(self.width, _takes_colour(self._out)) + "\n")
+
+    def show_json(self, value: Any) -> None:
+        self._write(self._out, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+    def say(self, message: str, style: str | None = None) -> None:
+        """Messages are not wrapped, so that they can be searched for in a log."""
+        page = Page()
+        for line in message.split("\n"):
+            page.verbatim(line, style)
+        self._write(self._err, page.render(self.width, _takes_colour(self._err)) + "\n")
+
+    def warn(self, message: str) -> None:
+        self.say(f"Warning: {message}", "yellow")
+
+    def status(self, line: str) -> None:
+        """Takes the place of the last status, and gives way to whatever is written next."""
+        self._write(self._err, line[: self.width - 1])
+        self._status_shown = True
+
+    def clear_status(self) -> None:
+        self._write(self._err, "")
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        if self._status_shown:
+            self._status_shown = False
+            _send(self._err, _ERASE_LINE)
+        _send(stream, text)
+
+    def flush(self) -> None:
+        _send(self._out, "")
+
+
+def _send(stream: TextIO, text: str) -> None:
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def _takes_colour(stream: TextIO) -> bool:
+    return _is_terminal(stream) and not os.environ.get("NO_COLOR")

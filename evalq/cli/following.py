@@ -1,0 +1,119 @@
+"""Staying with runs until they end, and reporting how they did."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from typer import Exit
+
+from evalq.cli.exits import INTERRUPTED, UNTRUSTWORTHY
+from evalq.cli.progress import Watcher
+from evalq.cli.session import Session
+from evalq.views.summary import summaries_page
+from evalq_core.analysis.records import record_of
+from evalq_core.record import RunRecord
+from evalq_core.store.runs import Run, get_run
+
+Start = Callable[[], list[Run]]
+
+
+def carry_out(session: Session, start: Start, detach: bool) -> None:
+    if detach:
+        _report(session, _queue(session, start))
+    else:
+        _conclude(session, complete(session, start))
+
+
+def complete(session: Session, start: Start) -> list[Run]:
+    """Ctrl-C or SIGTERM pauses the runs, reports them and ends the command."""
+    engine = session.engine
+    watcher = Watcher(session.console, engine)
+    stop = _Stop(watcher)
+
+    def look(runs: list[Run]) -> None:
+        # Raised here and not by the handler, so that it never lands inside a transaction.
+        if stop.is_asked:
+            session.console.say(
+                "Interrupted. Waiting for the calls in flight, so that none is lost. "
+                "Ctrl-C again stops at once."
+                if engine.is_embedded
+                else "Interrupted. The workers will store the calls in flight.",
+                "yellow",
+            )
+            raise KeyboardInterrupt
+        watcher.see(runs)
+
+    with _handling_signals(stop.ask):
+        runs = start()
+        session.may_have_spent = True
+        watcher.begin(runs)
+        try:
+            return engine.finish(runs, look)
+        except KeyboardInterrupt:
+            _report(session, [get_run(engine.database, run.id) for run in runs])
+            raise Exit(INTERRUPTED) from None
+        finally:
+            session.console.clear_status()
+
+
+def watch(session: Session, run: Run) -> None:
+    watcher = Watcher(session.console, session.engine)
+    session.may_have_spent = True
+    try:
+        with _handling_signals(signal.default_int_handler):
+            watcher.begin([run])
+            runs = session.engine.wait([run], watcher.see)
+    except KeyboardInterrupt:
+        session.console.say(f"Stopped watching. The run goes on: evalq wait {run.id}")
+        raise Exit(INTERRUPTED) from None
+    _conclude(session, runs)
+
+
+class _Stop:
+    def __init__(self, watcher: Watcher) -> None:
+        self.is_asked = False
+        self._watcher = watcher
+
+    def ask(self, number: int, _: FrameType | None) -> None:
+        if self.is_asked and number == signal.SIGINT:
+            commands = "".join(f"  evalq resume {run_id}\n" for run_id in self._watcher.run_ids)
+            with suppress(OSError):
+                os.write(2, f"\nStopped.{' Continue with:' * bool(commands)}\n{commands}".encode())
+            os._exit(INTERRUPTED)
+        self.is_asked = True
+
+
+@contextmanager
+def _handling_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def _queue(session: Session, start: Start) -> list[Run]:
+    runs = start()
+    session.may_have_spent = True
+    Watcher(session.console, session.engine).warn_of_missing_workers(runs)
+    return runs
+
+
+def _conclude(session: Session, runs: Sequence[Run]) -> None:
+    if not all(record.trustworthy for record in _report(session, runs)):
+        raise Exit(UNTRUSTWORTHY)
+
+
+def _report(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
+    from evalq.views.advice import next_steps
+
+    records = [record_of(session.engine.database, run) for run in runs]
+    session.report(records if len(records) > 1 else records[0], lambda _: summaries_page(records))
+    for record in records if session.as_json else ():
+        if not record.trustworthy and record.status not in ("queued", "running"):
+            why = " ".join([*record.problems, record.reason or ""]).strip()
+            session.console.say(f"Run {record.id}: {why} Next: {next_steps(record)[0]}")
+    return records

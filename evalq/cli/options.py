@@ -1,0 +1,44 @@
+"""Arguments and options that several commands take."""
+
+import math
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+RUN_HELP = "A run's id, a unique prefix of one, `latest`, or `latest~1` for the one before."
+
+
+def _dollars(amount: float | None) -> float | None:
+    if amount is not None and not (math.isfinite(amount) and amount > 0):
+        raise BadParameter("it must be an amount above 0, such as 2.50.")
+    return amount
+
+
+RunName = Annotated[str, Argument(metavar="RUN", help=RUN_HELP)]
+AsJson = Annotated[bool, Option("--json", help="Write one JSON value to standard output.")]
+Metrics = Annotated[
+    list[str] | None, Option("--metric", metavar="NAME", help="A metric to score. Repeatable.")
+]
+Judge = Annotated[str | None, Option(metavar="MODEL", help="The model that judges.")]
+Embedder = Annotated[str | None, Option(metavar="MODEL", help="The model that embeds.")]
+Nli = Annotated[str | None, Option(metavar="MODEL", help="The local model for `consistency`.")]
+Slices = Annotated[
+    list[str] | None,
+    Option("--slice", metavar="COLUMN", help="Break scores down by this column. Repeatable."),
+]
+Concurrency = Annotated[
+    int | None, Option(metavar="N", min=1, max=1024, help="Provider calls in flight.")
+]
+Limit = Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N cases.")]
+MaxCost = Annotated[
+    float | None,
+    Option(metavar="USD", callback=_dollars, help="Pause a run when it has spent this in all."),
+]
+NoCache = Annotated[
+    bool, Option("--no-cache", help="Do not reuse earlier verdicts and embeddings.")
+]
+Detach = Annotated[
+    bool, Option("--detach", help="Queue the run and return at once. Needs a broker.")
+]
+Host = Annotated[str, Option("--host", metavar="HOST", help="The address to listen on.")]
+Port = Annotated[int, Option("--port", metavar="PORT", min=0, max=65535, help="Its port.")]

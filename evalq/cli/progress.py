@@ -1,0 +1,92 @@
+"""Tells the user how runs are getting on: a bar on a terminal, and a line now and then in a log."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+
+from evalq.cli.console import Console
+from evalq.engine import Engine
+from evalq.views.figures import count, duration, money, run_label
+from evalq_core.errors import Unavailable
+from evalq_core.store.runs import Run
+
+_REDRAW_SECONDS = 0.25
+_LOG_SECONDS = 10.0
+_WORKER_CHECK_SECONDS = 2.0
+_PACE_WINDOW_SECONDS = 30.0
+_BAR_CELLS = 20
+
+
+class Watcher:
+    def __init__(self, console: Console, engine: Engine) -> None:
+        self.run_ids: list[str] = []
+        self._console = console
+        self._engine = engine
+        self._interval = _REDRAW_SECONDS if console.is_live else _LOG_SECONDS
+        self._shown_at = self._checked_at = time.monotonic()
+        self._readings: deque[tuple[float, int]] = deque()
+        self._notes: set[str] = set()
+        self._unserved: list[str] = []
+
+    def begin(self, runs: Sequence[Run]) -> None:
+        self.run_ids = [run.id for run in runs]
+        self._readings.append((time.monotonic(), sum(run.tasks_done for run in runs)))
+        active = [run for run in runs if run.is_active]
+        for run in active:
+            label = run_label(run.benchmark, run.model, run.prompt_version)
+            self._console.say(f"Running {run.id}: {label}, {count(run.cases, 'case')}", "dim")
+        self.warn_of_missing_workers(active)
+
+    def see(self, runs: Sequence[Run]) -> None:
+        active = [run for run in runs if run.is_active]
+        if not active:
+            return
+        for note in (note for run in active for note in run.notes if note not in self._notes):
+            self._notes.add(note)
+            self._console.say(f"Note: {note}", "yellow")
+        now = time.monotonic()
+        if now - self._checked_at >= _WORKER_CHECK_SECONDS:
+            self._checked_at = now
+            self.warn_of_missing_workers(active)
+        if now - self._shown_at >= self._interval:
+            self._shown_at = now
+            self._show(runs, now)
+
+    def warn_of_missing_workers(self, runs: Sequence[Run]) -> None:
+        with suppress(Unavailable):
+            on_cluster = [run for run in runs if run.owner is None and run.is_active]
+            unserved = sorted({q for run in on_cluster for q in self._engine.unserved_queues(run)})
+            if unserved and unserved != self._unserved:
+                self._console.warn(
+                    f"no worker is listening on {', '.join(unserved)}. "
+                    "The run waits for one: start `evalq worker`."
+                )
+            self._unserved = unserved
+
+    def _show(self, runs: Sequence[Run], now: float) -> None:
+        done, total = sum(r.tasks_done for r in runs), sum(r.tasks_total for r in runs)
+        share = done / total if total else 1.0
+        unpriced = any(run.unpriced_calls for run in runs)
+        facts = [
+            f"{done:,}/{total:,} tasks",
+            count(sum(run.tasks_failed for run in runs), "error"),
+            "cost unknown" if unpriced else money(sum(run.spent for run in runs)),
+        ]
+        if (left := self._seconds_left(now, done, total)) is not None:
+            facts.append(f"{duration(left)} left")
+        line = f"{int(100 * share):3d}%  {', '.join(facts)}"
+        if not self._console.is_live:
+            self._console.say(line)
+            return
+        cells = max(0, min(_BAR_CELLS, self._console.width - len(line) - 2))
+        full, empty = "█░" if self._console.can_draw else "#-"
+        self._console.status(f"{(full * int(share * cells)).ljust(cells, empty)} {line}")
+
+    def _seconds_left(self, now: float, done: int, total: int) -> float | None:
+        """At the recent pace, which follows a rate limit or a new worker."""
+        self._readings.append((now, done))
+        while now - self._readings[1][0] > _PACE_WINDOW_SECONDS:
+            self._readings.popleft()
+        then, done_then = self._readings[0]
+        return (total - done) * (now - then) / (done - done_then) if done > done_then else None

@@ -1,0 +1,171 @@
+"""Commands that start, follow and stop runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from evalq.cli import options
+from evalq.cli.session import Session
+from evalq_core.errors import InputError
+
+
+def run(
+    context: Context,
+    file: Annotated[Path, Argument(metavar="FILE", help="A benchmark file, or a dataset.")],
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="The model that answers.")
+    ] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="Its system prompt.")] = None,
+    prompt_version: Annotated[
+        str | None, Option(metavar="LABEL", help="A label for the prompt.")
+    ] = None,
+    metrics: options.Metrics = None,
+    judge: options.Judge = None,
+    embedder: options.Embedder = None,
+    nli: options.Nli = None,
+    slices: options.Slices = None,
+    concurrency: options.Concurrency = None,
+    repeats: Annotated[int | None, Option(metavar="N", help="Answers for each case.")] = None,
+    limit: options.Limit = None,
+    max_cost: options.MaxCost = None,
+    no_cache: options.NoCache = False,
+    commit: Annotated[
+        str | None, Option(metavar="SHA", help="Label the run with a commit.")
+    ] = None,
+    environment: Annotated[
+        str | None, Option(metavar="NAME", help="Label the run with an environment.")
+    ] = None,
+    detach: options.Detach = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Validate, and estimate calls and cost. Spends nothing.")
+    ] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Run a benchmark and print its summary.
+
+    With no target, the dataset's recorded outputs are scored. With no metric, those that its
+    columns allow are used. Options win over the benchmark file.
+    """
+    from evalq.cli.following import carry_out
+    from evalq.cli.preparing import labelled, prepare, report_estimates
+    from evalq_core.spec.overrides import Overrides
+
+    session = Session.of(context, as_json)
+    overrides = Overrides(
+        model=model,
+        system=system,
+        prompt_version=prompt_version,
+        metrics=metrics,
+        judge=judge,
+        embedder=embedder,
+        nli=nli,
+        slices=slices,
+        concurrency=concurrency,
+        repeats=repeats,
+        max_cost=max_cost,
+        cache=False if no_cache else None,
+    )
+    _check_detach(session, detach)
+    planned, dataset = prepare(session, file, overrides, limit)
+    planned = labelled(planned, commit, environment)
+    if dry_run:
+        report_estimates(session, planned, dataset)
+    else:
+        carry_out(session, lambda: session.engine.start(planned, dataset), detach)
+
+
+def wait(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:
+    """Follow a run to its end and print its summary.
+
+    Ctrl-C stops the watching, and not the run.
+    """
+    from evalq.cli.following import watch
+
+    session = Session.of(context, as_json)
+    watch(session, session.find(name))
+
+
+def resume(
+    context: Context,
+    name: options.RunName,
+    max_cost: options.MaxCost = None,
+    retry_errors: Annotated[
+        bool, Option("--retry-errors", help="Also try again the cases that ended as errors.")
+    ] = False,
+    concurrency: options.Concurrency = None,
+    detach: options.Detach = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Continue a paused, interrupted or cancelled run.
+
+    Stored answers and scores are kept, and are not paid for again.
+    """
+    from evalq.cli.following import carry_out
+
+    session = Session.of(context, as_json)
+    _check_detach(session, detach)
+    found = session.find(name)
+    carry_out(
+        session,
+        lambda: [
+            session.engine.resume(
+                found, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
+            )
+        ],
+        detach,
+    )
+
+
+def cancel(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:
+    """Stop a run's spending. What it has so far is kept."""
+    from evalq.views.summary import cancellation_page
+    from evalq_core.analysis.records import record_of
+
+    session = Session.of(context, as_json)
+    found = session.find(name)
+    session.report(record_of(session.database, session.engine.cancel(found)), cancellation_page)
+
+
+def rescore(
+    context: Context,
+    name: options.RunName,
+    metrics: options.Metrics = None,
+    judge: options.Judge = None,
+    embedder: options.Embedder = None,
+    nli: options.Nli = None,
+    concurrency: options.Concurrency = None,
+    max_cost: options.MaxCost = None,
+    no_cache: options.NoCache = False,
+    detach: options.Detach = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a run's answers again, as a new run.
+
+    The target is not called. Metrics and models that are not named stay as they were.
+    """
+    from evalq.cli.following import carry_out
+    from evalq_core.spec.overrides import Overrides
+
+    session = Session.of(context, as_json)
+    overrides = Overrides(
+        metrics=metrics,
+        judge=judge,
+        embedder=embedder,
+        nli=nli,
+        concurrency=concurrency,
+        max_cost=max_cost,
+        cache=False if no_cache else None,
+    )
+    _check_detach(session, detach)
+    source = session.find(name)
+    carry_out(session, lambda: [session.engine.rescore(source, overrides)], detach)
+
+
+def _check_detach(session: Session, detach: bool) -> None:
+    # The settings are read either way, since `.env` may hold what the benchmark needs.
+    if session.settings.broker_url is None and detach:
+        raise InputError(
+            "--detach needs a broker, whose workers go on after this command ends. "
+            "Set EVALQ_BROKER_URL and start `evalq worker`, or leave out --detach."
+        )
