@@ -13,10 +13,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import httpx2
 import redis
 
 from evalq_core.providers.meter import Call
@@ -32,15 +33,21 @@ EVALQ = Path(sys.executable).with_name("evalq")
 def call_through_limiter(base_url, model, redis_url, slots, calls, ready):
     limiter = RateLimiter(redis_url and redis.Redis.from_url(redis_url))
     call = Call(base_url, ModelSpec(**model))
-    client = httpx2.Client(base_url=base_url, trust_env=False)
+
+    def post(body):
+        with closing(HTTPConnection(urlsplit(base_url).netloc)) as connection:
+            connection.request("POST", "/v1/chat/completions", json.dumps(body).encode())
+            reply = connection.getresponse()
+            reply.read()
+        return reply
 
     def ask(number):
         body = {"model": model["model"], "messages": [{"role": "user", "content": str(number)}]}
         while True:
             turn = limiter.wait_turn(call, lambda: None)
-            reply = client.post("/chat/completions", json=body)
-            if reply.status_code != 429:
-                return turn.accepted(reply.raise_for_status().headers)
+            reply = post(body)
+            if reply.status != 429:
+                return turn.accepted(reply.headers)
             turn.refused(reply.headers, float(reply.headers.get("retry-after-ms", 0)) / 1000)
 
     ready.wait()

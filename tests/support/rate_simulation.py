@@ -184,12 +184,13 @@ class Simulation:
                 # The caller's estimate of the input is cautious, and it cannot know the output.
                 usage = Usage(input_tokens=tokens - tokens // 5, output_tokens=tokens // 5)
                 call = Call("provider", model, input_tokens=int(usage.input_tokens * 1.4))
-                while not (yield from attempt(call, usage, tokens)):
-                    pass
+                again = False
+                while not (yield from attempt(call, usage, tokens, again)):
+                    again = True
                 self.calls_by_worker[worker] += 1
 
-        def attempt(call, usage, tokens):
-            line.append(slot)
+        def attempt(call, usage, tokens, again):
+            line.insert(1 if again else len(line), slot)
             if len(line) > 1:
                 yield None
             while not isinstance(ticket := replica.take(call), Ticket):

@@ -29,7 +29,7 @@ class Turn:
         self._replica = replica
         self._ticket = ticket
         self._refusing_since = replica.pace.refusing_since
-        self.retry_at = 0.0
+        self.retry_at: float | None = None
 
     @property
     def refused_for(self) -> float:
@@ -79,14 +79,16 @@ class _Line:
 
     def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
         check()
-        if previous := getattr(self._this_thread, "turn", None):
-            while (left := previous.retry_at - self._replica.now()) > 0:
-                time.sleep(min(left, _CHECK_SECONDS))
-                check()
+        previous = getattr(self._this_thread, "turn", None)
+        retry_at = previous and previous.retry_at
+        while retry_at and (left := retry_at - self._replica.now()) > 0:
+            time.sleep(min(left, _CHECK_SECONDS))
+            check()
         is_first = threading.Event()
         try:
             with self._lock:
-                self._waiters.append(is_first)
+                # A refused call has stood in line once already.
+                self._waiters.insert(1 if retry_at else len(self._waiters), is_first)
                 self._waiters[0].set()
             while not is_first.wait(_CHECK_SECONDS):
                 check()

@@ -18,12 +18,15 @@ _MOST_PATIENCE = 150
 _RARE = 100  # One refusal in this many calls is no reason to slow down.
 _FEW = 4  # Fewer calls than this in a second are too few to give a rate.
 _STRAY_SECONDS = 60
-_LONGEST_GUESSED_PAUSE = 8
+_FIRST_BACKOFF = 0.15
+_LONGEST_BACKOFF = 4
 
 # A wall is this many refusals beyond this share of the calls: the allowance is used up.
 _WALL = (2.5, 0.2)
-_WALL_AT_THE_START = (4, 0.2)  # A mistake over the first few calls would cost the most.
-_WALL_AMONG_STRAYS = (6, 0.4)
+_WALL_AT_THE_START = (4.0, 0.2)  # A mistake over the first few calls would cost the most.
+_WALL_AMONG_STRAYS = (6.0, 0.4)
+_WALL_AMONG_MANY_STRAYS = (12.0, 0.7)
+_MANY_STRAYS = 6  # Refusals of every second or third call, which no slowing down has ended.
 
 
 @dataclass(slots=True)
@@ -65,10 +68,12 @@ class Search:
     cut_number: int = 0
     refused_number: int = -_RARE
     excess: float = 0
-    pause: float = 0  # The last wall's, until a call gets through.
+    backoff: float = 0  # Set from a wall until a call gets through.
+    stopped_until: float = 0
     trimmed: bool = False
     busiest_second: float = 0
     lone_at_the_start: int = 0
+    close_together: int = 0
     strays_until: float = 0
 
     @property
@@ -83,7 +88,7 @@ class Search:
     def start_again(self, now: float) -> None:
         """Forgets the estimate."""
         self._cut(now, None, _MOST_PATIENCE)
-        self.excess = self.pause = self.busiest_second = 0
+        self.excess = self.backoff = self.busiest_second = 0
 
     def refused(
         self, now: float, number: int, sent_at: float, retry_after: float, calls: LastSecond
@@ -95,29 +100,33 @@ class Search:
         sent_before_the_cut = sent_at < self.cut_at
         if sent_before_the_cut and not self.trimmed:
             return 0
-        if self.pause and not gap:
-            longer = min(2 * self.pause, _LONGEST_GUESSED_PAUSE)
-            return self._stop(now, self.estimate, max(retry_after, longer))
-        self.pause = 0
+        if self.backoff and not gap:
+            self.backoff = min(2 * self.backoff, _LONGEST_BACKOFF)
+            return self._stop(now, self.estimate, max(retry_after or self.backoff, _FIRST_BACKOFF))
+        self.backoff = 0
 
         last_second = calls.total(now)
         self.busiest_second = max(self.busiest_second, last_second)
         among_strays = now < self.strays_until
+        if not (among_strays or sent_before_the_cut or self.estimate is None):
+            self.close_together = 0 if gap > 6 else self.close_together + (1 <= gap <= 3)
+            if self.close_together >= _MANY_STRAYS:
+                self._expect_strays(now)
+                return 0
         if self._makes_a_wall(gap, among_strays):
-            self.strays_until = self.lone_at_the_start = 0
             if among_strays:  # They were no strays: the limit has fallen.
-                self.busiest_second = last_second
-            pause = max(retry_after, 1 - calls.age(now), 0.15)
-            return self._stop(now, last_second or self.estimate, pause)
+                self.busiest_second = self.close_together = 0
+            return self._hit_wall(now, retry_after, calls)
         if among_strays or sent_before_the_cut or self._is_stray(now, gap, last_second):
             return 0
         return self._trim(now, number, calls)
 
     def _makes_a_wall(self, gap: int, among_strays: bool) -> bool:
-        at_the_start = self.sent < _START_CALLS / 2
-        height, share = (
-            _WALL_AMONG_STRAYS if among_strays else _WALL_AT_THE_START if at_the_start else _WALL
-        )
+        if among_strays:
+            many = self.close_together >= _MANY_STRAYS
+            height, share = _WALL_AMONG_MANY_STRAYS if many else _WALL_AMONG_STRAYS
+        else:
+            height, share = _WALL_AT_THE_START if self.sent < _START_CALLS / 2 else _WALL
         self.excess = max(0, self.excess - share * (gap + 1)) + 1
         return self.excess >= height
 
@@ -126,17 +135,29 @@ class Search:
         # In the first second a real limit refuses call after call, never one here and there.
         first_second = self.estimate is None and last_second >= 0.7 * self.sent - _FEW
         self.lone_at_the_start += first_second and gap >= 3 and self.sent < 2 * _START_CALLS
-        slowed_in_vain = gap >= 2 and min(last_second, self.pace) < 0.6 * self.busiest_second
+        slowed_in_vain = gap >= 2 and self.pace < 0.48 * self.busiest_second
         if self.lone_at_the_start >= 3 or slowed_in_vain:
-            self.start_again(now)
-            self.strays_until = now + _STRAY_SECONDS
+            self._expect_strays(now)
             return True
         return first_second or (self.estimate is None and gap >= _RARE)
+
+    def _expect_strays(self, now: float) -> None:
+        self.start_again(now)
+        self.strays_until = now + _STRAY_SECONDS
+
+    def _hit_wall(self, now: float, retry_after: float, calls: LastSecond) -> float:
+        """Takes the last second's calls for the limit, and waits for the first of them to age."""
+        self.strays_until = self.lone_at_the_start = 0
+        self.backoff = _FIRST_BACKOFF
+        estimate = max(calls.total(now), min(self.estimate or 0, _FEW)) or None
+        # After two walls in a second, only a whole second's rest gives a clean count.
+        age = calls.age(now) if now > self.stopped_until + 1 else 0
+        return self._stop(now, estimate, max(retry_after, 1.03 - age, self.backoff))
 
     def _stop(self, now: float, estimate: float | None, pause: float) -> float:
         # A few calls may only show how small a burst is allowed, so they earn little patience.
         self._cut(now + pause, estimate, (estimate or 0) ** 2 / 14)
-        self.pause = pause
+        self.stopped_until = now + pause
         self.excess = 0
         return pause
 
@@ -147,11 +168,13 @@ class Search:
             estimate = 0.9 * self.pace
         else:
             estimate = min(self.pace, max(measured, 1))
+        patience = min(60 * estimate, 8 * self.patience)
         accepted = number - self.cut_number - 1
         if self.trimmed and accepted >= 3 and 0 < now - self.cut_at < 3:
             # The allowance was empty at the last refusal too, so what went through is the rate.
             estimate = min(estimate, max(accepted / (now - self.cut_at), 0.8 * estimate))
-        self._cut(now, estimate, min(60 * estimate, 8 * self.patience))
+            patience = min(patience, 5 * estimate)  # Measured over a few calls, it may be low.
+        self._cut(now, estimate, patience)
         self.trimmed = True
         return 2 / estimate
 
