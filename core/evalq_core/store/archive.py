@@ -1,0 +1,109 @@
+"""Takes a complete run's rows out of a database, and puts them into another."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+from sqlalchemy import Connection, Table, Text, func, select, text, type_coerce
+
+from evalq_core.jsontext import to_json
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
+from evalq_core.store.columns import JsonText, upsert
+from evalq_core.store.creation import recount
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import PAGE
+from evalq_core.store.records import refresh_cost
+from evalq_core.store.tables import ANSWER, CHARGES, RECORDS, RUNS, TASKS, Run
+
+_LEDGER_PAGE = 5000
+
+
+def lanes_by_step(protocol: RunProtocol) -> dict[str, str]:
+    """In the order in which an archive holds the steps."""
+    answer = {ANSWER: "generate"} if protocol.target else {}
+    return answer | {metric.name: metric.lane for metric in protocol.metrics}
+
+
+def result_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any]]]:
+    """The fields of ResultRow. Those from `parts` on come as JSON text, which saves parsing."""
+    columns = [
+        func.coalesce(type_coerce(column, Text), "null")
+        if isinstance(column.type, JsonText)
+        else column
+        for column in (TASKS.c[name] for name in ResultRow._fields)
+    ]
+    query = select(*columns).where(TASKS.c.run_id == run.id).order_by("position", "repeat")
+    size = max(1, PAGE // run.protocol.repeats)
+    for step in lanes_by_step(run.protocol):
+        for start in range(0, run.cases, size):
+            among = TASKS.c.position.between(start, start + size - 1)
+            with database.read() as connection:
+                page = connection.execute(query.where(TASKS.c.step == step, among)).all()
+            yield page
+
+
+def charge_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any]]]:
+    """The fields of ChargeRow."""
+    query = (
+        select(*(CHARGES.c[name] for name in ChargeRow._fields))
+        .where(CHARGES.c.run_id == run.id)
+        .order_by(CHARGES.c.id)
+        .limit(_LEDGER_PAGE)
+    )
+    after = ""
+    while True:
+        with database.read() as connection:
+            page = connection.execute(query.where(CHARGES.c.id > after)).all()
+        if not page:
+            return
+        yield page
+        after = page[-1].id
+
+
+def restore_run(
+    database: Database,
+    heading: Heading,
+    dataset_id: str,
+    results: Iterable[ResultRow],
+    charges: Iterable[ChargeRow],
+) -> None:
+    """Stores the run whole or not at all. Does nothing if its id is taken."""
+    run = Run(
+        **dict(heading.run),
+        dataset_id=dataset_id,
+        protocol_json=to_json(heading.protocol.model_dump(mode="json")),
+        status="complete",
+    )
+    lanes = lanes_by_step(heading.protocol)
+    with database.write() as connection:
+        inserted = connection.scalar(
+            upsert(connection, RUNS)
+            .values(run.model_dump(exclude={"number"}))
+            .on_conflict_do_nothing(index_elements=["id"])
+            .returning(RUNS.c.id)
+        )
+        if inserted is None:
+            return
+        tasks = (row._asdict() | {"run_id": run.id, "lane": lanes[row.step]} for row in results)
+        _insert(connection, TASKS, tasks)
+        _insert(connection, CHARGES, (row._asdict() | {"run_id": run.id} for row in charges))
+        connection.execute(
+            RECORDS.insert().values(
+                run_id=run.id,
+                model=run.model,
+                prompt_version=run.prompt_version,
+                date=run.created_at,
+                results=heading.record.to_dict(),
+            )
+        )
+        if not database.is_sqlite:
+            # Plans made while the tables were small would scan them whole for every page.
+            connection.execute(text("ANALYZE (SKIP_LOCKED) evalq_task, evalq_case, evalq_charge"))
+        recount(connection, run.id)
+        refresh_cost(connection, run.id)
+
+
+def _insert(connection: Connection, table: Table, rows: Iterator[dict[str, Any]]) -> None:
+    while page := list(islice(rows, PAGE)):
+        connection.execute(table.insert(), page)

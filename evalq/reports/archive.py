@@ -1,0 +1,99 @@
+"""Carries a complete run from one database to another, as a file.
+
+An archive is JSON Lines in pure ASCII, so that no shell or editor can spoil its encoding: a
+heading, the cases, the dataset's id, the results, the ledger, and a checksum of all of those.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import BinaryIO
+
+import pydantic_core
+
+from evalq.reports.archive_contents import Contents, DatasetId
+from evalq.reports.archive_file import FORMAT, VERSION, copy_verified
+from evalq_core.errors import InputError
+from evalq_core.store.archive import charge_pages, restore_run, result_pages
+from evalq_core.store.archive_rows import ResultRow, RunFacts
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import StoredCases, freeze_dataset
+from evalq_core.store.records import stored_results
+from evalq_core.store.runs import get_run
+from evalq_core.store.tables import Run
+
+_FIRST_JSON_FIELD = ResultRow._fields.index("parts")
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+
+
+def write_archive(database: Database, run: Run, out: BinaryIO) -> None:
+    checksum = hashlib.sha256()
+    for text in _lines(database, run):
+        data = (text if text.isascii() else _BEYOND_ASCII.sub(_escaped, text)).encode("ascii")
+        checksum.update(data)
+        out.write(data)
+    if get_run(database, run.id).resumes != run.resumes:
+        raise InputError(f"Run {run.id} was resumed during the export. Export it when it ends.")
+    out.write(f'["end","{checksum.hexdigest()}"]\n'.encode())
+
+
+def import_archive(database: Database, path: Path) -> Run:
+    """Stores the run under its own id, unless it is there already. A faulty file stores nothing."""
+    with TemporaryFile() as copy:
+        copy_verified(path, copy)
+        contents = Contents(copy, str(path))
+        heading = contents.heading
+        dataset = freeze_dataset(database, contents.dataset)
+        restore_run(database, heading, dataset.id, contents.results(), contents.charges())
+    run = get_run(database, heading.run.id)
+    stored = stored_results(database, [run.id]).get(run.id)
+    if (
+        stored is None
+        or stored.scores != heading.record.scores
+        or (run.created_at, run.resumes) != (heading.run.created_at, heading.run.resumes)
+    ):
+        raise InputError(
+            f"{path}: {database.address} already has a run {run.id}, with other results. One of "
+            "the two was resumed after the export. Import the archive into another database."
+        )
+    return run
+
+
+def _lines(database: Database, run: Run) -> Iterator[str]:
+    record = stored_results(database, [run.id]).get(run.id)
+    if record is None or run.status != "complete":
+        raise InputError(
+            f"Run {run.id} is {run.status}, and only a complete run can be archived. "
+            "Finish it first, or export what it has so far with --format jsonl."
+        )
+    heading = {
+        "format": FORMAT,
+        "version": VERSION,
+        "written_by": version("evalq"),
+        "run": {name: getattr(run, name) for name in RunFacts.model_fields},
+        "protocol": json.loads(run.protocol_json),
+        "record": record.to_dict(),
+    }
+    yield json.dumps(heading, separators=(",", ":")) + "\n"
+    dataset_id = DatasetId()
+    for case in StoredCases(database, run.dataset_id):
+        yield f'["case",{dataset_id.add(case)}]\n'
+    yield f'["dataset","{dataset_id}"]\n'
+    # pydantic's encoder is several times quicker than Python's for a short row.
+    encode = pydantic_core.to_json
+    for page in result_pages(database, run):
+        yield "".join(
+            f'["result",{encode(row[:_FIRST_JSON_FIELD])[1:-1].decode()},'
+            f"{','.join(row[_FIRST_JSON_FIELD:])}]\n"
+            for row in page
+        )
+    for page in charge_pages(database, run):
+        yield "".join(f"{encode(('charge', *row)).decode()}\n" for row in page)
+
+
+def _escaped(found: re.Match[str]) -> str:
+    return json.dumps(found[0])[1:-1]

@@ -1,0 +1,224 @@
+"""Checks everything in an archive before any of it is stored. It is data: nothing in it is run."""
+
+import hashlib
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from evalq.reports.archive_file import EXPORT_AGAIN
+from evalq.reports.wording import excerpt
+from evalq_core.cases.case import Case
+from evalq_core.cases.fields import read_id
+from evalq_core.cases.limits import MAX_CASES, MAX_NESTING
+from evalq_core.cases.source import BadValue
+from evalq_core.errors import InputError
+from evalq_core.jsontext import to_json
+from evalq_core.store.archive import lanes_by_step
+from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
+from evalq_core.store.tables import ANSWER
+
+_DEEPEST = 3 * MAX_NESTING
+
+
+class _Message(TypedDict):
+    role: str
+    content: str
+
+
+class _Case(TypedDict):
+    id: str
+    input: str | list[_Message] | None
+    context: list[str] | None
+    expected: str | list[str] | None
+    output: str | None
+    metadata: dict[str, Any]
+
+
+_CASE = TypeAdapter(_Case)
+_RESULT = TypeAdapter(ResultRow)
+_CHARGE = TypeAdapter(ChargeRow)
+
+
+class DatasetId:
+    """The id that `read_dataset` gives to these cases when their file spells out each case's id."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, case: Case) -> str:
+        """Gives the case's JSON."""
+        body = to_json(case.to_dict())
+        self._hash.update(f"{case.id}\n{body}\n".encode())
+        return body
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:32]
+
+
+class Contents:
+    """Raises InputError, naming the line, unless the archive holds one whole, coherent run."""
+
+    def __init__(self, file: IO[bytes], name: str) -> None:
+        self._file = file
+        self._number = 0
+        with self._explaining(name):
+            lines = self._parsed_lines()
+            self.heading = Heading.model_validate(next(lines))
+            self._check_heading()
+            self.dataset = _Dataset(self, lines)
+            for step in lanes_by_step(self.heading.protocol):
+                self._check_step(step, lines)
+            _check_ledger(lines)
+
+    def rows(self, kind: str) -> Iterator[list[Any]]:
+        self._file.seek(0)
+        start = f'["{kind}",'.encode()
+        return (json.loads(line)[1:] for line in self._file if line.startswith(start))
+
+    def results(self) -> Iterator[ResultRow]:
+        return map(ResultRow._make, self.rows("result"))
+
+    def charges(self) -> Iterator[ChargeRow]:
+        return map(ChargeRow._make, self.rows("charge"))
+
+    def _parsed_lines(self) -> Iterator[Any]:
+        decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
+        self._file.seek(0)
+        for line in self._file:
+            self._number += 1
+            value = decode(line.decode())
+            if line.count(b"[") + line.count(b"{") > _DEEPEST:
+                _check_depth(value)
+            # `rows` finds lines by how they start.
+            if self._number > 1 and not line.startswith(f'["{value[0]}",'.encode()):
+                raise ValueError("this is no row of an archive")
+            yield value
+
+    def _check_heading(self) -> None:
+        names = [metric.name for metric in self.heading.protocol.metrics]
+        if not names or sorted(names) != sorted(self.heading.record.scores):
+            raise ValueError("the record and the protocol do not name the same metrics")
+        if self.heading.run.cases > MAX_CASES:
+            raise ValueError(f"a run may have {MAX_CASES:,} cases at most")
+
+    def _check_step(self, step: str, lines: Iterator[Any]) -> None:
+        counts: Counter[str] = Counter()
+        total = 0.0
+        for position in range(self.heading.run.cases):
+            rows = [
+                _result(next(lines, None), (step, position, repeat))
+                for repeat in range(self.heading.protocol.repeats)
+            ]
+            if values := [row.value for row in rows if row.value is not None]:
+                counts["scored"] += 1
+                total += math.fsum(values) / len(values)
+            else:
+                counts["errors" if any(row.status == "error" for row in rows) else "skipped"] += 1
+        if step == ANSWER:
+            return
+        stated = self.heading.record.scores[step]
+        if (
+            any(getattr(stated, kind) != counts[kind] for kind in ("scored", "skipped", "errors"))
+            or (stated.mean is None) != (counts["scored"] == 0)
+            or abs((stated.mean or 0) - total / (counts["scored"] or 1)) > 1e-9
+        ):
+            raise ValueError(f"the results of {step} do not add up to the run's record")
+
+    @contextmanager
+    def _explaining(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, LookupError, TypeError, RecursionError, BadValue) as error:
+            problem, fix = str(error), EXPORT_AGAIN
+            if isinstance(error, ValidationError):
+                first = error.errors()[0]
+                problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+                if first["type"] == "extra_forbidden":
+                    fix = "A later release may have written it: upgrade evalq."
+            elif isinstance(error, LookupError | TypeError):
+                problem = "this is no row of an archive"
+            problem = excerpt(problem, 300).rstrip(".")
+            raise InputError(f"{name}, line {self._number}: {problem}. {fix}") from None
+
+
+class _Dataset:
+    """The archive's cases, ready to be frozen. All that describes them is worked out anew."""
+
+    def __init__(self, contents: Contents, lines: Iterator[Any]) -> None:
+        self._contents = contents
+        self.columns: set[str] = set()
+        self.metadata_columns: set[str] = set()
+        dataset_id, ids, total = DatasetId(), set(), 0
+        for _ in range(len(self)):
+            fields = _CASE.validate_python(_fields(next(lines, None), "case")[0], strict=True)
+            case = Case.from_dict(dict(fields))
+            if read_id(case.id) != case.id or case.id in ids:
+                raise ValueError(f"the id {case.id!r} is malformed, or used twice")
+            ids.add(case.id)
+            dataset_id.add(case)
+            question = f"{case.question_hash}{case.id}".encode()
+            total += int.from_bytes(hashlib.sha256(question).digest())
+            self.columns.update(name for name, value in fields.items() if value is not None)
+            self.metadata_columns.update(case.metadata)
+        self.columns -= {"id", "metadata"}
+        self.digest = str(dataset_id)
+        self.fingerprint = f"{total % 2**128:032x}"
+        if _fields(next(lines, None), "dataset") != (self.digest,):
+            raise ValueError("the dataset's id does not match its cases")
+
+    def __len__(self) -> int:
+        return self._contents.heading.run.cases
+
+    def __iter__(self) -> Iterator[Case]:
+        for row in self._contents.rows("case"):
+            yield Case.from_dict(dict(_CASE.validate_python(row[0])))
+
+
+def _fields(line: list[Any] | None, kind: str) -> tuple[Any, ...]:
+    if line is None or line[0] != kind:
+        raise ValueError(f"a {kind} row is missing here")
+    return tuple(line[1:])
+
+
+def _result(line: list[Any] | None, key: tuple[str, int, int]) -> ResultRow:
+    row = _RESULT.validate_python(_fields(line, "result"), strict=True)
+    if row[:3] != key:
+        raise ValueError(f"the result of {key[0]} for case {key[1]}, repeat {key[2]}, is missing")
+    allowed = ("answered", "error") if row.step == ANSWER else ("scored", "skipped", "error")
+    if (
+        row.status not in allowed
+        or (row.status == "scored") != (row.value is not None)
+        or (row.status == "answered" and row.output is None)
+    ):
+        raise ValueError(f"the status {row.status} does not fit the rest of this result")
+    return row
+
+
+def _check_ledger(lines: Iterator[Any]) -> None:
+    ids = set()
+    for line in lines:
+        charge = _CHARGE.validate_python(_fields(line, "charge"), strict=True)
+        if charge.id in ids:
+            raise ValueError(f"the charge {charge.id} is there twice")
+        ids.add(charge.id)
+
+
+def _finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if depth > _DEEPEST:
+        raise ValueError(f"values may be nested {_DEEPEST} levels deep at most")
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, dict | list):
+            _check_depth(item, depth + 1)

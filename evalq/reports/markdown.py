@@ -1,0 +1,119 @@
+"""The gate as Markdown, for a pull request's comment or a job's summary."""
+
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from evalq.reports import wording
+from evalq.reports.findings import erred_cases, movement, texts_of
+from evalq.reports.inert_markdown import code, sentence
+from evalq_core.analysis.comparison_result import CaseChange
+from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_result import GateResult
+from evalq_core.record import RunRecord
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Run
+
+# GitHub refuses a comment of more than 65,536 characters.
+MAX_BYTES = 60_000
+CASES_SHOWN = 10
+_ERRORS_SHOWN = 3
+_SENTENCES_SHOWN = 15
+_TEXT_LIMIT = 240
+_VERDICTS = {"pass": "✅ passed", "fail": "❌ failed", "incomplete": "⚠️ incomplete"}
+
+
+def write_markdown(database: Database, run: Run, out: BinaryIO, baseline: Run | None) -> None:
+    result = gate_run(database, run, baseline)
+    erred = list(erred_cases(database, run, result.run, _ERRORS_SHOWN))
+    cut = f"\n\nThis report was cut short. `evalq gate {run.id}` gives the rest.\n".encode()
+    room = MAX_BYTES - len(cut)
+    for line in _lines(result, erred):
+        data = f"{line}\n".encode()
+        room -= len(data)
+        if room < 0:
+            out.write(cut)
+            return
+        out.write(data)
+
+
+def _lines(result: GateResult, erred: list[CaseChange]) -> Iterator[str]:
+    record = result.run
+    yield f"## {code(record.benchmark)}: {_VERDICTS[result.verdict]}\n"
+    yield from _bullets(result.reasons)
+    yield from _table(result)
+    yield f"- Run {_described(record)}"
+    if result.baseline:
+        yield f"- Baseline {_described(result.baseline)}"
+    yield ""
+    if result.broken:
+        yield "### Cases that broke\n"
+        yield from _cases(result.broken[:CASES_SHOWN])
+        if len(result.broken) > CASES_SHOWN:
+            yield f"More broke: `evalq gate {record.id} --json` lists them.\n"
+    shown = {(change.metric, change.id) for change in result.broken[:CASES_SHOWN]}
+    if erred := [change for change in erred if (change.metric, change.id) not in shown]:
+        yield "### The first errors\n"
+        yield from _cases(erred[:CASES_SHOWN])
+    others = [c for c in result.checks if c.reason not in result.reasons]
+    if others:
+        yield "### Other checks\n"
+        others.sort(key=lambda check: check.verdict == "pass")
+        yield from _bullets([f"{check.verdict.capitalize()}: {check.reason}" for check in others])
+    if notes := [*result.notes, *record.notes]:
+        yield "### Notes\n"
+        yield from _bullets(notes)
+
+
+def _bullets(sentences: list[str]) -> Iterator[str]:
+    for text in sentences[:_SENTENCES_SHOWN]:
+        yield f"- {sentence(text)}"
+    if len(sentences) > _SENTENCES_SHOWN:
+        yield f"- And {len(sentences) - _SENTENCES_SHOWN:,} more."
+    yield ""
+
+
+def _table(result: GateResult) -> Iterator[str]:
+    """Holds no text but the metrics' names, which have nothing to escape."""
+    headings = ["Metric", "Mean [95%]", "Scored", "Skipped", "Errors"]
+    if result.baseline:
+        headings += ["Pairs", "Change [95%]", "p"]
+    yield _row([*headings, "Verdict"])
+    yield _row([":--", *["--:"] * (len(headings) - 1), ":--"])
+    for name, summary in result.run.scores.items():
+        found = result.metrics[name]
+        mean = wording.score(summary.mean)
+        cells = [f"`{name}`", f"{mean} {wording.interval(summary.ci95)}" if summary.ci95 else mean]
+        cells += [f"{number:,}" for number in (summary.scored, summary.skipped, summary.errors)]
+        if result.baseline:
+            change = wording.delta(found.delta)
+            if found.ci95:
+                change += f" {wording.interval(found.ci95, signed=True)}"
+            cells += [f"{found.pairs:,}", change, wording.p_value(found.p)]
+        yield _row([*cells, _VERDICTS[found.verdict]])
+    yield ""
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _described(record: RunRecord) -> str:
+    facts = [wording.count(record.cases, "case")]
+    if record.commit:
+        facts.append(f"commit {code(record.commit[:12])}")
+    if record.environment:
+        facts.append(f"in {code(record.environment)}")
+    if record.latency:
+        facts.append(f"p95 latency {wording.seconds(record.latency.p95)}")
+    facts.append(f"cost {code(wording.money(record.cost.total))}")
+    if record.cost.unmetered_answers:
+        facts.append("not counting the answers that came with no usage")
+    return f"{code(wording.run_label(record), 140)}: {', '.join(facts)}"
+
+
+def _cases(changes: list[CaseChange]) -> Iterator[str]:
+    for change in changes:
+        yield f"- Case {code(change.id, 200)}: `{change.metric}` {movement(change)}"
+        for label, text in texts_of(change).items():
+            yield f"  - {label}: {code(text, _TEXT_LIMIT)}"
+    yield ""
