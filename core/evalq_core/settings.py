@@ -26,6 +26,9 @@ class Settings(BaseSettings):
     lease_seconds: float = Field(default=20, ge=2)
     api_token: SecretStr | None = None
     webhook_secret: SecretStr | None = None
+    notify_url: SecretStr | None = None
+    notify_secret: SecretStr | None = None
+    public_url: str | None = None
 
 
 def load_settings() -> Settings:

@@ -6,7 +6,7 @@ from evalq_core.spec.base import Spec
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.service import EnvironmentSpec
+from evalq_core.spec.service import Environments, Schedule
 from evalq_core.spec.target import TargetSpec
 
 DEFAULT_JUDGE = "gpt-5.6-terra"
@@ -44,5 +44,5 @@ class BenchmarkSpec(RunSettings):
     metrics: list[MetricSpec] = Field(default_factory=list)
     concurrency: int | None = Field(default=None, ge=1, le=1024)
     max_cost: float | None = Field(default=None, gt=0)
-    environments: dict[str, EnvironmentSpec] = Field(default_factory=dict)
-    schedule: str | None = None
+    environments: Environments = Field(default_factory=dict)
+    schedule: Schedule | None = None

@@ -1,7 +1,66 @@
-"""What a benchmark says about deploys, schedules and notifications."""
+"""What a benchmark says about deploys and schedules."""
 
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, field_validator
+
+from evalq_core.spec.address import check_address
 from evalq_core.spec.base import Spec
 
 
 class EnvironmentSpec(Spec):
+    """`url` takes the place of the `url` target's own, for runs in this environment."""
+
     url: str | None = None
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is not None and "{" in url:
+            raise ValueError("takes no placeholder.")
+        return url if url is None else check_address(url)
+
+
+def last_tick(schedule: str, now: float) -> float | None:
+    """The latest moment up to `now` that the cron expression names, in UTC."""
+    from cronsim import CronSim
+
+    just_after = datetime.fromtimestamp(int(now) + 1, UTC)
+    tick = next(CronSim(schedule, just_after, reverse=True), None)
+    return tick.timestamp() if tick else None
+
+
+def _by_name(given: Any) -> Any:
+    if isinstance(given, str):
+        given = [given]
+    if isinstance(given, list) and all(isinstance(name, str) for name in given):
+        given = dict.fromkeys(given)
+    if not isinstance(given, Mapping):
+        raise ValueError(
+            "must be a list of names, such as [staging, production], or give each name its "
+            "address, as in `staging: {url: https://...}`."
+        )
+    if len({str(name).casefold() for name in given}) < len(given):
+        raise ValueError("names one environment twice: letter case does not tell them apart.")
+    return {name: {} if entry is None else entry for name, entry in given.items()}
+
+
+def _check_schedule(schedule: str) -> str:
+    from cronsim import CronSimError
+
+    try:
+        tick = last_tick(schedule, datetime.now(UTC).timestamp())
+    except (CronSimError, ValueError) as error:
+        fault = f" ({str(error).lower()})" if isinstance(error, CronSimError) else ""
+        raise ValueError(
+            f'is not a cron expression{fault}. "30 6 * * 1-5" is 06:30 UTC on weekdays.'
+        ) from None
+    if tick is None:
+        raise ValueError("names a date that never comes.")
+    return schedule
+
+
+Environments = Annotated[dict[str, EnvironmentSpec], BeforeValidator(_by_name)]
+Schedule = Annotated[str, AfterValidator(_check_schedule)]

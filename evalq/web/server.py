@@ -1,0 +1,80 @@
+"""The server's process: `evalq serve`."""
+
+import logging
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from evalq.web.access import is_this_machine
+from evalq.web.app import create_app
+from evalq.web.service import Service
+from evalq_core.errors import InputError
+from evalq_core.settings import Settings
+from evalq_workers.logs import log_as_json
+
+log = logging.getLogger(__name__)
+
+_REQUEST_GRACE_SECONDS = 10
+
+
+def serve(settings: Settings, host: str, port: int, concurrency: int | None) -> None:
+    """Serves until SIGTERM or Ctrl-C, then finishes the requests and the calls in flight."""
+    _check_token(settings, host)
+    with _listen(host, port) as listener:
+        log_as_json()
+        with Service(settings, concurrency) as service:
+            config = uvicorn.Config(
+                create_app(service),
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                ws="none",
+                timeout_graceful_shutdown=_REQUEST_GRACE_SECONDS,
+            )
+            server = uvicorn.Server(config)
+
+            # Uvicorn raises the signal again once it has stopped, which would end the process
+            # before the calls in flight are stored.
+            def stop(_number: int, _frame: FrameType | None) -> None:
+                server.should_exit = True
+
+            signal.signal(signal.SIGTERM, stop)
+            signal.signal(signal.SIGINT, stop)
+            name = f"[{host}]" if ":" in host else host
+            log.info("Listening on http://%s:%d", name, listener.getsockname()[1])
+            server.run([listener])
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+    log.info("stopped")
+
+
+def _check_token(settings: Settings, host: str) -> None:
+    if settings.api_token is None:
+        if not is_this_machine(host):
+            raise InputError(
+                f"--host {host} would let other machines read results and spend money. Set "
+                "EVALQ_API_TOKEN first (`openssl rand -hex 32` makes one), or use 127.0.0.1."
+            )
+        return
+    token = settings.api_token.get_secret_value().strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise InputError(
+            "EVALQ_API_TOKEN must be one line of ASCII text. `openssl rand -hex 32` makes one."
+        )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # Asyncio switches Nagle's delay off only for a socket that names its protocol.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        listener.listen(2048)
+    except (OSError, OverflowError, TypeError) as error:
+        listener.close()
+        raise InputError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
+        ) from None
+    return listener

@@ -1,0 +1,117 @@
+"""What the routes and the pages ask of evalq."""
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from evalq.engine import Engine
+from evalq.web.verdicts import Verdicts
+from evalq_core.analysis.gate_result import GateResult, Verdict
+from evalq_core.errors import InputError
+from evalq_core.jsontext import digest
+from evalq_core.settings import Settings
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.target import UrlTarget
+from evalq_core.store.benchmarks import get_benchmark, list_benchmarks, spec_of
+from evalq_core.store.creation import new_id
+from evalq_core.store.deploys import deploy_of_group
+from evalq_core.store.tables import Run, StoredBenchmark
+from evalq_scheduler.steps import check_this_process
+from evalq_scheduler.triggers import Launcher, Trigger, listed_environment
+
+# A list of runs may spend this long on the missing verdicts of runs up to this size.
+_LIST_SECONDS = 0.5
+_SMALL_RUN_TASKS = 20_000
+
+
+class Conflict(InputError):
+    """The request is well formed, but does not fit what has already happened."""
+
+
+class Service:
+    """Threads may share it. With no broker, it has a worker of its own until it is closed."""
+
+    def __init__(self, settings: Settings, concurrency: int | None = None) -> None:
+        self.settings = settings
+        self.engine = Engine(settings, concurrency)
+        self.database = self.engine.database
+        # Made now, since threads may not share an engine that has no producer yet.
+        self.producer = self.engine.producer()
+        self.launcher = Launcher(self.database, self.producer.owner, self._check)
+        self._verdicts = Verdicts(self.database)
+
+    def benchmarks(self) -> list[StoredBenchmark]:
+        return list_benchmarks(self.database)
+
+    def benchmark(self, name: str) -> StoredBenchmark:
+        return get_benchmark(self.database, name)
+
+    def start(
+        self,
+        name: str,
+        *,
+        commit: str | None = None,
+        environment: str | None = None,
+        idempotency_key: str | None = None,
+    ) -> list[Run]:
+        """Queues a stored benchmark: one run for each target. A repeated key gives the same runs."""
+        spec = spec_of(self.benchmark(name))
+        listed = listed_environment(spec, environment) if environment else None
+        if environment and listed is None:
+            raise InputError(
+                f"{name} has no environment {environment!r}. "
+                f"Choose from {', '.join(spec.environments)}."
+            )
+        group_id = digest([name, idempotency_key])[:16] if idempotency_key else new_id()
+        runs = self.launcher.launch(Trigger("request", group_id, name, commit, listed))
+        if (runs[0].commit, runs[0].environment) != (commit, listed):
+            raise Conflict(
+                f"That Idempotency-Key started run {runs[0].id}, for another commit or "
+                "environment. Use a new key."
+            )
+        return runs
+
+    def cancel(self, run: Run) -> Run:
+        return self.engine.cancel(run)
+
+    def resume(self, run: Run, max_cost: float | None = None, retry_errors: bool = False) -> Run:
+        deploy = deploy_of_group(self.database, run.group_id)
+        if deploy and deploy.superseded and isinstance(run.protocol.target, UrlTarget):
+            raise Conflict(
+                f"Run {run.id} tests {deploy.commit}, and a newer deploy now answers at its "
+                "address. Deploy that commit again to test it."
+            )
+        return self.engine.resume(run, max_cost=max_cost, retry_errors=retry_errors)
+
+    def gate(self, run: Run) -> GateResult:
+        """Of the run as it is now, however long ago `run` was read."""
+        return self._verdicts.gate(run.id)
+
+    def verdict(self, run: Run) -> Verdict | None:
+        return self.verdicts([run]).get(run.id)
+
+    def verdicts(self, runs: Sequence[Run]) -> dict[str, Verdict]:
+        """By id, for lists: without unfinished runs, and any that would be slow to work out."""
+        deadline = time.monotonic() + _LIST_SECONDS
+        found: dict[str, Verdict] = {}
+        for run in runs:
+            is_cheap = run.status == "complete" and run.tasks_total <= _SMALL_RUN_TASKS
+            if verdict := self._verdicts.known(run):
+                found[run.id] = verdict
+            elif is_cheap and time.monotonic() < deadline:
+                found[run.id] = self.gate(run).verdict
+        return found
+
+    def close(self) -> None:
+        """Waits for the calls in flight. Unfinished runs stay as they are, to be taken up."""
+        self.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check(self, protocol: RunProtocol) -> None:
+        if self.engine.is_embedded:
+            check_this_process(protocol, generates=True)

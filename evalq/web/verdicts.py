@@ -1,0 +1,88 @@
+"""Each run's gate, worked out once and kept for as long as it holds."""
+
+import threading
+from contextlib import suppress
+from typing import cast
+
+from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_result import GateResult, Verdict
+from evalq_core.errors import NotFound
+from evalq_core.store.baselines import baseline_for
+from evalq_core.store.database import Database
+from evalq_core.store.runs import get_run
+from evalq_core.store.tables import Run
+from evalq_core.store.verdicts import Kept, keep_verdict, kept_result, kept_verdict
+
+
+class Verdicts:
+    """A run faces the pinned baseline. But pinning it, or a later run, does not rewrite history:
+    it then goes on facing the baseline that it had.
+    """
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._working = threading.Lock()
+
+    def known(self, run: Run) -> Verdict | None:
+        """Without working anything out."""
+        kept = kept_verdict(self._database, run.id) if run.status == "complete" else None
+        if kept and _holds(kept, run, *self._baseline(run, kept)):
+            return cast(Verdict, kept.verdict)
+        return None
+
+    def gate(self, run_id: str) -> GateResult:
+        while True:
+            run = get_run(self._database, run_id)
+            if run.status != "complete":
+                baseline, _ = self._baseline(run, kept_verdict(self._database, run.id))
+                return gate_run(self._database, run, baseline)
+            if result := self._recall(run):
+                return result
+            # Those who ask together wait for one answer.
+            with self._working:
+                if result := self._recall(run) or self._work_out(run):
+                    return result
+
+    def _recall(self, run: Run) -> GateResult | None:
+        kept = kept_verdict(self._database, run.id)
+        if kept is None or not _holds(kept, run, *self._baseline(run, kept)):
+            return None
+        result = kept_result(self._database, run.id, kept)
+        return GateResult.model_validate(result) if result else None
+
+    def _work_out(self, run: Run) -> GateResult | None:
+        """None if either run was reopened meanwhile."""
+        baseline, _ = self._baseline(run, kept_verdict(self._database, run.id))
+        result = gate_run(self._database, run, baseline)
+        runs = [run, baseline] if baseline else [run]
+        if any(get_run(self._database, each.id).resumes != each.resumes for each in runs):
+            return None
+        if all(each.status == "complete" for each in runs):
+            against = (baseline.id, _state(baseline)) if baseline else (None, None)
+            kept = Kept(_state(run), *against, result.verdict)
+            keep_verdict(self._database, run.id, kept, result.to_dict())
+        return result
+
+    def _baseline(self, run: Run, kept: Kept | None) -> tuple[Run | None, bool]:
+        """The baseline, and whether the one that the run had has since been deleted."""
+        pinned = baseline_for(self._database, run)
+        if kept is None or pinned is None or pinned.number < run.number:
+            return pinned, False
+        if kept.baseline_id is None:
+            # A deploy's verdict has been acted on. Any other run is glad of a first baseline.
+            return (None if run.commit else pinned), False
+        with suppress(NotFound):
+            return get_run(self._database, kept.baseline_id), False
+        return pinned, True
+
+
+def _holds(kept: Kept, run: Run, baseline: Run | None, baseline_is_deleted: bool) -> bool:
+    if kept.run_state != _state(run):
+        return False
+    against = (baseline.id, _state(baseline)) if baseline else (None, None)
+    return baseline_is_deleted or (kept.baseline_id, kept.baseline_state) == against
+
+
+def _state(run: Run) -> str:
+    """A complete run changes only when it is reopened, or when a late charge comes in."""
+    return f"{run.resumes}:{run.spent!r}:{run.unpriced_calls}"
