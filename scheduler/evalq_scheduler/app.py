@@ -6,7 +6,6 @@ from typing import Any
 
 from celery import Celery
 from celery.backends.base import BaseBackend
-from celery.canvas import maybe_signature
 from celery.loaders.app import AppLoader
 from kombu import Connection, Queue
 from kombu.exceptions import OperationalError
@@ -39,7 +38,7 @@ _CONFIGURATION = {
 }
 
 
-class App(Celery):
+class App(Celery):  # type: ignore[misc]
     """Connections come from the broker, so its password is in no setting that Flower shows."""
 
     def __init__(self, broker: Broker) -> None:
@@ -73,12 +72,12 @@ class App(Celery):
         super().close()
 
 
-class _NoConfigurationModule(AppLoader):
+class _NoConfigurationModule(AppLoader):  # type: ignore[misc]
     def read_configuration(self, env: str = "") -> dict[str, Any]:
         return {}
 
 
-class _ChordBackend(BaseBackend):
+class _ChordBackend(BaseBackend):  # type: ignore[misc]
     """Counts a chord's parts and stores no results, which are in the database."""
 
     def __init__(self, app: App, url: str | None = None, **options: Any) -> None:
@@ -86,14 +85,10 @@ class _ChordBackend(BaseBackend):
         self.broker = app.broker
         self.thread_safe = True
 
-    def apply_chord(self, header_result_args: Any, body: Any, **_: Any) -> None:
-        chord_id, parts = header_result_args
-        self.broker.open_chord(chord_id, [part.id for part in parts])
-
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         try:
             if self.broker.close_part(request.group, request.id):
-                maybe_signature(request.chord, app=self.app).delay()
+                self.app.signature(request.chord).delay()
         except (Unavailable, OperationalError):
             log.debug("A chord's callback was not sent. The sweeper stands in for it.")
 

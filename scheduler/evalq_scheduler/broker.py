@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from kombu import Connection
+from kombu import Connection, Producer
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -20,6 +21,10 @@ class Broker(ABC):
 
     @abstractmethod
     def ping(self) -> None: ...
+
+    def batching(self, producer: Producer) -> AbstractContextManager[object]:
+        """Within it, the producer's messages may travel together."""
+        return nullcontext()
 
     @abstractmethod
     def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:

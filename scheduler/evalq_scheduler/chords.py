@@ -1,8 +1,8 @@
 """Sends a window of tasks as one Celery chord. Messages carry ids only."""
 
 import secrets
+from typing import Any
 
-from celery import Signature, chord, group
 from kombu.exceptions import OperationalError
 
 from evalq_core.errors import Unavailable
@@ -13,32 +13,45 @@ from evalq_scheduler.app import App
 
 
 def send_window(app: App, run: Run, window: Window) -> None:
+    """The messages are those of `celery.chord(header, callback)`, without its deep copies."""
     chord_id = f"{run.id}-{secrets.token_hex(4)}"
-    header = group([_part(app, run, chord_id, ticket) for ticket in window.tickets], app=app)
-    header.set(task_id=chord_id)
+    parts = {f"{chord_id}-{ticket.task_id}": ticket for ticket in window.tickets}
     stamp = {names.QUEUED_AT_HEADER: window.queued_at}
-    for part in header.tasks:
-        part.options.update(
-            queue=names.queue_of(window.lane),
-            priority=names.priority_of(run.tasks_total),
-            headers=stamp,
-        )
-    callback = Signature(names.CALLBACK_TASK, kwargs={"run": run.id}, immutable=True, app=app)
+    callback = app.signature(names.CALLBACK_TASK, kwargs={"run": run.id})
     callback.set(priority=names.URGENT, headers=stamp)
+    options = {
+        "group_id": chord_id,
+        "chord": dict(callback),
+        "queue": names.queue_of(window.lane),
+        "priority": names.priority_of(run.tasks_total),
+        "headers": stamp,
+        "argsrepr": "()",
+        "ignore_result": True,
+        "add_to_parent": False,
+        # Workers declare the queues, and a sweeper sends again what does not arrive.
+        "declare": [],
+        "retry": False,
+    }
+    app.broker.open_chord(chord_id, list(parts))
     try:
-        chord(header, callback, app=app).run(header, callback, (), app, task_id=f"{chord_id}-end")
+        with app.producer_or_acquire() as producer, app.broker.batching(producer):
+            for part_id, ticket in parts.items():
+                ids = _ids(run, ticket)
+                app.send_task(
+                    names.GENERATE_TASK if ticket.step == ANSWER else names.SCORE_TASK,
+                    kwargs=ids,
+                    kwargsrepr=repr(ids),
+                    task_id=part_id,
+                    root_id=run.id,
+                    parent_id=chord_id,
+                    producer=producer,
+                    **options,
+                )
     except OperationalError as error:
         raise Unavailable(f"The broker did not take the tasks: {error}") from None
 
 
-def _part(app: App, run: Run, chord_id: str, ticket: Ticket) -> Signature:
-    # A worker needs only `run` and `task`. The case and metric are there for Flower and the logs.
-    ids = {"run": run.id, "case": ticket.case_id, "task": ticket.task_id}
-    if ticket.step != ANSWER:
-        ids["metric"] = ticket.step
-    return Signature(
-        names.GENERATE_TASK if ticket.step == ANSWER else names.SCORE_TASK,
-        kwargs=ids,
-        options={"task_id": f"{chord_id}-{ticket.task_id}", "kwargsrepr": repr(ids)},
-        app=app,
-    )
+def _ids(run: Run, ticket: Ticket) -> dict[str, Any]:
+    """A worker needs only `run` and `task`. The case and the metric are there for Flower."""
+    metric = {} if ticket.step == ANSWER else {"metric": ticket.step}
+    return {"run": run.id, "case": ticket.case_id, **metric, "task": ticket.task_id}

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, cast
 
 import redis
-from kombu import Connection
+from kombu import Connection, Producer
 from kombu.transport import redis as kombu_redis
 from kombu.transport import virtual
 from redis.backoff import NoBackoff
@@ -63,10 +63,18 @@ class RedisBroker(Broker):
         with self._reaching():
             self.redis.ping()
 
+    @contextmanager
+    def batching(self, producer: Producer) -> Iterator[None]:
+        with self._reaching(), producer.batch():
+            yield
+
     def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
         key = _CHORD_PREFIX + chord_id
         with self._reaching():
-            self.redis.pipeline().sadd(key, *part_ids).expire(key, _CHORD_EXPIRES_SECONDS).execute()
+            commands = self.redis.pipeline()
+            commands.sadd(key, *part_ids)
+            commands.expire(key, _CHORD_EXPIRES_SECONDS)
+            commands.execute()
 
     def close_part(self, chord_id: str, part_id: str) -> bool:
         # Counting down leaves nothing behind: Redis drops an empty set, and a duplicate makes none.

@@ -4,6 +4,8 @@ from evalq_core.providers.meter import Call, Charge, Usage
 from evalq_core.providers.prices import cost_of
 
 UNSEEN_OUTPUT_TOKENS = 4096
+# Of the cap, what one embeddings request that several tasks share may cost.
+REQUEST_SHARE = 0.01
 
 
 class Forecast:
@@ -38,4 +40,4 @@ class Forecast:
             cost_of(call.model, Usage(input_tokens, 0 if call.embedding else output_tokens)) or 0.0
             for output_tokens in (cautious, self._longest_output)
         )
-        return reserved, likely
+        return (max(reserved, cap * REQUEST_SHARE) if call.embedding else reserved), likely

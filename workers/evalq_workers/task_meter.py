@@ -17,6 +17,7 @@ from evalq_workers.journal import Journal
 from evalq_workers.loaded_runs import LoadedRun
 from evalq_workers.presence import Presence
 from evalq_workers.rate_limit.limiter import RateLimiter, Turn
+from evalq_workers.reservation import REQUEST_SHARE
 from evalq_workers.slots import Slots
 
 REFUSED_SECONDS_TO_PAUSE = 300
@@ -50,6 +51,11 @@ class TaskMeter:
     @property
     def scope(self) -> str:
         return self._loaded.run.id
+
+    @property
+    def request_budget(self) -> float | None:
+        cap = self._loaded.run.max_cost
+        return cap and cap * REQUEST_SHARE
 
     def check(self) -> None:
         shared = self._shared
@@ -89,7 +95,8 @@ class TaskMeter:
         if self._current is None:
             return
         call, turn = self._current
-        turn.used(charge.usage)
+        if not call.embedding:  # Its charge is only this task's share of the request.
+            turn.used(charge.usage)
         self._loaded.forecasts[self._task.step].observe(call, charge)
         if charge.cost is None:
             self._slip.presumed += self._reserved

@@ -16,6 +16,8 @@ _LONGEST_WAIT = 60.0
 class DirectMeter:
     """Keeps its charges, notes and cache in memory, and waits out a rate limit in place."""
 
+    request_budget = None
+
     def __init__(self, scope: str = "direct", cache: dict[str, bytes] | None = None) -> None:
         self.scope = scope
         self.cache = {} if cache is None else cache

@@ -5,6 +5,7 @@ import copy
 import re
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from evalq_core.providers.batch import Batch, Limits, Seat, Vector, join
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.exchange import Reply, attempt
 from evalq_core.providers.faults import Fault
-from evalq_core.providers.meter import Call, Meter, Turn
-from evalq_core.providers.prices import charge_for
+from evalq_core.providers.meter import Call, Meter, Turn, Usage
+from evalq_core.providers.prices import charge_for, cost_of
 from evalq_core.providers.replies import read_usage
 from evalq_core.spec.model import ModelSpec
 
@@ -45,7 +46,7 @@ class EmbeddingRequests:
         identity = hash(tuple(seat.texts))
         # A text that crashes the server must not use up the attempts of those sent beside it.
         alone = self._failed_lately.count(identity) >= _FAILURES_BEFORE_GOING_ALONE
-        batch = Batch.of([seat]) if alone else join((self, meter.scope), seat, self.limits)
+        batch = Batch.of([seat]) if alone else self._join(seat, meter)
         while True:
             if batch.seats[0] is seat:
                 self._lead(batch, meter, keep)
@@ -62,7 +63,14 @@ class EmbeddingRequests:
             half = next((half for half in batch.halves if seat in half.seats), None)
             if half is None:
                 meter.check()  # Or each task of a stopped run would lead and linger in its turn.
-            batch = half or join((self, meter.scope), seat, self.limits)
+            batch = half or self._join(seat, meter)
+
+    def _join(self, seat: Seat, meter: Meter) -> Batch:
+        """A batch grows while its leader waits, so a money cap must bound it beforehand."""
+        limits, budget = self.limits, meter.request_budget
+        if budget is not None and (fullest := cost_of(self.spec, Usage(limits.tokens))):
+            limits = replace(limits, tokens=int(limits.tokens * min(1, budget / fullest)))
+        return join((self, meter.scope), seat, limits)
 
     def _lead(self, batch: Batch, meter: Meter, keep: Keep) -> None:
         try:

@@ -57,6 +57,10 @@ class Meter(Protocol):
     def scope(self) -> str:
         """Tasks may share a request only within one scope, as they share a budget: their run."""
 
+    @property
+    def request_budget(self) -> float | None:
+        """Under a money cap, the dollars that a shared request may cost. Its turn reserves them."""
+
     def turn(self, call: Call) -> AbstractContextManager[Turn]:
         """Waits for a slot, the rate limit and the budget. Raises Interrupted or RunBlocked."""
 

@@ -1,0 +1,192 @@
+"""A cluster ends with the record of a calm run, whatever breaks on the way."""
+
+import signal
+import sys
+import time
+from contextlib import closing
+
+import pytest
+
+from evalq_core.store.database import Database
+from evalq_core.store.runs import get_run
+from tests.support.provider import Say
+from tests.support.servers import PostgresServer, TcpProxy, wait_until
+from tests.support.site import Site
+
+CASES = 120
+SLOTS = 6
+SHORT_LEASE = {"EVALQ_LEASE_SECONDS": "4"}
+
+
+@pytest.fixture(autouse=True)
+def steady_provider(provider):
+    provider.delay = 0.1
+    provider.script = lambda r: None if r.schema else Say(f"It is about {r.user}")
+
+
+def patched(code):
+    """The `evalq` command, after some sabotage of the process."""
+    return [sys.executable, "-c", f"{code}\nfrom evalq.cli import main\nmain()"]
+
+
+def worker(site, **options):
+    return site.worker("--concurrency", SLOTS, **options)
+
+
+def submit(site, name="support", cases=CASES):
+    file = site.benchmark(cases, name, target={"model": "gpt-5.6-terra"}, metrics=["relevance"])
+    return site.evalq("run", file, "--no-cache", "--detach", "--json").json["id"]
+
+
+def after_calls(provider, count):
+    goal = len(provider.ledger) + count
+    wait_until(lambda: len(provider.ledger) >= goal, 60, "more calls")
+
+
+def assert_whole(site, provider, run_id, repeats_allowed=0, ledger_is_complete=True):
+    run = site.evalq("wait", run_id, "--json").json
+    assert (run["scores"]["relevance"]["scored"], run["target"]["answers"]) == (CASES, CASES)
+    assert run["progress"]["done"] == 2 * CASES
+    summary = provider.summary()
+    assert summary["billed"] - summary["repeated"] == 2 * CASES
+    assert summary["repeated"] <= repeats_allowed
+    if ledger_is_complete:
+        assert run["cost"]["total"] == pytest.approx(provider.cost)
+
+
+def test_a_killed_worker(cluster, provider):
+    victim, _ = worker(cluster), worker(cluster)
+    run_id = submit(cluster)
+    after_calls(provider, 20)
+    victim.kill()
+    assert_whole(cluster, provider, run_id, SLOTS, ledger_is_complete=False)
+
+
+def test_all_workers_killed_and_one_started_on_another_host(cluster, provider):
+    victim = worker(cluster, env=SHORT_LEASE)
+    run_id = submit(cluster)
+    after_calls(provider, 20)
+    victim.kill()
+    elsewhere = patched("import socket; socket.gethostname = lambda: 'elsewhere'")
+    worker(cluster, env=SHORT_LEASE, command=elsewhere)
+    assert_whole(cluster, provider, run_id, SLOTS, ledger_is_complete=False)
+
+
+def test_a_frozen_worker_that_wakes_after_its_lease(cluster, provider):
+    sleeper = worker(cluster, env=SHORT_LEASE)
+    run_id = submit(cluster)
+    after_calls(provider, 20)
+    sleeper.send_signal(signal.SIGSTOP)
+    worker(cluster, env=SHORT_LEASE)
+    before = cluster.evalq("wait", run_id, "--json").json
+    sleeper.send_signal(signal.SIGCONT)
+    time.sleep(1)
+    sleeper.terminate()
+    assert sleeper.wait(30) == 0
+    assert_whole(cluster, provider, run_id, SLOTS)
+    assert cluster.evalq("show", run_id, "--json").json["scores"] == before["scores"]
+
+
+def test_sigterm_finishes_the_calls_in_flight(cluster, provider):
+    leaving = worker(cluster)
+    run_id = submit(cluster)
+    after_calls(provider, 20)
+    leaving.terminate()
+    assert leaving.wait(30) == 0
+    worker(cluster)
+    assert_whole(cluster, provider, run_id)
+
+
+def test_every_message_delivered_twice(cluster, provider):
+    twice = patched(
+        "from kombu.transport.redis import Channel\n"
+        "put = Channel._put\n"
+        "Channel._put = lambda *a, **k: [put(*a, **k), put(*a, **k)]"
+    )
+    worker(cluster, command=twice)
+    worker(cluster, command=twice)
+    assert_whole(cluster, provider, submit(cluster))
+
+
+@pytest.mark.parametrize("fault", ["flush", "restart"])
+def test_redis_loses_everything_under_idle_and_busy_workers(cluster, provider, redis_server, fault):
+    process = worker(cluster)
+    getattr(redis_server, fault)()
+    run_id = submit(cluster)
+    after_calls(provider, 20)
+    getattr(redis_server, fault)()
+    assert_whole(cluster, provider, run_id)
+    assert process.poll() is None
+
+
+def test_postgresql_restarts_and_paid_replies_wait_in_memory(tmp_path, provider, redis_server):
+    with PostgresServer() as server:
+        urls = {"EVALQ_BROKER_URL": redis_server.url, "EVALQ_DATABASE_URL": server.new_database()}
+        with closing(Site(tmp_path, provider.env | urls | SHORT_LEASE)) as site:
+            worker(site), worker(site)
+            run_id = submit(site)
+            after_calls(provider, 20)
+            server.stop()
+            time.sleep(5)
+            server.start()
+            assert_whole(site, provider, run_id)
+
+
+@pytest.mark.parametrize("setting", ["EVALQ_BROKER_URL", "EVALQ_DATABASE_URL"])
+def test_a_partition(cluster, provider, setting):
+    with TcpProxy(cluster.env[setting]) as link:
+        cut_off = worker(cluster, env=SHORT_LEASE | {setting: link.url})
+        run_id = submit(cluster)
+        after_calls(provider, 20)
+        link.cut()
+        worker(cluster, env=SHORT_LEASE)
+        cluster.evalq("wait", run_id)
+        link.heal()
+        cut_off.terminate()
+        assert cut_off.wait(60) == 0
+    assert_whole(cluster, provider, run_id, SLOTS if "DATABASE" in setting else 0)
+
+
+def test_the_producer_dies_while_it_enqueues(cluster, provider):
+    dying = patched(
+        "import os, evalq_scheduler.producer as producer\n"
+        "send = producer.send_window\n"
+        "producer.send_window = lambda *a: (send(*a), os._exit(9))"
+    )
+    file = cluster.benchmark(CASES, target={"model": "gpt-5.6-terra"}, metrics=["relevance"])
+    assert cluster.spawn("run", file, command=dying).wait(60) == 9
+    worker(cluster)
+    assert_whole(cluster, provider, "latest")
+
+
+def test_a_call_outlasts_the_lease_while_clocks_disagree(cluster, provider):
+    usual = provider.script
+    provider.script = lambda r: Say("At last.", delay=9) if r.number == 1 else usual(r)
+    for hours in (-3, 3):
+        skewed = patched(
+            f"import time; real = time.time; time.time = lambda: real() + {hours} * 3600"
+        )
+        worker(cluster, env=SHORT_LEASE, command=skewed)
+    assert_whole(cluster, provider, submit(cluster))
+
+
+def test_a_case_that_kills_its_worker_takes_no_other_with_it(cluster):
+    (cluster.folder / "mine.py").write_text(
+        "import os, time\n"
+        "def fragile(output):\n"
+        "    time.sleep(0.2)\n"
+        "    return os._exit(9) if 'Ferry 2 ' in output else 1\n"
+    )
+    file = cluster.benchmark(6, metrics=["mine:fragile"])
+    run_id = cluster.evalq("run", file, "--detach", "--json").json["id"]
+    started = [worker(cluster, wait=False)]
+
+    def is_complete():
+        if started[-1].poll() is not None:
+            started.append(worker(cluster, wait=False))
+        return get_run(database, run_id).status == "complete"
+
+    with Database(cluster.database_url) as database:
+        wait_until(is_complete, 150, "the run to end")
+    summary = cluster.evalq("show", run_id, "--json").json["scores"]["fragile"]
+    assert (summary["scored"], summary["errors"], len(started)) == (5, 1, 5)

@@ -1,0 +1,161 @@
+"""The rules that keep one result a row, whatever order workers arrive in."""
+
+import pytest
+
+from evalq_core.analysis.records import record_of
+from evalq_core.analysis.summary import summarise
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.providers.meter import Charge, Usage
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.store import control, recovery
+from evalq_core.store.commit import Committer
+from evalq_core.store.creation import create_run
+from evalq_core.store.datasets import freeze_dataset
+from evalq_core.store.dispatch import Quota, open_windows
+from evalq_core.store.records import store_record
+from evalq_core.store.runs import get_run
+from evalq_core.store.slips import Ending, HoldRequest, PutBack, Slip
+from evalq_scheduler.planning import plan_benchmark
+
+
+def new_run(database, cases=1, **settings):
+    dataset = read_dataset(
+        [{"input": f"{n}?", "expected": "a", "output": "a"} for n in range(cases)]
+    )
+    metrics = [{"name": "exact_match", "kind": "exact_match"}]
+    (new,) = plan_benchmark(BenchmarkSpec(name="b", metrics=metrics, **settings), dataset).runs
+    return create_run(database, new, freeze_dataset(database, dataset), None)[0]
+
+
+def send(database, run, size=100, windows=1):
+    quotas = dict.fromkeys(("generate", "compute"), Quota(size, windows))
+    opened = open_windows(database, run.id, None, quotas)
+    return [ticket.task_id for window in opened for ticket in window.tickets]
+
+
+def commit(database, worker, slip, again=False):
+    return Committer(database, worker, None).commit([slip], again=again)[0]
+
+
+def claim(database, worker, run, task_id):
+    return commit(database, worker, Slip(run.id, claim=task_id)).claimed
+
+
+def paid(run, task, value, charge_id):
+    charges = {charge_id: Charge("judge", Usage(10, 1), 0.25)}
+    return Slip(run.id, task, result=Ending("scored", value), charges=charges)
+
+
+def test_a_duplicate_finds_nothing_to_claim(database):
+    run = new_run(database)
+    (task_id,) = send(database, run)
+    assert claim(database, "a", run, task_id).case.input == "0?"
+    assert claim(database, "b", run, task_id) is None
+
+
+def test_a_claim_whose_reply_was_lost_can_be_made_again(database):
+    run = new_run(database)
+    (task_id,) = send(database, run)
+    claim(database, "a", run, task_id)
+    assert claim(database, "a", run, task_id).id == task_id
+
+
+def test_a_commit_that_is_repeated_counts_once(database):
+    run = new_run(database)
+    slip = paid(run, claim(database, "a", run, *send(database, run)), 1.0, "c1")
+    commit(database, "a", slip)
+    commit(database, "a", slip, again=True)
+    run = get_run(database, run.id)
+    assert (run.tasks_done, run.spent) == (1, 0.25)
+
+
+def test_a_worker_that_wakes_late_adds_its_cost_but_not_its_result(database):
+    run = new_run(database)
+    frozen = claim(database, "a", run, *send(database, run))
+    recovery.free_leases(database, run.id, {"a"}, blame=True)
+    commit(database, "b", paid(run, claim(database, "b", run, *send(database, run)), 1.0, "c1"))
+    assert store_record(database, run, summarise(database, run))
+    assert not store_record(database, run, summarise(database, run))
+
+    commit(database, "a", paid(run, frozen, 0.0, "c2"))
+
+    record = record_of(database, get_run(database, run.id))
+    assert (record.scores["exact_match"].mean, record.cost.total) == (1.0, 0.5)
+    assert record.progress.done == 1
+
+
+@pytest.mark.parametrize("late", [Ending("error", reason="timed out"), PutBack(failed=True)])
+def test_a_late_failure_does_not_disturb_the_new_holder(database, late):
+    run = new_run(database)
+    frozen = claim(database, "a", run, *send(database, run))
+    recovery.free_leases(database, run.id, {"a"}, blame=True)
+    claim(database, "b", run, *send(database, run))
+    commit(database, "a", Slip(run.id, frozen, result=late))
+    assert recovery.holders(database, run.id) == {"b"}
+
+
+def test_a_stopped_run_takes_results_but_gives_no_claims(database):
+    run = new_run(database, cases=2)
+    first, second = send(database, run)
+    task = claim(database, "a", run, first)
+    control.cancel_run(database, run.id, "No longer needed.")
+    assert claim(database, "a", run, second) is None
+    assert not commit(database, "a", paid(run, task, 1.0, "c1")).active
+    assert get_run(database, run.id).tasks_done == 1
+
+
+def test_scores_are_sent_only_once_their_answer_is_there(database):
+    run = new_run(database, cases=2, targets=[{"model": "m"}])
+    good, bad = (claim(database, "a", run, task_id) for task_id in send(database, run))
+    assert send(database, run) == []
+    commit(database, "a", Slip(run.id, good, result=Ending("answered", output="new", context=[])))
+    commit(database, "a", Slip(run.id, bad, result=Ending("error", reason="500")))
+    answer = claim(database, "a", run, *send(database, run)).answer
+    assert (answer.text, answer.context) == ("new", [])
+    assert get_run(database, run.id).tasks_failed == 2
+
+
+def test_no_more_windows_open_than_the_quota(database):
+    run = new_run(database, cases=50)
+    sent = send(database, run, size=10, windows=2)
+    assert len(sent) == 20
+    assert send(database, run, size=10, windows=2) == []
+    for task_id in sent[:10]:
+        commit(database, "a", paid(run, claim(database, "a", run, task_id), 1.0, f"c{task_id}"))
+    assert len(send(database, run, size=10, windows=2)) == 10
+
+
+def test_suspects_run_one_at_a_time_and_a_killer_becomes_an_error(database):
+    run = new_run(database, cases=3)
+    sent_each_time = []
+    for _ in range(recovery.MAX_LOSSES):
+        sent = send(database, run)
+        sent_each_time.append(len(sent))
+        for task_id in sent:
+            claim(database, "a", run, task_id)
+        recovery.free_leases(database, run.id, {"a"}, blame=True)
+    assert sent_each_time == [3, 3, 1, 1]
+    assert get_run(database, run.id).tasks_failed == 1
+    assert len(send(database, run)) == 1
+
+
+def test_holds_keep_within_the_cap_and_the_last_call_goes_alone(database):
+    run = new_run(database, max_cost=1.0)
+
+    def hold(name, amount, likely=0.1, **more):
+        return commit(database, "a", Slip(run.id, hold=HoldRequest(name, amount, likely), **more))
+
+    assert not hold("first", 0.6).waiting
+    assert hold("second", 0.6).waiting
+    assert not hold("second", 1.5, release="first").waiting
+    assert not hold("third", 1.5, likely=1.2, release="second").active
+    assert "--max-cost" in get_run(database, run.id).reason
+
+
+def test_a_dead_workers_holds_are_freed(database):
+    run = new_run(database)
+    commit(database, "a", Slip(run.id, hold=HoldRequest("first", target_limit=1)))
+    second = Slip(run.id, hold=HoldRequest("second", target_limit=1))
+    assert commit(database, "b", second).waiting
+    recovery.free_leases(database, run.id, recovery.holders(database, run.id), blame=True)
+    assert not commit(database, "b", second).waiting
