@@ -92,10 +92,14 @@ def slipping(random, n):
     return before, before * (1 - 0.05 * random.beta(0.5, 0.5, n))
 
 
-def slipping_with_rare_gains(random, n):
-    """98% of the cases lose 0.03 and 2% gain 0.9, so a small sample sees only the losses."""
-    gains = random.random(n) < 0.02
-    return np.where(gains, 0.1, 0.8), np.where(gains, 1.0, 0.77)
+def covered_with_rare_gains(rate):
+    """A few cases gain 0.9 and the rest lose 0.03, so a small sample may see only the losses."""
+
+    def pair(random, n):
+        gains = random.random(n) < rate
+        return np.where(gains, 0.1, 0.8), np.where(gains, 1.0, 0.77)
+
+    return difference_covered(pair, 0.9 * rate - 0.03 * (1 - rate))
 
 
 def difference_covered(pair, truth):
@@ -180,6 +184,7 @@ COVERAGE = {
     },
     "difference, only 2% of the cases move": difference_covered(breaking(STILL, 0.016), -0.016),
     "difference, every case slips": difference_covered(slipping, -0.02),
+    "difference, 98% lose 0.03 and 2% gain 0.9": covered_with_rare_gains(0.02),
 }
 POWER = {
     **{
@@ -189,9 +194,7 @@ POWER = {
     "only 2% of the cases move": found_paired_and_unpaired(breaking(STILL, 0.016)),
     "every case slips, by 0.02 on average": found_paired_and_unpaired(slipping),
 }
-BLIND_SPOT = {
-    "98% lose 0.03, 2% gain 0.9": difference_covered(slipping_with_rare_gains, 0.018 - 0.0294)
-}
+BLIND_SPOT = {"95% lose 0.03 and 5% gain 0.9": covered_with_rare_gains(0.05)}
 
 
 def table(title, rows, trials, cell="{:.1%}".format):

@@ -7,6 +7,7 @@ from evalq_core.analysis.case_scores import NOT_APPLICABLE
 from evalq_core.analysis.gate import gate_run
 from evalq_core.spec.gate import GateSpec
 from evalq_core.store.control import cancel_run
+from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
 from evalq_core.store.slips import Ending
 from evalq_core.store.tables import ANSWER, TASKS
@@ -252,3 +253,16 @@ def test_the_gate_knows_skip_reasons_as_the_metrics_word_them():
         path.read_text("utf-8") for path in Path(metrics.__file__).parent.rglob("*.py")
     )
     assert {reason for reason in NOT_APPLICABLE if f'"{reason}"' not in sources} == set()
+
+
+def test_both_databases_give_the_gate_every_kind_of_row(database_url):
+    contradicted = Ending("scored", 0.5, parts={"contradicted": 0.5})
+    scores = [[contradicted, SKIP], [ERROR, 0.1], *GOOD[2:]]
+    with Database(database_url) as database:
+        baseline = store_run(database, {"m": GOOD}, model="a")
+        run = store_run(database, {"m": scores}, answers=["ok"] * 19 + [["ok", DOWN]], repeats=2)
+        result = gate_run(database, run, baseline, GateSpec(m={"max_contradicted": 0.1}))
+    assert {check.rule: check.value for check in result.checks} == pytest.approx(
+        {"drop": -0.06, "target_failures": 0.025, "skipped": 0.025, "max_contradicted": 0.5}
+    )
+    assert [case.id for case in result.broken] == ["case-0"]

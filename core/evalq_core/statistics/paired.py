@@ -74,12 +74,12 @@ def _agreeing(low: float, high: float, delta: float, p: float) -> tuple[float, f
     """The test settles the sign, and the interval follows it.
 
     The margins allow for rare large moves that the sample missed, so they can reach past 0 even
-    when every case fell. That end then stops short of 0: halfway to the limit that `p` implies,
-    which keeps as much of the allowance as is useful.
+    when every case fell. That end then stops just short of 0, at a tenth of the limit that
+    `p` implies, which keeps nearly all of the allowance.
     """
     if p >= ALPHA or delta == 0:
         return min(low, 0.0), max(high, 0.0)
-    limit = delta * (1 - Z95 / _z_of(p)) / 2
+    limit = delta * (1 - Z95 / _z_of(p)) / 10
     return (low, min(high, limit)) if delta < 0 else (max(low, limit), high)
 
 
