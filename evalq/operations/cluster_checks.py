@@ -1,0 +1,93 @@
+"""The doctor's checks of the broker and the workers."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from importlib.metadata import version
+
+from evalq.operations.diagnosis import Check, from_message
+from evalq.reports.wording import count
+from evalq_core.errors import EvalqError
+from evalq_core.settings import Settings
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.store.tables import Worker
+from evalq_scheduler.app import App
+from evalq_scheduler.names import LANES
+from evalq_scheduler.redis_broker import RedisBroker
+
+_PING_SECONDS = 2.0
+_SAME_URLS = "Give the workers this machine's EVALQ_BROKER_URL and EVALQ_DATABASE_URL."
+
+
+def check_broker(settings: Settings) -> Check:
+    if settings.broker_url is None:
+        detail = "EVALQ_BROKER_URL is not set, so each command runs its own worker."
+        return Check(name="broker", status="ok", detail=detail)
+    try:
+        with closing(RedisBroker(settings.broker_url)) as broker:
+            waiting = count(sum(broker.depth(lane) for lane in LANES), "task")
+    except EvalqError as error:
+        return from_message("broker", "failed", str(error), "Set EVALQ_BROKER_URL anew.")
+    return Check(name="broker", status="ok", detail=f"{broker.address} holds {waiting}.")
+
+
+def check_workers(url: str, workers: list[Worker], protocols: list[RunProtocol]) -> list[Check]:
+    answering = _answering(url, workers)
+    if not workers:
+        detail, fix = "No worker is running, so runs would wait.", "Start one with `evalq worker`."
+        if answering:
+            detail, fix = "The broker's workers use another database.", _SAME_URLS
+        return [Check(name="workers", status="failed", detail=detail, fix=fix)]
+    return [_presence(workers, answering), *_queues(workers, protocols), _versions(workers)]
+
+
+def _answering(url: str, workers: list[Worker]) -> set[str]:
+    """The ids of the workers that reply through this broker."""
+    with closing(RedisBroker(url)) as broker, closing(App(broker)) as app:
+        names = [f"evalq@{worker.id}" for worker in workers]
+        replies = app.control.ping(destination=names or None, timeout=_PING_SECONDS)
+    return {name.removeprefix("evalq@") for reply in replies or () for name in reply}
+
+
+def _presence(workers: list[Worker], answering: set[str]) -> Check:
+    if silent := [worker.id for worker in workers if worker.id not in answering]:
+        return Check(
+            name="workers",
+            status="warning",
+            detail=f"{len(silent)} of {count(len(workers), 'worker')} did not answer through this "
+            f"broker within {_PING_SECONDS:g} s: {', '.join(silent[:5])}.",
+            fix=f"A worker that is starting or stopping does not. Otherwise: {_SAME_URLS}",
+        )
+    hosts = count(len({worker.host for worker in workers}), "host")
+    slots = count(sum(worker.slots for worker in workers), "call")
+    detail = f"{count(len(workers), 'worker')} on {hosts}, for up to {slots} in flight."
+    return Check(name="workers", status="ok", detail=detail)
+
+
+def _queues(workers: list[Worker], protocols: list[RunProtocol]) -> Iterator[Check]:
+    needed = {metric.lane for protocol in protocols for metric in protocol.metrics}
+    needed |= {"generate" for protocol in protocols if protocol.target}
+    served = {lane: sum(lane in worker.lanes for worker in workers) for lane in LANES}
+    if all(served.values()):
+        shares = ", ".join(f"{lane} {number}" for lane, number in served.items())
+        yield Check(name="queues", status="ok", detail=f"Workers on each queue: {shares}.")
+    for lane in (lane for lane, number in served.items() if not number):
+        yield Check(
+            name="queues",
+            status="failed" if lane in needed else "warning",
+            detail=f"No worker takes the {lane} queue, so a run that needs it would wait.",
+            fix=f"Start one with `evalq worker --queue {lane}`.",
+        )
+
+
+def _versions(workers: list[Worker]) -> Check:
+    here = version("evalq")
+    others = sorted({f"{w.version} on {w.host}" for w in workers if w.version != here})
+    if not others:
+        return Check(name="versions", status="ok", detail=f"Every worker runs evalq {here}.")
+    return Check(
+        name="versions",
+        status="warning",
+        detail=f"This is evalq {here}, and workers run {', '.join(others[:5])}. "
+        "A worker with another version of a metric does not score it.",
+        fix="Install the same release everywhere.",
+    )

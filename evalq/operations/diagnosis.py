@@ -1,0 +1,41 @@
+"""What `doctor` finds."""
+
+from typing import Literal
+
+from pydantic import computed_field, field_validator
+
+from evalq_core.providers.scrub import scrub, secrets_in_environment
+from evalq_core.record import Figures
+
+Status = Literal["ok", "warning", "failed"]
+
+
+class Check(Figures):
+    """`fix` is None when there is nothing to do."""
+
+    name: str
+    status: Status
+    detail: str
+    fix: str | None = None
+
+    @field_validator("detail", "fix")
+    @classmethod
+    def _hide_secrets(cls, text: str | None) -> str | None:
+        return text and scrub(text, secrets_in_environment())
+
+
+class Diagnosis(Figures):
+    checks: list[Check]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def ok(self) -> bool:
+        return all(check.status != "failed" for check in self.checks)
+
+
+def from_message(name: str, status: Status, message: str, fix: str) -> Check:
+    """evalq's messages end with their fix. `fix` stands in where one has none."""
+    detail, _, advice = message.rpartition(". ")
+    if not detail:
+        return Check(name=name, status=status, detail=message, fix=fix)
+    return Check(name=name, status=status, detail=f"{detail}.", fix=advice)

@@ -1,0 +1,65 @@
+"""Checks a set-up without spending anything, and names each fix: `evalq doctor`."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from evalq.engine import plan
+from evalq.operations.cluster_checks import check_broker, check_workers
+from evalq.operations.diagnosis import Check, Diagnosis, from_message
+from evalq.operations.model_checks import Place, check_models
+from evalq.reports.wording import count
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.errors import EvalqError
+from evalq_core.settings import Settings
+from evalq_core.spec.loader import load_benchmark
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Worker
+from evalq_core.store.workers import live_workers
+
+
+def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosis:
+    """With a benchmark, it checks the queues, keys and models that this one needs."""
+    # A server that is down takes seconds to say so.
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(check_broker, settings)
+        database, workers = _check_database(settings)
+        broker = asking.result()
+    checks = [database, broker]
+    protocols: list[RunProtocol] | None = None
+    if benchmark_file is not None:
+        benchmark, protocols = _check_benchmark(benchmark_file)
+        checks += benchmark
+    if settings.broker_url and database.status == broker.status == "ok":
+        checks += check_workers(settings.broker_url, workers, protocols or [])
+    place: Place = "laptop"
+    if settings.broker_url:
+        place = "worker" if any(w.host == socket.gethostname() for w in workers) else "producer"
+    return Diagnosis(checks=[*checks, *check_models(protocols, place)])
+
+
+def _check_database(settings: Settings) -> tuple[Check, list[Worker]]:
+    try:
+        with Database(settings.database_url) as database:
+            with database.write():
+                pass
+            workers = [worker for worker in live_workers(database) if not worker.embedded]
+    except EvalqError as error:
+        return from_message("database", "failed", str(error), "Set EVALQ_DATABASE_URL anew."), []
+    return Check(name="database", status="ok", detail=f"{database.address} is ready."), workers
+
+
+def _check_benchmark(path: Path) -> tuple[list[Check], list[RunProtocol]]:
+    fix = f"Correct {path}."
+    try:
+        spec, dataset_path = load_benchmark(path)
+        dataset = read_dataset(dataset_path)
+        planned = plan(spec, dataset)
+    except EvalqError as error:
+        return [from_message("benchmark", "failed", str(error), fix)], []
+    protocols = [run.protocol for run in planned.runs]
+    metrics = ", ".join(metric.name for metric in protocols[0].metrics)
+    detail = f"{spec.name} has {count(len(dataset), 'case')}, scored for {metrics}."
+    warnings = [from_message("benchmark", "warning", text, fix) for text in planned.warnings]
+    return [Check(name="benchmark", status="ok", detail=detail), *warnings], protocols

@@ -1,0 +1,33 @@
+"""A worker container's health check: `python -m evalq.operations.health` exits 0 or 1."""
+
+import socket
+import sys
+
+from evalq_core.errors import EvalqError
+from evalq_core.settings import Settings, load_settings
+from evalq_core.store.database import Database
+from evalq_core.store.workers import live_workers
+from evalq_scheduler.redis_broker import RedisBroker
+
+
+def problem_with_worker(settings: Settings) -> str | None:
+    """None when the broker answers, and a worker on this host has a fresh heartbeat."""
+    if settings.broker_url is None:
+        return "EVALQ_BROKER_URL is not set, so no worker can run here."
+    broker = RedisBroker(settings.broker_url)
+    try:
+        broker.ping()
+    finally:
+        broker.close()
+    host = socket.gethostname()
+    with Database(settings.database_url) as database:
+        if any(worker.host == host and not worker.embedded for worker in live_workers(database)):
+            return None
+    return f"No worker on {host} has a fresh heartbeat. Read its log."
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(problem_with_worker(load_settings()))
+    except EvalqError as error:
+        sys.exit(str(error))

@@ -1,0 +1,116 @@
+"""The doctor's checks of keys and models. They list models, and never call one."""
+
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from evalq.operations.diagnosis import Check, Status, from_message
+from evalq_core.errors import EvalqError
+from evalq_core.metrics.registry import build_metric
+from evalq_core.providers.endpoint import endpoint_of
+from evalq_core.providers.local.files import check_model
+from evalq_core.providers.probe import probe
+from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
+from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.target import ApplicationTarget, ModelTarget
+from evalq_core.targets.build import check_credentials
+
+# A worker's machine has a cluster's worker on it. A producer's only submits runs.
+Place = Literal["laptop", "worker", "producer"]
+
+_ON_A_WORKER = (
+    "On a cluster only the workers need this. To check theirs, run `evalq doctor` in a worker's "
+    "environment."
+)
+
+
+class _Use(NamedTuple):
+    role: str
+    model: ModelSpec
+
+
+def check_models(protocols: list[RunProtocol] | None, place: Place) -> list[Check]:
+    """With no benchmark, the default judge and embedder, which not every benchmark needs."""
+    defaults = RunSettings()
+    uses = [_Use("judge", defaults.judge), _Use("embedder", defaults.embedder)]
+    if protocols is not None:
+        uses = _uses(protocols)
+    with ThreadPoolExecutor(8) as pool:
+        checks = list(pool.map(lambda use: _check(use, place, protocols is not None), uses))
+    targets = [protocol.target for protocol in protocols or ()]
+    return [*checks, *(_application(t, place) for t in targets if isinstance(t, ApplicationTarget))]
+
+
+def _uses(protocols: list[RunProtocol]) -> list[_Use]:
+    uses = [_Use("target", p.target) for p in protocols if isinstance(p.target, ModelTarget)]
+    for protocol in protocols[:1]:
+        for metric in protocol.metrics:
+            for model in build_metric(metric.spec, protocol).models:
+                local_role = "nli" if model.is_local else "judge"
+                is_embedder = metric.lane == "embed" and model != protocol.nli
+                uses.append(_Use("embedder" if is_embedder else local_role, model))
+    # Targets that differ only in their prompt are one model to check.
+    return list({(r, m.model, m.base_url, m.api_key_env): _Use(r, m) for r, m in uses}.values())
+
+
+def _check(use: _Use, place: Place, is_needed: bool) -> Check:
+    name = f"{use.role} {use.model.model}"
+    if use.model.is_local:
+        return _local(name, use, place)
+    if problem := endpoint_of(use.model).problem():
+        # Even beside a worker, this shell's variables may not be the worker's.
+        if place != "laptop":
+            return _trouble(name, problem, "producer")
+        status: Status = "failed" if is_needed else "warning"
+        return from_message(name, status, problem, "Set it anew.")
+    found = probe(use.model)
+    if found.ok is None:
+        return from_message(name, "warning", found.message, "Check the model's name and address.")
+    if not found.ok:
+        return _trouble(name, found.message, place)
+    return Check(name=name, status="ok", detail=found.message)
+
+
+def _local(name: str, use: _Use, place: Place) -> Check:
+    if _must_be_downloaded(use.model):
+        return Check(
+            name=name,
+            status="warning",
+            detail="It is not on this machine yet.",
+            fix="The first run downloads it wherever it is scored. With no network there, copy it "
+            "to a folder and name that.",
+        )
+    try:
+        check_model(use.model, "embedder" if use.role == "embedder" else "nli")
+    except EvalqError as error:
+        return _trouble(name, str(error), place)
+    return Check(name=name, status="ok", detail="It loads on this machine, and needs no key.")
+
+
+def _must_be_downloaded(model: ModelSpec) -> bool:
+    source = model.model.removeprefix(LOCAL_PREFIX)
+    is_folder = source.startswith(("/", ".", "~/")) or Path(source).is_dir()
+    if is_folder or find_spec("huggingface_hub") is None:
+        return False
+    from huggingface_hub import constants
+
+    cached = Path(constants.HF_HUB_CACHE, f"models--{source.replace('/', '--')}")
+    return not any(cached.rglob("model.onnx"))
+
+
+def _application(target: ApplicationTarget, place: Place) -> Check:
+    name = f"target {target.label}"
+    try:
+        check_credentials(target)
+    except EvalqError as error:
+        return _trouble(name, str(error), "laptop" if place == "laptop" else "producer")
+    detail = "Its settings are complete. It was not called, since that may cost money."
+    return Check(name=name, status="ok", detail=detail)
+
+
+def _trouble(name: str, message: str, place: Place) -> Check:
+    if place == "producer":
+        return Check(name=name, status="warning", detail=message, fix=_ON_A_WORKER)
+    return from_message(name, "failed", message, "Check the model's name, address and key.")
