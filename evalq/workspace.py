@@ -25,8 +25,10 @@ def has_database(settings: Settings) -> bool:
 def keep_out_of_git(settings: Settings) -> None:
     file = _sqlite_file(settings)
     if file is not None and file.parent.name == _OWN_FOLDER:
-        with suppress(OSError), (file.parent / ".gitignore").open("x") as ignored:
-            ignored.write("*\n")
+        with suppress(OSError):
+            file.parent.mkdir(exist_ok=True)
+            with (file.parent / ".gitignore").open("x") as ignored:
+                ignored.write("*\n")
 
 
 def run_named(database: Database, name: str, benchmark: str | None = None) -> Run:

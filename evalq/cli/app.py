@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from evalq.cli import browsing, running, services
+from evalq.cli import browsing, judging, keeping, running, services
 from evalq.cli.console import Console
 from evalq.cli.exits import BAD_INPUT, INTERRUPTED, UNTRUSTWORTHY
 from evalq.cli.session import Session
@@ -20,7 +20,18 @@ COMMANDS = {
     "resume": running.resume,
     "cancel": running.cancel,
     "rescore": running.rescore,
+    "compare": judging.compare,
+    "baseline": keeping.baseline,
+    "gate": judging.gate,
+    "calibrate": judging.calibrate,
+    "export": keeping.export,
+    "import": keeping.import_,
+    "prune": keeping.prune,
+    "add": keeping.add,
     "worker": services.worker,
+    "serve": services.serve,
+    "flower": services.flower,
+    "doctor": services.doctor,
 }
 
 app = typer.Typer(

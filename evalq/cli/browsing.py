@@ -1,11 +1,15 @@
 """Commands that read stored runs."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
 from evalq.cli import options
 from evalq.cli.session import Session
+from evalq_core.errors import InputError
+
+if TYPE_CHECKING:
+    from evalq_core.store.runs import Run
 
 
 def list_(
@@ -31,11 +35,41 @@ def list_(
     session.report(records, listing_page)
 
 
-def show(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:
-    """Print a run's summary, or one of its cases in full."""
-    from evalq.views.summary import summaries_page
-    from evalq_core.analysis.records import record_of
-
+def show(
+    context: Context,
+    name: options.RunName,
+    case: Annotated[
+        str | None, Option(metavar="ID", help="Show this case: its texts, scores and reasons.")
+    ] = None,
+    slices: options.Slices = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Print a run's summary, its slices, or one of its cases."""
     session = Session.of(context, as_json)
+    if case is not None and slices:
+        raise InputError("Give --case or --slice, not both.")
     run = session.find(name)
-    session.report(record_of(session.database, run), lambda record: summaries_page([record]))
+    if case is not None:
+        _show_case(session, run, case)
+    elif slices:
+        from evalq.slicing import sliced_record
+        from evalq.views.scores import slices_page
+
+        session.report(sliced_record(session.database, run, slices), slices_page)
+    else:
+        from evalq.views.summary import summary_page
+        from evalq_core.analysis.records import record_of
+
+        session.report(record_of(session.database, run), summary_page)
+
+
+def _show_case(session: Session, run: "Run", case_id: str) -> None:
+    from evalq.reports.json_lines import line_of
+    from evalq.views.case import case_page
+    from evalq_core.store.results import results_for
+
+    repeats = results_for(session.database, run, case_id)
+    if session.as_json:
+        session.console.show_json([line_of(result) for result in repeats])
+    else:
+        session.console.show(case_page(run.id, repeats))

@@ -5,7 +5,8 @@ import json
 import os
 import shutil
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TextIO
 
 from evalq.views.page import Page
@@ -30,6 +31,10 @@ class Console:
         return _is_terminal(self._err)
 
     @property
+    def writes_to_screen(self) -> bool:
+        return _is_terminal(self._out)
+
+    @property
     def can_draw(self) -> bool:
         return (self._err.encoding or "").lower().startswith("utf")
 
@@ -41,9 +46,15 @@ class Console:
                 columns = columns or os.get_terminal_size(stream.fileno()).columns
         return max(_NARROWEST, min(columns or 80, _WIDEST))
 
-    @property
-    def binary(self) -> BinaryIO:
-        return self._out.buffer
+    def stream(self, write: Callable[[BinaryIO], None]) -> None:
+        """Bytes for standard output. A screen is shown them as inert text."""
+        if _is_terminal(self._out):
+            write(held := io.BytesIO())
+            self._print(self._out, _lines(held.getvalue().decode(errors="replace").rstrip()))
+            return
+        with _until_the_reader_leaves(self._out):
+            write(self._out.buffer)
+            self._out.flush()
 
     def reserve_stdout(self) -> None:
         """From now on, what users' code and its child processes print goes to standard error."""
@@ -53,17 +64,14 @@ class Console:
             sys.stdout = sys.stderr
 
     def show(self, page: Page) -> None:
-        self._write(self._out, page.render(self.width, _takes_colour(self._out)) + "\n")
+        self._print(self._out, page)
 
     def show_json(self, value: Any) -> None:
         self._write(self._out, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
     def say(self, message: str, style: str | None = None) -> None:
         """Messages are not wrapped, so that they can be searched for in a log."""
-        page = Page()
-        for line in message.split("\n"):
-            page.verbatim(line, style)
-        self._write(self._err, page.render(self.width, _takes_colour(self._err)) + "\n")
+        self._print(self._err, _lines(message, style))
 
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
@@ -76,28 +84,39 @@ class Console:
     def clear_status(self) -> None:
         self._write(self._err, "")
 
+    def _print(self, stream: TextIO, page: Page) -> None:
+        on_screen = _is_terminal(stream)
+        colour = on_screen and not os.environ.get("NO_COLOR")
+        self._write(stream, page.render(self.width, on_screen=on_screen, colour=colour) + "\n")
+
     def _write(self, stream: TextIO, text: str) -> None:
         if self._status_shown:
             self._status_shown = False
             _send(self._err, _ERASE_LINE)
         _send(stream, text)
 
-    def flush(self) -> None:
-        _send(self._out, "")
+
+def _lines(text: str, style: str | None = None) -> Page:
+    page = Page()
+    for line in text.replace("\r\n", "\n").split("\n"):
+        page.verbatim(line, style)
+    return page
 
 
 def _send(stream: TextIO, text: str) -> None:
-    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
-    try:
+    with _until_the_reader_leaves(stream):
         stream.write(text)
         stream.flush()
+
+
+@contextmanager
+def _until_the_reader_leaves(stream: TextIO) -> Iterator[None]:
+    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
+    try:
+        yield
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def _takes_colour(stream: TextIO) -> bool:
-    return _is_terminal(stream) and not os.environ.get("NO_COLOR")

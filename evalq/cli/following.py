@@ -11,6 +11,7 @@ from typer import Exit
 from evalq.cli.exits import INTERRUPTED, UNTRUSTWORTHY
 from evalq.cli.progress import Watcher
 from evalq.cli.session import Session
+from evalq.views.advice import next_command
 from evalq.views.summary import summaries_page
 from evalq_core.analysis.records import record_of
 from evalq_core.record import RunRecord
@@ -21,7 +22,7 @@ Start = Callable[[], list[Run]]
 
 def carry_out(session: Session, start: Start, detach: bool) -> None:
     if detach:
-        _report(session, _queue(session, start))
+        report_runs(session, _queue(session, start))
     else:
         _conclude(session, complete(session, start))
 
@@ -52,7 +53,7 @@ def complete(session: Session, start: Start) -> list[Run]:
         try:
             return engine.finish(runs, look)
         except KeyboardInterrupt:
-            _report(session, [get_run(engine.database, run.id) for run in runs])
+            report_runs(session, [get_run(engine.database, run.id) for run in runs])
             raise Exit(INTERRUPTED) from None
         finally:
             session.console.clear_status()
@@ -103,17 +104,15 @@ def _queue(session: Session, start: Start) -> list[Run]:
 
 
 def _conclude(session: Session, runs: Sequence[Run]) -> None:
-    if not all(record.trustworthy for record in _report(session, runs)):
+    if not all(record.trustworthy for record in report_runs(session, runs)):
         raise Exit(UNTRUSTWORTHY)
 
 
-def _report(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
-    from evalq.views.advice import next_steps
-
+def report_runs(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
     records = [record_of(session.engine.database, run) for run in runs]
-    session.report(records if len(records) > 1 else records[0], lambda _: summaries_page(records))
+    session.report_each(records, summaries_page)
     for record in records if session.as_json else ():
         if not record.trustworthy and record.status not in ("queued", "running"):
             why = " ".join([*record.problems, record.reason or ""]).strip()
-            session.console.say(f"Run {record.id}: {why} Next: {next_steps(record)[0]}")
+            session.console.say(f"Run {record.id}: {why} Next: {next_command(record)}")
     return records

@@ -42,3 +42,6 @@ Detach = Annotated[
 ]
 Host = Annotated[str, Option("--host", metavar="HOST", help="The address to listen on.")]
 Port = Annotated[int, Option("--port", metavar="PORT", min=0, max=65535, help="Its port.")]
+Baseline = Annotated[
+    str | None, Option(metavar="RUN", help="The run to compare with, in place of the pinned one.")
+]

@@ -4,10 +4,12 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from math import ceil
 
 from evalq.cli.console import Console
 from evalq.engine import Engine
-from evalq.views.figures import count, duration, money, run_label
+from evalq.reports.wording import count, money, seconds
+from evalq.views.labels import title_of
 from evalq_core.errors import Unavailable
 from evalq_core.store.runs import Run
 
@@ -34,7 +36,7 @@ class Watcher:
         self._readings.append((time.monotonic(), sum(run.tasks_done for run in runs)))
         active = [run for run in runs if run.is_active]
         for run in active:
-            label = run_label(run.benchmark, run.model, run.prompt_version)
+            label = title_of(run)
             self._console.say(f"Running {run.id}: {label}, {count(run.cases, 'case')}", "dim")
         self.warn_of_missing_workers(active)
 
@@ -74,7 +76,7 @@ class Watcher:
             "cost unknown" if unpriced else money(sum(run.spent for run in runs)),
         ]
         if (left := self._seconds_left(now, done, total)) is not None:
-            facts.append(f"{duration(left)} left")
+            facts.append(f"{seconds(left) if left >= 60 else f'{ceil(left)} s'} left")
         line = f"{int(100 * share):3d}%  {', '.join(facts)}"
         if not self._console.is_live:
             self._console.say(line)

@@ -1,13 +1,17 @@
 """Commands that start, follow and stop runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 from evalq.cli import options
 from evalq.cli.session import Session
 from evalq_core.errors import InputError
+
+if TYPE_CHECKING:
+    from evalq_core.cases.dataset import Dataset
+    from evalq_scheduler.planning import Plan
 
 
 def run(
@@ -48,7 +52,9 @@ def run(
     columns allow are used. Options win over the benchmark file.
     """
     from evalq.cli.following import carry_out
-    from evalq.cli.preparing import labelled, prepare, report_estimates
+    from evalq.preparation import prepare
+    from evalq_core.cases.dataset import read_dataset
+    from evalq_core.spec.loader import load_benchmark
     from evalq_core.spec.overrides import Overrides
 
     session = Session.of(context, as_json)
@@ -67,10 +73,12 @@ def run(
         cache=False if no_cache else None,
     )
     _check_detach(session, detach)
-    planned, dataset = prepare(session, file, overrides, limit)
-    planned = labelled(planned, commit, environment)
+    spec, path = load_benchmark(file)
+    planned, dataset = prepare(
+        spec, read_dataset(path), overrides, limit=limit, commit=commit, environment=environment
+    )
     if dry_run:
-        report_estimates(session, planned, dataset)
+        _report_estimates(session, planned, dataset)
     else:
         carry_out(session, lambda: session.engine.start(planned, dataset), detach)
 
@@ -119,7 +127,7 @@ def resume(
 
 def cancel(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:
     """Stop a run's spending. What it has so far is kept."""
-    from evalq.views.summary import cancellation_page
+    from evalq.views.receipts import cancellation_page
     from evalq_core.analysis.records import record_of
 
     session = Session.of(context, as_json)
@@ -163,9 +171,19 @@ def rescore(
 
 
 def _check_detach(session: Session, detach: bool) -> None:
-    # The settings are read either way, since `.env` may hold what the benchmark needs.
-    if session.settings.broker_url is None and detach:
+    if detach and session.settings.broker_url is None:
         raise InputError(
             "--detach needs a broker, whose workers go on after this command ends. "
             "Set EVALQ_BROKER_URL and start `evalq worker`, or leave out --detach."
         )
+
+
+def _report_estimates(session: Session, planned: "Plan", dataset: "Dataset") -> None:
+    from evalq.views.estimate import estimates_page
+    from evalq_scheduler.estimate import estimate_run
+
+    for warning in planned.warnings:
+        session.console.warn(warning)
+    session.report_each(
+        [estimate_run(new, dataset, len(dataset)) for new in planned.runs], estimates_page
+    )

@@ -19,9 +19,12 @@ if TYPE_CHECKING:
     from evalq_core.store.runs import Run
 
 Result = TypeVar("Result", bound="Figures | Sequence[Figures]")
+Item = TypeVar("Item", bound="Figures")
 
 
 class Session(ExitStack):
+    settings: "Settings"
+
     def __init__(self, console: Console) -> None:
         super().__init__()
         self.console = console
@@ -30,16 +33,14 @@ class Session(ExitStack):
 
     @staticmethod
     def of(context: Context, as_json: bool = False) -> "Session":
+        """A command's first step. It reads `.env`, which users' code may need as it is imported."""
+        from evalq_core.settings import load_settings
+
         session: Session = context.obj
         session.as_json = as_json
         session.console.reserve_stdout()
+        session.settings = load_settings()
         return session
-
-    @cached_property
-    def settings(self) -> "Settings":
-        from evalq_core.settings import load_settings
-
-        return load_settings()
 
     @cached_property
     def database(self) -> "Database":
@@ -82,3 +83,7 @@ class Session(ExitStack):
             self.console.show_json([item.to_dict() for item in result])
         else:
             self.console.show_json(result.to_dict())
+
+    def report_each(self, items: Sequence[Item], view: Callable[[Sequence[Item]], Page]) -> None:
+        """The JSON is an array only when there are several."""
+        self.report(items if len(items) > 1 else items[0], lambda _: view(items))

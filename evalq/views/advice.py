@@ -1,7 +1,36 @@
 """The command to type next."""
 
+import shlex
+
 from evalq_core.record import RunRecord
 
+_CAP_REACHED = "--max-cost"
+# Above what the pace of spending so far suggests, so that one resume is enough.
+_HEADROOM = 1.25
 
-def next_steps(record: RunRecord) -> list[str]:
-    return [f"evalq resume {record.id}"]
+
+def next_command(record: RunRecord) -> str | None:
+    if record.status in ("queued", "running"):
+        return f"evalq wait {record.id}"
+    if record.trustworthy:
+        return _show_worst_case(record)
+    command = f"evalq resume {record.id}"
+    if record.max_cost is not None and _CAP_REACHED in (record.reason or ""):
+        command += f" --max-cost {_cap_to_finish(record, record.max_cost):g}"
+    if record.progress.errors:
+        command += " --retry-errors"
+    return command
+
+
+def _show_worst_case(record: RunRecord) -> str | None:
+    if not record.worst:
+        return None
+    worst = min(record.worst, key=lambda case: case.value)
+    can_be_typed = worst.id.isprintable() and len(worst.id) <= 40
+    return f"evalq show {record.id} --case {shlex.quote(worst.id) if can_be_typed else 'ID'}"
+
+
+def _cap_to_finish(record: RunRecord, cap: float) -> float:
+    progress = record.progress
+    projected = (progress.spent or cap) * progress.total / max(progress.done, 1)
+    return float(f"{max(projected, cap) * _HEADROOM:.2g}")

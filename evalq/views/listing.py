@@ -1,12 +1,91 @@
 """Runs, one to a line."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
+from evalq.reports.wording import MISSING, SHORT_ID, money, score, seconds
+from evalq.views.labels import target_of
 from evalq.views.page import Page
+from evalq.views.table import Row
+from evalq.views.text import Cell
 from evalq_core.record import RunRecord
+
+_UNSOUND = "! unfinished, or too many errors to trust: see `evalq show`"
+_UNBEATEN = "* no other run beats it on every score, p95 latency and the answers' cost at once"
 
 
 def listing_page(records: Sequence[RunRecord]) -> Page:
     page = Page()
-    page.table([[record.id, record.benchmark, record.status] for record in records])
+    if not records:
+        page.text("No runs yet. Start one with `evalq run FILE`.")
+    by_benchmark: dict[str, list[RunRecord]] = {}
+    for record in records:
+        by_benchmark.setdefault(record.benchmark, []).append(record)
+    for at, (benchmark, runs) in enumerate(by_benchmark.items()):
+        if at:
+            page.gap()
+        page.text(benchmark, "bold")
+        metrics = _metrics(runs)
+        header = ["", "run", "date (UTC)", "target", "cases", *metrics, "cost"]
+        rows = [row for record in runs for row in _listed(record, metrics)]
+        page.table(rows, "<<<=>" + ">" * len(metrics) + ">", header)
     return page
+
+
+def add_standings(page: Page, records: Sequence[RunRecord], unbeaten: Collection[str]) -> None:
+    """Quality, latency and cost, side by side."""
+    metrics = _metrics(records)
+    has_target = any(record.model for record in records)
+    rows = [
+        [
+            Cell("*", "green") if record.id in unbeaten else _mark(record),
+            record.id[:SHORT_ID],
+            target_of(record),
+            *_means(record, metrics),
+            seconds(record.latency.p95 if record.latency else None),
+            *[_answers_cost(record)] * has_target,
+            money(record.cost.total),
+        ]
+        for record in records
+    ]
+    figures = [*metrics, "p95", *["answers"] * has_target, "cost"]
+    page.table(rows, "<<=" + ">" * len(figures), ["", "run", "target", *figures])
+    if unbeaten:
+        page.text(_UNBEATEN, "dim")
+    if not all(record.trustworthy for record in records):
+        page.text(_UNSOUND, "dim")
+
+
+def _listed(record: RunRecord, metrics: list[str]) -> list[Row]:
+    row: Row = [
+        _mark(record),
+        record.id[:SHORT_ID],
+        f"{record.date:%m-%d %H:%M}",
+        target_of(record),
+        f"{record.cases:,}",
+        *_means(record, metrics),
+        money(record.cost.total),
+    ]
+    if record.trustworthy:
+        return [row]
+    if record.status == "complete":
+        return [row, " ".join(record.problems)]
+    progress = record.progress
+    return [row, f"{record.status}, {progress.done:,} of {progress.total:,} tasks done"]
+
+
+def _metrics(records: Sequence[RunRecord]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record.scores))
+
+
+def _means(record: RunRecord, metrics: list[str]) -> list[str]:
+    return [score(record.scores[name].mean) if name in record.scores else "" for name in metrics]
+
+
+def _mark(record: RunRecord) -> Cell:
+    return Cell("" if record.trustworthy else "!", "red")
+
+
+def _answers_cost(record: RunRecord) -> str:
+    if record.model is None:
+        return MISSING
+    return money(None if record.cost.unmetered_answers else record.cost.answers)

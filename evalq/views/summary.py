@@ -1,23 +1,152 @@
-"""A run's summary."""
+"""A run's summary, which fits one screen."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, zip_longest
 
-from evalq.views.advice import next_steps
+from evalq.reports.wording import count, excerpt, money, score, seconds
+from evalq.views.advice import next_command
+from evalq.views.labels import margin, title_of
+from evalq.views.listing import add_standings
 from evalq.views.page import Page
-from evalq_core.record import RunRecord
+from evalq.views.scores import add_scores, add_slices_in_brief
+from evalq_core.analysis.pareto import pareto_front
+from evalq_core.record import RunRecord, TargetHealth, WorstCase
+from evalq_core.store.creation import NOT_SAMPLED
+from evalq_core.store.tables import NO_ANSWER
+
+_WORST_SHOWN = 3
+_REASONS_SHOWN = 2
 
 
-def summaries_page(records: Sequence[RunRecord]) -> Page:
+def summary_page(record: RunRecord) -> Page:
     page = Page()
-    for record in records:
-        page.text(f"Run {record.id}: {record.status}. {record.reason or ''}")
-        page.table(
-            [[n, str(s.mean), str(s.scored), str(s.errors)] for n, s in record.scores.items()]
-        )
-        if not record.trustworthy:
-            page.verbatim(next_steps(record)[0])
+    _add_figures(page, record)
+    if worst := _worst(record):
+        page.table(map(_worst_row, worst), "<<>~", label=margin("Worst"))
+    _add_verdict(page, record)
+    if command := next_command(record):
+        page.verbatim(command, "cyan", margin("Next"))
     return page
 
 
-def cancellation_page(record: RunRecord) -> Page:
-    return summaries_page([record])
+def summaries_page(records: Sequence[RunRecord]) -> Page:
+    """For runs that were started together."""
+    if len(records) == 1:
+        return summary_page(records[0])
+    page = Page()
+    for record in records:
+        _add_figures(page, record)
+        _add_verdict(page, record)
+        if not record.trustworthy and (command := next_command(record)):
+            page.verbatim(command, "cyan", margin("Next"))
+        page.gap()
+    if any(record.status == "complete" for record in records):
+        add_standings(page, records, pareto_front(records))
+        page.verbatim(f"evalq compare {records[0].id}", "cyan", margin("Next"))
+    return page
+
+
+def _add_figures(page: Page, record: RunRecord) -> None:
+    page.excerpt(f"{title_of(record)}: {record.status}", "bold")
+    page.text(", ".join(_particulars(record)), "dim")
+    if not record.progress.done and record.status != "complete":
+        return
+    page.gap()
+    add_scores(page, record)
+    add_slices_in_brief(page, record)
+    page.gap()
+    if latency := record.latency:
+        times = ", ".join(f"{name} {seconds(value)}" for name, value in latency)
+        page.text(times, label=margin("Latency"))
+    page.text(_cost(record), label=margin("Cost"))
+    if record.target and (trouble := _target_trouble(record.target)):
+        page.text(trouble, "yellow", margin("Target"))
+    _add_reasons(page, "Errors", _reasons(record, errors=True), _REASONS_SHOWN)
+    _add_reasons(page, "Skipped", _reasons(record, errors=False), 1)
+
+
+def _add_verdict(page: Page, record: RunRecord) -> None:
+    for note in record.notes:
+        page.text(note, "yellow", margin("Note"))
+    if record.status in ("paused", "cancelled"):
+        so_far = " The figures are only of the cases that have ended." * bool(record.progress.done)
+        page.text(f"{record.reason or ''}{so_far}", "red", margin(record.status.title()))
+    elif record.status == "complete":
+        for at, problem in enumerate(record.problems):
+            page.text(problem, "red", margin("" if at else "Unsound"))
+
+
+def _particulars(record: RunRecord) -> Iterator[str]:
+    yield f"Run {record.id}"
+    yield count(record.cases, "case") + (f" x {record.repeats}" if record.repeats > 1 else "")
+    if record.status != "complete":
+        yield f"{record.progress.done:,} of {count(record.progress.total, 'task')} done"
+    elif record.duration is not None:
+        yield seconds(record.duration)
+    yield f"{record.date:%Y-%m-%d %H:%M} UTC"
+    if record.commit:
+        yield f"commit {record.commit[:12]}"
+    if record.environment:
+        yield record.environment
+    if record.rescored_from:
+        yield f"answers of {record.rescored_from}"
+
+
+def _cost(record: RunRecord) -> str:
+    cost = record.cost
+    text = money(cost.total)
+    if record.model and not (cost.unmetered_answers and cost.answers == 0):
+        text += f" (answers {money(cost.answers)}, scoring {money(cost.scoring)})"
+    elif cost.total != 0 or record.model:
+        text += " for scoring"
+    if cost.spent != cost.total:
+        text += f"; this run spent {money(cost.spent)}"
+    if cost.unpriced:
+        text += f"; no price for {', '.join(cost.unpriced)}"
+    if cost.unmetered_answers:
+        text += f"; not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"
+    return text
+
+
+def _target_trouble(health: TargetHealth) -> str:
+    trouble = []
+    if health.first_attempt_failures:
+        trouble.append(
+            f"{health.first_attempt_failures:,} of {health.answers:,} failed at the first attempt "
+            f"({health.first_attempt_failure_rate:.1%}), {health.failures:,} for good"
+        )
+    if health.cut_off:
+        trouble.append(f"{count(health.cut_off, 'answer')} cut off")
+    return "; ".join(trouble)
+
+
+def _reasons(record: RunRecord, *, errors: bool) -> Counter[tuple[str, str]]:
+    """By who gave them. A failed answer is an error of every metric, and is counted once."""
+    found: Counter[tuple[str, str]] = Counter()
+    for name, summary in record.scores.items():
+        for reason, times in (summary.error_reasons if errors else summary.skip_reasons).items():
+            if reason != NOT_SAMPLED:
+                of_target = reason.startswith(NO_ANSWER)
+                key = "target" if of_target else name, reason.removeprefix(f"{NO_ANSWER}: ")
+                found[key] = max(found[key], times)
+    return found
+
+
+def _add_reasons(page: Page, name: str, reasons: Counter[tuple[str, str]], shown: int) -> None:
+    for at, ((source, reason), times) in enumerate(reasons.most_common(shown)):
+        label = margin("" if at else name)
+        page.excerpt(f"{times:,} x {source}: {reason}", label=label, lines=1 if at else shown)
+
+
+def _worst(record: RunRecord) -> list[WorstCase]:
+    """Each metric's worst in turn, since their scales differ. No case is named twice."""
+    by_metric = [[case for case in record.worst if case.metric == name] for name in record.scores]
+    chosen: dict[str, WorstCase] = {}
+    for case in filter(None, chain.from_iterable(zip_longest(*by_metric))):
+        chosen.setdefault(case.id, case)
+    return sorted(list(chosen.values())[:_WORST_SHOWN], key=lambda case: case.value)
+
+
+def _worst_row(case: WorstCase) -> list[str]:
+    return [excerpt(case.id, 30), case.metric, score(case.value), case.input or ""]

@@ -1,0 +1,87 @@
+"""Gets the scores that `calibrate` needs, from a file or from a stored run."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from typer import Exit
+
+from evalq.cli.exits import UNTRUSTWORTHY
+from evalq.cli.following import complete, report_runs
+from evalq.cli.session import Session
+from evalq.engine import plan
+from evalq_core.analysis.calibration import calibrate_run
+from evalq_core.analysis.calibration_labels import check_labels
+from evalq_core.analysis.calibration_result import Calibration
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.errors import InputError
+from evalq_core.spec.gate import GateSpec
+from evalq_core.spec.loader import load_benchmark
+from evalq_core.spec.overrides import Overrides, apply_overrides
+from evalq_core.store.datasets import StoredCases
+from evalq_core.store.labels import labels_of
+from evalq_core.store.runs import Run
+from evalq_scheduler.planning import Plan
+
+_RUN_NAME = re.compile(r"latest(~\d{1,9})?|[0-9a-fA-F]{1,32}")
+
+
+def calibrate_source(
+    session: Session, source: str, metric: str, scorings: Sequence[Overrides], limit: int | None
+) -> list[Calibration]:
+    if not _RUN_NAME.fullmatch(source) or Path(source).is_file():
+        return _of_file(session, Path(source), scorings, limit)
+    if limit is not None:
+        raise InputError("--limit applies to a file. A run is calibrated on all its labels.")
+    return _of_run(session, session.find(source), metric, scorings)
+
+
+def _of_file(
+    session: Session, file: Path, scorings: Sequence[Overrides], limit: int | None
+) -> list[Calibration]:
+    """Labels are of the recorded answers, so the benchmark's targets play no part."""
+    spec, path = load_benchmark(file)
+    name = f"{spec.name[:180]}-calibration"
+    spec = spec.model_copy(update={"name": name, "targets": [], "gate": GateSpec(), "slices": []})
+    dataset = read_dataset(path) if limit is None else read_dataset(path).head(limit)
+    check_labels(dataset)
+    planned = [plan(apply_overrides(spec, scoring), dataset).runs[0] for scoring in scorings]
+    runs = complete(session, lambda: session.engine.start(Plan(planned, []), dataset))
+    _require_complete(session, runs)
+    return [calibrate_run(session.database, run, run.protocol.metrics[0].name) for run in runs]
+
+
+def _of_run(
+    session: Session, run: Run, metric: str, scorings: Sequence[Overrides]
+) -> list[Calibration]:
+    labels = labels_of(session.database, run, metric) or None
+    if labels is None and run.protocol.target:
+        raise InputError(
+            f"No answer of run {run.id} has a label for {metric}, and a `label` column cannot "
+            "speak of generated answers. Label them on the pages of `evalq serve`."
+        )
+    if labels is None:
+        check_labels(StoredCases(session.database, run.dataset_id))
+    has_metric = any(frozen.name == metric for frozen in run.protocol.metrics)
+    calibrations = []
+    for scoring in scorings:
+        if has_metric and not (scoring.judge or scoring.embedder or scoring.nli):
+            calibrations.append(calibrate_run(session.database, run, metric, labels))
+        else:
+            scored = _rescored(session, run, scoring)
+            name = scored.protocol.metrics[0].name
+            calibrations.append(calibrate_run(session.database, scored, name, labels))
+    return calibrations
+
+
+def _rescored(session: Session, run: Run, scoring: Overrides) -> Run:
+    runs = complete(session, lambda: [session.engine.rescore(run, scoring)])
+    _require_complete(session, runs)
+    return runs[0]
+
+
+def _require_complete(session: Session, runs: Sequence[Run]) -> None:
+    if unfinished := [run for run in runs if run.status != "complete"]:
+        report_runs(session, unfinished)
+        session.console.say("Once it is complete, give `evalq calibrate` the run's id.")
+        raise Exit(UNTRUSTWORTHY)

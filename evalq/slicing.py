@@ -1,0 +1,31 @@
+"""Breaks a stored run down by columns that it was not started with."""
+
+import json
+from collections.abc import Sequence
+
+from evalq_core.analysis.records import record_of
+from evalq_core.analysis.summary import summarise
+from evalq_core.jsontext import to_json
+from evalq_core.record import RunRecord
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import StoredCases
+from evalq_core.store.runs import Run
+
+
+def sliced(database: Database, run: Run, columns: Sequence[str]) -> Run:
+    """A copy that reads as if it had been run with these slices. The stored run is unchanged."""
+    from evalq_scheduler.planning import _check_slices
+
+    slices = list(dict.fromkeys(columns))
+    _check_slices(slices, StoredCases(database, run.dataset_id))
+    protocol = json.loads(run.protocol_json) | {"slices": slices}
+    return Run(**run.model_dump() | {"protocol_json": to_json(protocol)})
+
+
+def sliced_record(database: Database, run: Run, columns: Sequence[str]) -> RunRecord:
+    record = record_of(database, run)
+    if set(columns) <= record.slices.keys():
+        slices = {column: record.slices[column] for column in columns}
+    else:
+        slices = summarise(database, sliced(database, run, columns)).slices
+    return record.model_copy(update={"slices": slices})

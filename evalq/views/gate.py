@@ -1,0 +1,36 @@
+"""A gate's verdict, and the grounds for it."""
+
+from evalq.reports.wording import run_label
+from evalq.views.advice import next_command
+from evalq.views.comparison import add_cases, add_differences
+from evalq.views.labels import margin
+from evalq.views.page import Page
+from evalq_core.analysis.gate_result import GateResult
+
+_STYLES = {"pass": "green", "fail": "red", "incomplete": "yellow"}
+_CASES_SHOWN = 5
+
+
+def gate_page(result: GateResult) -> Page:
+    page = Page()
+    against = f" against {run_label(result.baseline)}" if result.baseline else ""
+    subject = f"{result.run.benchmark} {run_label(result.run)}{against}"
+    page.text(f"{result.verdict.upper()}: {subject}", _STYLES[result.verdict])
+    if any(metric.pairs for metric in result.metrics.values()):
+        page.gap()
+        add_differences(page, result.metrics)
+    page.gap()
+    checks = [c for c in result.checks if c.verdict != "pass" or c.reason in result.reasons]
+    passed = [c for c in result.checks if c not in checks and c.limit is not None and not c.slice]
+    margin_width = max((len(check.verdict) for check in result.checks), default=0) + 2
+    for check in (*checks, *passed):
+        page.text(check.reason, _STYLES[check.verdict], check.verdict.ljust(margin_width))
+    for note in result.notes:
+        page.text(note, "dim")
+    if result.broken:
+        add_cases(page, "Cases that broke", result.broken[:_CASES_SHOWN])
+    if len(result.broken) > _CASES_SHOWN:
+        page.text("There are more: see `evalq gate --json`.", "dim")
+    if not result.run.trustworthy and (command := next_command(result.run)):
+        page.verbatim(command, "cyan", margin("Next"))
+    return page

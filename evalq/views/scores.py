@@ -1,0 +1,76 @@
+"""Means, each with its interval and its counts."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from evalq.reports.wording import interval, score
+from evalq.views.labels import title_of
+from evalq.views.page import Page
+from evalq.views.table import Row
+from evalq.views.text import Cell
+from evalq_core.record import MetricSummary, RunRecord
+
+_TITLES = ("mean", "95% interval", "scored", "skipped", "errors")
+_SLICES_IN_BRIEF = 6
+
+
+def add_scores(page: Page, record: RunRecord) -> None:
+    rows: list[Row] = []
+    for name, summary in record.scores.items():
+        rows.append([name, *_figures(summary)])
+        if remarks := "; ".join(_remarks(summary, record)):
+            rows.append(remarks)
+    page.table(rows, "=><>>>", ["metric", *_TITLES])
+
+
+def add_slices_in_brief(page: Page, record: RunRecord) -> None:
+    for column, by_value in record.slices.items():
+        rows: list[Row] = [
+            [value, *(_mean_and_count(scores, name) for name in record.scores)]
+            for value, scores in islice(by_value.items(), _SLICES_IN_BRIEF)
+        ]
+        if len(by_value) > _SLICES_IN_BRIEF:
+            rows.append(f"and {len(by_value) - _SLICES_IN_BRIEF} more: see `evalq show --slice`")
+        if rows:
+            page.gap()
+            page.table(rows, "=" + ">" * len(record.scores), [column, *record.scores])
+
+
+def slices_page(record: RunRecord) -> Page:
+    page = Page()
+    page.text(f"{title_of(record)}, run {record.id}", "bold")
+    for column, by_value in record.slices.items():
+        rows = [
+            [value if first == 0 else "", name, *_figures(summary)]
+            for value, scores in by_value.items()
+            for first, (name, summary) in enumerate(scores.items())
+        ]
+        page.gap()
+        page.table(rows, "=<><>>>", [column, "metric", *_TITLES])
+    for problem in record.problems:
+        page.text(problem, "red")
+    return page
+
+
+def _figures(summary: MetricSummary) -> list[str | Cell]:
+    return [
+        Cell(score(summary.mean), "bold"),
+        interval(summary.ci95),
+        f"{summary.scored:,}",
+        f"{summary.skipped:,}",
+        Cell(f"{summary.errors:,}", "red" if summary.errors else None),
+    ]
+
+
+def _remarks(summary: MetricSummary, record: RunRecord) -> Iterator[str]:
+    if summary.parts:
+        yield ", ".join(f"{name} {score(part.mean)}" for name, part in summary.parts.items())
+    if summary.unsampled:
+        yield f"judged on a sample of {record.cases - summary.unsampled:,} of {record.cases:,}"
+    if summary.failed_repeats:
+        yield f"{summary.failed_repeats:,} of the scored cases' repeats failed"
+
+
+def _mean_and_count(scores: Mapping[str, MetricSummary], name: str) -> str:
+    summary = scores.get(name, MetricSummary())
+    return f"{score(summary.mean)} (n={summary.scored:,})"
