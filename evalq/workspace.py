@@ -41,7 +41,8 @@ def run_named(database: Database, name: str, benchmark: str | None = None) -> Ru
         return runs[0]
     if back:
         raise NotFound(f"There is no {name}: it takes {back + 1} runs. `evalq list` shows them.")
-    raise NotFound(f"There are no runs yet in {database.address}. Start one with `evalq run`.")
+    of = f" of {benchmark}" if benchmark else ""
+    raise NotFound(f"There are no runs{of} yet in {database.address}. Start one with `evalq run`.")
 
 
 def _sqlite_file(settings: Settings) -> Path | None:

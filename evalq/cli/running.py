@@ -38,7 +38,7 @@ def run(
         str | None, Option(metavar="SHA", help="Label the run with a commit.")
     ] = None,
     environment: Annotated[
-        str | None, Option(metavar="NAME", help="Label the run with an environment.")
+        str | None, Option(metavar="NAME", help="The environment that is tested, and so its URL.")
     ] = None,
     detach: options.Detach = False,
     dry_run: Annotated[

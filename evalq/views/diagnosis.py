@@ -1,6 +1,6 @@
 """What `doctor` found."""
 
-from evalq.operations.doctor import Diagnosis
+from evalq.operations.diagnosis import Diagnosis
 from evalq.views.labels import margin
 from evalq.views.page import Page
 

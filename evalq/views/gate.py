@@ -8,7 +8,7 @@ from evalq.views.page import Page
 from evalq_core.analysis.gate_result import GateResult
 
 _STYLES = {"pass": "green", "fail": "red", "incomplete": "yellow"}
-_CASES_SHOWN = 5
+_CASES_SHOWN = 3
 
 
 def gate_page(result: GateResult) -> Page:
@@ -29,8 +29,8 @@ def gate_page(result: GateResult) -> Page:
         page.text(note, "dim")
     if result.broken:
         add_cases(page, "Cases that broke", result.broken[:_CASES_SHOWN])
-    if len(result.broken) > _CASES_SHOWN:
-        page.text("There are more: see `evalq gate --json`.", "dim")
+    if others := [change.id for change in result.broken[_CASES_SHOWN:]]:
+        page.excerpt(", ".join(dict.fromkeys(others)), "yellow", "Also: ", lines=3)
     if not result.run.trustworthy and (command := next_command(result.run)):
         page.verbatim(command, "cyan", margin("Next"))
     return page

@@ -10,7 +10,7 @@ from evalq.views.text import Cell
 from evalq_core.record import RunRecord
 
 _UNSOUND = "! unfinished, or too many errors to trust: see `evalq show`"
-_UNBEATEN = "* no other run beats it on every score, p95 latency and the answers' cost at once"
+_UNBEATEN = "* unbeaten on scores, p95 latency and the answers' cost taken together"
 
 
 def listing_page(records: Sequence[RunRecord]) -> Page:

@@ -1,0 +1,1 @@
+"""The Python API, whose public names are those of the `evalq` package."""

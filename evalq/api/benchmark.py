@@ -1,0 +1,187 @@
+"""A named set of cases, and its runs."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self, TypedDict, Unpack
+
+from evalq.api.execution import existing_database, finish, new_engine, printed_record
+from evalq.api.printed import PrintedComparison, PrintedGate
+from evalq.api.targets import Target, target_entries
+from evalq.preparation import prepare
+from evalq.reports.json_lines import line_of
+from evalq.workspace import has_database, run_named
+from evalq_core.analysis.comparison import compare_runs
+from evalq_core.analysis.comparison_result import Comparison
+from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_result import GateResult
+from evalq_core.cases.dataset import Dataset, read_dataset
+from evalq_core.errors import InputError, NotFound
+from evalq_core.record import RunRecord
+from evalq_core.settings import load_dotenv, load_settings
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.loader import load_benchmark, spec_from_mapping
+from evalq_core.spec.overrides import Overrides, apply_overrides
+from evalq_core.spec.problems import unknown_key
+from evalq_core.spec.target import ModelTarget
+from evalq_core.store.baselines import baseline_for, pin_baseline
+from evalq_core.store.database import Database
+from evalq_core.store.results import case_results
+from evalq_core.store.runs import Run, list_runs
+from evalq_scheduler.planning import Plan
+
+# A record, or what the command line takes: an id, a prefix of one, `latest` or `latest~1`.
+RunName = RunRecord | str
+
+
+class ScoringOptions(TypedDict, total=False):
+    metrics: Sequence[str | Mapping[str, Any] | Callable[..., Any]] | None
+    judge: str | Mapping[str, Any] | None
+    embedder: str | Mapping[str, Any] | None
+    nli: str | Mapping[str, Any] | None
+    slices: Sequence[str] | None
+    concurrency: int | None
+    max_cost: float | None
+    cache: bool | None
+
+
+class RunOptions(ScoringOptions, total=False):
+    model: str | None
+    system: str | None
+    prompt_version: str | None
+    target: Target | Sequence[Target] | None
+    repeats: int | None
+    limit: int | None
+    commit: str | None
+    environment: str | None
+
+
+class Benchmark:
+    """Its runs are stored where the command stores them, under its name."""
+
+    def __init__(
+        self, name: str, cases: str | PathLike[str] | Iterable[Mapping[str, Any]], **settings: Any
+    ) -> None:
+        """The cases are read now. `settings` are the keys of a benchmark file."""
+        for key in settings.keys() & {"target", "targets"}:
+            settings[key] = target_entries(settings[key])
+        self._spec = spec_from_mapping({"name": name, **settings})
+        self._dataset = read_dataset(cases)
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str]) -> Self:
+        """From a benchmark file, or from a dataset whose stem is then the name."""
+        spec, dataset = load_benchmark(Path(path))
+        benchmark = cls(spec.name, dataset)
+        benchmark._spec = spec
+        return benchmark
+
+    @property
+    def name(self) -> str:
+        return self._spec.name
+
+    def __repr__(self) -> str:
+        return f"<Benchmark {self.name!r}, cases: {len(self._dataset)}>"
+
+    def run(self, **options: Unpack[RunOptions]) -> RunRecord:
+        """Runs to the end. With no model or target, it scores the recorded outputs."""
+        planned, dataset = self._plan(options)
+        if len(planned.runs) > 1:
+            raise InputError(
+                f"{self.name} has {len(planned.runs)} targets. Call `run_all()`, or pick one with "
+                "`model` and `prompt_version`."
+            )
+        with new_engine() as engine:
+            return finish(engine, engine.start(planned, dataset))[0]
+
+    def run_all(self, **options: Unpack[RunOptions]) -> list[RunRecord]:
+        """One run for each target, all at once."""
+        planned, dataset = self._plan(options)
+        with new_engine() as engine:
+            return finish(engine, engine.start(planned, dataset))
+
+    def resume(
+        self,
+        run: RunName = "latest",
+        *,
+        max_cost: float | None = None,
+        concurrency: int | None = None,
+        retry_errors: bool = False,
+    ) -> RunRecord:
+        limits = apply_overrides(
+            BenchmarkSpec(name=self.name), Overrides(max_cost=max_cost, concurrency=concurrency)
+        )
+        with existing_database() as database, new_engine() as engine:
+            resumed = engine.resume(
+                self._find(database, run),
+                max_cost=limits.max_cost,
+                concurrency=limits.concurrency,
+                retry_errors=retry_errors,
+            )
+            return finish(engine, [resumed])[0]
+
+    def rescore(self, run: RunName = "latest", **options: Unpack[ScoringOptions]) -> RunRecord:
+        """A new run that scores the same answers again."""
+        _check_options(options, ScoringOptions.__optional_keys__)
+        with existing_database() as database, new_engine() as engine:
+            rescored = engine.rescore(self._find(database, run), Overrides(**options))
+            return finish(engine, [rescored])[0]
+
+    def runs(self) -> list[RunRecord]:
+        """Newest first."""
+        if not has_database(load_settings()):
+            return []
+        with existing_database() as database:
+            runs = list_runs(database, benchmark=self.name)
+            return [printed_record(database, run) for run in runs]
+
+    def results(self, run: RunName = "latest") -> Iterator[dict[str, Any]]:
+        """Each case and repeat, as in `evalq export --format jsonl`. They are read as needed."""
+        with existing_database() as database:
+            yield from map(line_of, case_results(database, self._find(database, run)))
+
+    def compare(self, *runs: RunName) -> Comparison:
+        """Against the first. With none named: every stored run, against the oldest."""
+        with existing_database() as database:
+            chosen = [self._find(database, run) for run in runs]
+            chosen = chosen or list_runs(database, benchmark=self.name)[::-1]
+            if not chosen:
+                raise NotFound(f"{self.name} has no runs yet. Start one with `run()`.")
+            return PrintedComparison(**dict(compare_runs(database, chosen)))
+
+    def pin_baseline(self, run: RunName = "latest", environment: str | None = None) -> None:
+        with existing_database() as database:
+            pin_baseline(database, self._find(database, run), environment)
+
+    def gate(self, run: RunName = "latest", baseline: RunName | None = None) -> GateResult:
+        """Against `baseline`, or else the pinned one. The result is true only for a pass."""
+        with existing_database() as database:
+            found = self._find(database, run)
+            against = (
+                baseline_for(database, found)
+                if baseline is None
+                else self._find(database, baseline)
+            )
+            return PrintedGate(**dict(gate_run(database, found, against)))
+
+    def _find(self, database: Database, run: RunName) -> Run:
+        return run_named(database, run if isinstance(run, str) else run.id, self.name)
+
+    def _plan(self, options: RunOptions) -> tuple[Plan, Dataset]:
+        _check_options(options, RunOptions.__optional_keys__)
+        load_dotenv()
+        given: dict[str, Any] = dict(options)
+        spec = self._spec
+        if (target := given.pop("target", None)) is not None:
+            entries = {"name": self.name, "target": target_entries(target)}
+            targets = spec_from_mapping(entries).targets
+            if given.get("model") and not all(isinstance(t, ModelTarget) for t in targets):
+                raise InputError("Give `model` or a `target` of your own, not both.")
+            spec = spec.model_copy(update={"targets": targets})
+        selection = {name: given.pop(name, None) for name in ("limit", "commit", "environment")}
+        return prepare(spec, self._dataset, Overrides(**given), **selection)
+
+
+def _check_options(options: Mapping[str, object], known: frozenset[str]) -> None:
+    for name in options.keys() - known:
+        raise InputError(unknown_key(name, sorted(known)))

@@ -1,0 +1,114 @@
+"""Scores one answer here and now, with no queue and no database."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case, Message
+from evalq_core.errors import InputError, PassingFailure
+from evalq_core.metrics.base import Metric, Score, Skip
+from evalq_core.metrics.registry import build_metric
+from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.endpoint import check_key
+from evalq_core.settings import load_dotenv
+from evalq_core.spec.loader import spec_from_mapping
+from evalq_workers.retries import backoff
+
+Model = str | Mapping[str, Any]
+Context = str | Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Measurement:
+    """`value` is from 0 to 1, or None when the metric does not apply: `reason` then says why.
+
+    `cost` is in US dollars, and None when the model's price is unknown.
+    """
+
+    value: float | None
+    details: dict[str, Any] = field(default_factory=dict)
+    reason: str | None = None
+    cost: float | None = None
+
+
+def semantic_similarity(a: str, b: str, *, embedder: Model | None = None) -> float:
+    """The cosine of two texts' embeddings, from 0 to 1. A blank text is like nothing: 0."""
+    case = Case(id="one-off", expected=_text("b", b))
+    return _measure("similarity", case, _text("a", a), embedder=embedder).value or 0.0
+
+
+def score_relevance(
+    question: str | Sequence[Message],
+    answer: str,
+    context: Context | None = None,
+    *,
+    judge: Model | None = None,
+) -> Measurement:
+    """`details` holds `directness`, `focus` and `completeness`, each from 0 to 5, and `reasons`."""
+    case = Case(id="one-off", input=_question(question), context=_passages(context))
+    return _measure("relevance", case, _text("answer", answer), judge=judge)
+
+
+def detect_hallucinations(
+    context: Context, answer: str, *, judge: Model | None = None
+) -> Measurement:
+    """`value` is the share of the answer's claims that the context supports: 1 is the best.
+
+    `details["claims"]` holds each claim's `text`, `verdict` and `evidence`.
+    """
+    case = Case(id="one-off", context=_passages(context))
+    found = _measure("faithfulness", case, _text("answer", answer), judge=judge)
+    found.details.setdefault("claims", [])
+    return found
+
+
+def _measure(kind: str, case: Case, answer: str, **models: Model | None) -> Measurement:
+    load_dotenv()
+    spec = spec_from_mapping({"name": kind, "metrics": [kind], **models})
+    metric = build_metric(spec.metrics[0], spec)
+    for model in metric.models:
+        if not model.is_local:
+            check_key(model)
+    meter = DirectMeter()
+    outcome = _with_retries(metric, case, Answer(answer, case.context), meter, spec.max_attempts)
+    if isinstance(outcome, Skip):
+        return Measurement(None, dict(outcome.details), outcome.reason, meter.cost)
+    return Measurement(outcome.value, dict(outcome.details), cost=meter.cost)
+
+
+def _with_retries(
+    metric: Metric, case: Case, answer: Answer, meter: DirectMeter, attempts: int
+) -> Score | Skip:
+    for failures in range(1, attempts):
+        try:
+            return metric.score(case, answer, meter)
+        except PassingFailure as failure:
+            time.sleep(backoff(failures, failure.retry_after))
+    return metric.score(case, answer, meter)
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"`{name}` must be text, not {type(value).__name__}.")
+    return value
+
+
+def _passages(context: object) -> list[str] | None:
+    if context is None:
+        return None
+    given = context if isinstance(context, list | tuple) else [context]
+    return [passage for passage in given if _text("context", passage).strip()]
+
+
+def _question(question: object) -> str | list[Message]:
+    if isinstance(question, str):
+        return question
+    if isinstance(question, Sequence) and all(isinstance(turn, Mapping) for turn in question):
+        return [
+            Message(
+                role=_text("role", turn.get("role")), content=_text("content", turn.get("content"))
+            )
+            for turn in question
+        ]
+    raise InputError("`question` must be text, or a list of messages with `role` and `content`.")
