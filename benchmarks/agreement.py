@@ -17,6 +17,8 @@ import numpy as np
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import EvalqError
 from evalq_core.metrics.base import Metric, Score, Skip
+from evalq_core.metrics.consistency import Consistency
+from evalq_core.metrics.local_faithfulness import LocalFaithfulness
 from evalq_core.metrics.registry import build_metric, parse_metric
 from evalq_core.metrics.words import tokens
 from evalq_core.providers.direct import DirectMeter
@@ -64,19 +66,25 @@ def contenders(
 ) -> Iterator[tuple[str, Metric]]:
     if name in GROUNDED:
         yield "token overlap", TokenOverlap()
-        yield from (built("faithfulness", judge=model) for model in nli_models)
+        yield from (
+            (titled("faithfulness", model), LocalFaithfulness(model)) for model in nli_models
+        )
         return
     if name == ANSWERED:
         yield from map(built, ("exact_match", "contains", "chrf"))
     yield built("token_f1")
     yield from (built("similarity", embedder=model) for model in embedders)
     if name == ANSWERED:
-        yield from (built("consistency", nli=model) for model in nli_models)
+        yield from ((titled("consistency", model), Consistency(model)) for model in nli_models)
 
 
 def built(kind: str, **models: ModelSpec) -> tuple[str, Metric]:
-    label = ", ".join([kind, *(Path(model.model).name for model in models.values())])
-    return label, build_metric(parse_metric(kind), RunSettings.model_validate(models))
+    settings = RunSettings.model_validate(models)
+    return titled(kind, *models.values()), build_metric(parse_metric(kind), settings)
+
+
+def titled(kind: str, *models: ModelSpec) -> str:
+    return ", ".join([kind, *(Path(model.model).name for model in models)])
 
 
 def value_of(metric: Metric, row: Row) -> float | None:

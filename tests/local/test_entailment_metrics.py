@@ -6,30 +6,30 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import Interrupted
 from evalq_core.jsontext import to_json
 from evalq_core.metrics.base import Skip
-from evalq_core.metrics.registry import build_metric, parse_metric
+from evalq_core.metrics.consistency import Consistency
+from evalq_core.metrics.local_faithfulness import LocalFaithfulness
 from evalq_core.providers.direct import DirectMeter
-from evalq_core.spec.benchmark import RunSettings
 from tests.support.tiny_models import tiny_nli
 
 FILLER = "Filler text goes on here. "
 
 
 @pytest.fixture(scope="module")
-def settings(tmp_path_factory):
-    return RunSettings(judge=tiny_nli(tmp_path_factory.mktemp("nli") / "model", limit=64))
+def model(tmp_path_factory):
+    return tiny_nli(tmp_path_factory.mktemp("nli") / "model", limit=64)
 
 
 @pytest.fixture
-def faithfulness(settings):
-    metric = build_metric(parse_metric("faithfulness"), settings)
+def faithfulness(model):
+    metric = LocalFaithfulness(model)
     return lambda text, context, meter=None: metric.score(
         Case("case"), Answer(text, context), meter or DirectMeter()
     )
 
 
 @pytest.fixture
-def consistency(settings):
-    metric = build_metric(parse_metric("consistency"), settings)
+def consistency(model):
+    metric = Consistency(model)
     return lambda text, expected: metric.score(
         Case("case", expected=expected), Answer(text), DirectMeter()
     )

@@ -126,8 +126,8 @@ def _weights_in(folder: Path, source: str) -> Path:
         return weights
     lacking = "tokenizer.json" if weights else f"ONNX weights ({' or '.join(_WEIGHTS)})"
     raise RunBlocked(
-        f"{source} has no {lacking}. Choose a model that has, or export this one: "
-        "pip install 'optimum-onnx[onnxruntime]', then "
+        f"{source} has no {lacking}. Choose a model that has, or export this one: in another "
+        "virtual environment, `pip install 'optimum-onnx[onnxruntime]' sentence-transformers` and "
         f"`optimum-cli export onnx --model {source} --task TASK exported`, where TASK is "
         "feature-extraction for an embedder and text-classification for an NLI model. "
         "Then name it local/./exported."
