@@ -46,6 +46,7 @@ def serve(settings: Settings, host: str, port: int, concurrency: int | None) -> 
             log.info("Listening on http://%s:%d", name, listener.getsockname()[1])
             server.run([listener])
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            log.info("Finishing any calls in flight. Ctrl-C again leaves them.")
     log.info("stopped")
 
 

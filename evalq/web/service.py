@@ -15,6 +15,7 @@ from evalq_core.spec.target import UrlTarget
 from evalq_core.store.benchmarks import get_benchmark, list_benchmarks, spec_of
 from evalq_core.store.creation import new_id
 from evalq_core.store.deploys import deploy_of_group
+from evalq_core.store.runs import list_runs
 from evalq_core.store.tables import Run, StoredBenchmark
 from evalq_scheduler.steps import check_this_process
 from evalq_scheduler.triggers import Launcher, Trigger, listed_environment
@@ -54,7 +55,7 @@ class Service:
         environment: str | None = None,
         idempotency_key: str | None = None,
     ) -> list[Run]:
-        """Queues a stored benchmark: one run for each target. A repeated key gives the same runs."""
+        """Queues one run for each of a stored benchmark's targets, once for each key."""
         spec = spec_of(self.benchmark(name))
         listed = listed_environment(spec, environment) if environment else None
         if environment and listed is None:
@@ -63,7 +64,9 @@ class Service:
                 f"Choose from {', '.join(spec.environments)}."
             )
         group_id = digest([name, idempotency_key])[:16] if idempotency_key else new_id()
-        runs = self.launcher.launch(Trigger("request", group_id, name, commit, listed))
+        runs = list_runs(self.database, group=group_id)[::-1] or self.launcher.launch(
+            Trigger("request", group_id, name, commit, listed)
+        )
         if (runs[0].commit, runs[0].environment) != (commit, listed):
             raise Conflict(
                 f"That Idempotency-Key started run {runs[0].id}, for another commit or "

@@ -58,15 +58,16 @@ class Verdicts:
         if any(get_run(self._database, each.id).resumes != each.resumes for each in runs):
             return None
         if all(each.status == "complete" for each in runs):
-            against = (baseline.id, _state(baseline)) if baseline else (None, None)
-            kept = Kept(_state(run), *against, result.verdict)
+            kept = _basis(run, baseline)._replace(verdict=result.verdict)
             keep_verdict(self._database, run.id, kept, result.to_dict())
         return result
 
     def _baseline(self, run: Run, kept: Kept | None) -> tuple[Run | None, bool]:
         """The baseline, and whether the one that the run had has since been deleted."""
         pinned = baseline_for(self._database, run)
-        if kept is None or pinned is None or pinned.number < run.number:
+        if kept is None or pinned is None:
+            return pinned, False
+        if pinned.id != run.id and self._answered_at(pinned) < run.created_at:
             return pinned, False
         if kept.baseline_id is None:
             # A deploy's verdict has been acted on. Any other run is glad of a first baseline.
@@ -75,12 +76,22 @@ class Verdicts:
             return get_run(self._database, kept.baseline_id), False
         return pinned, True
 
+    def _answered_at(self, run: Run) -> float:
+        """A rescored run is as old as its answers."""
+        with suppress(NotFound):
+            while run.rescored_from is not None:
+                run = get_run(self._database, run.rescored_from)
+        return run.created_at
+
 
 def _holds(kept: Kept, run: Run, baseline: Run | None, baseline_is_deleted: bool) -> bool:
-    if kept.run_state != _state(run):
-        return False
-    against = (baseline.id, _state(baseline)) if baseline else (None, None)
-    return baseline_is_deleted or (kept.baseline_id, kept.baseline_state) == against
+    if baseline_is_deleted:
+        return kept.run_state == _state(run)
+    return kept._replace(verdict=None) == _basis(run, baseline)
+
+
+def _basis(run: Run, baseline: Run | None) -> Kept:
+    return Kept(_state(run), baseline.id, _state(baseline)) if baseline else Kept(_state(run))
 
 
 def _state(run: Run) -> str:

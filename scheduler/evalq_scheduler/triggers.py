@@ -69,14 +69,14 @@ class Launcher:
     def __init__(
         self, database: Database, owner: str | None, check: Callable[[RunProtocol], None]
     ) -> None:
-        self.database = database
+        self._database = database
         self._owner = owner
         self._check = check
 
     def launch(self, trigger: Trigger) -> list[Run]:
         """One run for each of the benchmark's targets."""
-        stored = get_benchmark(self.database, trigger.benchmark)
-        cases = StoredCases(self.database, stored.dataset_id)
+        stored = get_benchmark(self._database, trigger.benchmark)
+        cases = StoredCases(self._database, stored.dataset_id)
         plan = plan_benchmark(_aimed_at(spec_of(stored), trigger.environment), cases)
         return [
             self._store(
@@ -101,12 +101,12 @@ class Launcher:
 
     def _store(self, new: NewRun, dataset: StoredDataset) -> Run:
         obstacle = self.obstacle(new.protocol)
-        run, created = create_run(self.database, new, dataset, self._owner)
+        run, created = create_run(self._database, new, dataset, self._owner)
         if created and obstacle:
-            run = pause_run(self.database, run.id, obstacle)
-        if created and (baseline := baseline_for(self.database, run)):
-            note_baseline(self.database, run.id, baseline.id)
-        watch_run(self.database, run.id)
+            run = pause_run(self._database, run.id, obstacle)
+        if created and (baseline := baseline_for(self._database, run)):
+            note_baseline(self._database, run.id, baseline.id)
+        watch_run(self._database, run.id)
         return run
 
 

@@ -3,7 +3,7 @@
 from sqlalchemy import select as select_columns
 from sqlmodel import select
 
-from evalq_core.errors import NotFound
+from evalq_core.errors import InputError, NotFound
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.store.columns import Now, upsert
 from evalq_core.store.database import Database, session_on
@@ -48,7 +48,12 @@ def list_benchmarks(
 
 
 def spec_of(stored: StoredBenchmark) -> BenchmarkSpec:
-    return BenchmarkSpec.model_validate(stored.spec)
+    try:
+        return BenchmarkSpec.model_validate(stored.spec)
+    except ValueError:
+        raise InputError(
+            f"{stored.name} was stored by another release of evalq. Run `evalq add` again."
+        ) from None
 
 
 def schedules(database: Database) -> list[tuple[str, str, float]]:

@@ -40,7 +40,7 @@ def accept_deploy(database: Database, benchmark: str, event: DeployEvent) -> tup
         _take_turn(connection, benchmark)
         delivered = select(DELIVERIES.c.deploy).where(DELIVERIES.c.key == key)
         if seen := _latest(connection, DEPLOYS.c.number.in_(delivered)):
-            return seen, False
+            return _given_another_try(connection, seen), False
         live = _latest(connection, here, ~DEPLOYS.c.superseded)
         same = DEPLOYS.c.commit == event.commit, DEPLOYS.c.identity == event.identity
         deploy = _latest(connection, here, *same)
@@ -48,7 +48,7 @@ def accept_deploy(database: Database, benchmark: str, event: DeployEvent) -> tup
         if deploy is None or is_new:
             deploy = _insert(connection, benchmark, event, live)
         connection.execute(upsert(connection, DELIVERIES).values(key=key, deploy=deploy.number))
-    return deploy, is_new
+        return _given_another_try(connection, deploy), is_new
 
 
 def settle_deploy(database: Database, deploy: Deploy, problem: str | None = None) -> None:
@@ -64,6 +64,11 @@ def waiting_deploys(database: Database) -> list[Deploy]:
     query = select_rows(Deploy).where(DEPLOYS.c.waiting == true()).order_by(DEPLOYS.c.number)
     with database.read() as connection, session_on(connection) as session:
         return list(session.exec(query))
+
+
+def get_deploy(database: Database, number: int) -> Deploy:
+    with database.read() as connection, session_on(connection) as session:
+        return session.get_one(Deploy, number)
 
 
 def deploy_of_group(database: Database, group_id: str) -> Deploy | None:
@@ -94,6 +99,15 @@ def places_of(database: Database, benchmark: str, commit: str) -> list[tuple[str
         queries.append(place.where(table.c.benchmark == benchmark, matches))
     with database.read() as connection:
         return sorted((found, where) for found, where in connection.execute(union(*queries)))
+
+
+def _given_another_try(connection: Connection, deploy: Deploy) -> Deploy:
+    """Sending the hook again is how one asks for a run that could not be started."""
+    if deploy.problem is not None and not deploy.superseded:
+        deploy.waiting, deploy.problem = True, None
+        this = DEPLOYS.c.number == deploy.number
+        connection.execute(DEPLOYS.update().where(this).values(waiting=True, problem=None))
+    return deploy
 
 
 def _comes_back(event: DeployEvent, known: Deploy, live: Deploy | None) -> bool:

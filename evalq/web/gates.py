@@ -1,0 +1,108 @@
+"""What the gate routes answer, for a run and for a deploy."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from evalq.web.service import Service
+from evalq_core.analysis.comparison_result import CaseChange, CaseCounts
+from evalq_core.analysis.gate_result import Check, MetricVerdict, Verdict
+from evalq_core.errors import InputError
+from evalq_core.record import Figures, RunRecord, RunStatus
+from evalq_core.store.deploys import SUPERSEDED, find_deploy, places_of
+from evalq_core.store.runs import list_runs
+from evalq_core.store.service_tables import Deploy
+from evalq_core.store.tables import Run
+
+GateStatus = RunStatus | Literal["unknown", "refused"]
+
+
+class GateAnswer(Figures):
+    """What `evalq gate --json` prints, with the run's `status`: `unknown` while no such deploy
+    has been reported, and `refused` if its run could not start. Only a `complete` run can pass.
+
+    `superseded` says that a newer deploy has taken this one's place. `verdicts` goes by run: with
+    several targets there are several, and the rest of the answer is about the worst.
+    """
+
+    verdict: Verdict
+    status: GateStatus
+    reasons: list[str]
+    superseded: bool = False
+    verdicts: dict[str, Verdict] = Field(default_factory=dict)
+    metrics: dict[str, MetricVerdict] = Field(default_factory=dict)
+    notes: list[str] = Field(default_factory=list)
+    checks: list[Check] = Field(default_factory=list)
+    broken: list[CaseChange] = Field(default_factory=list)
+    cases: CaseCounts | None = None
+    run: RunRecord | None = None
+    baseline: RunRecord | None = None
+
+
+def gate_of_runs(service: Service, runs: list[Run], superseded: bool = False) -> GateAnswer:
+    gates = [service.gate(run) for run in runs]
+    worst = min(
+        gates,
+        key=lambda gate: (
+            ("fail", "incomplete", "pass").index(gate.verdict),
+            gate.run.status not in ("queued", "running"),
+        ),
+    )
+    verdicts = {gate.run.id: gate.verdict for gate in gates}
+    return GateAnswer(
+        **dict(worst), status=worst.run.status, superseded=superseded, verdicts=verdicts
+    )
+
+
+def gate_of_deploy(service: Service, name: str, commit: str, environment: str | None) -> GateAnswer:
+    """Of the commit's latest deploy, or of a run that was requested for it since."""
+    service.benchmark(name)
+    place = _place(service, name, commit, environment)
+    if place is None:
+        return _no_run("unknown", "No deploy of that commit has been reported.")
+    deploy = find_deploy(service.database, name, *place)
+    if deploy and deploy.waiting and not deploy.superseded:
+        return _no_run("queued", "The deploy's run is about to be queued.")
+    group = _group(service, name, place, deploy)
+    runs = list_runs(service.database, group=group)[::-1] if group else []
+    superseded = deploy is not None and deploy.superseded
+    if deploy and deploy.problem and group == deploy.group_id:
+        return _no_run("refused", deploy.problem, superseded)
+    if runs:
+        return gate_of_runs(service, runs, superseded)
+    if superseded:
+        return _no_run("cancelled", SUPERSEDED, superseded)
+    return _no_run("unknown", "The deploy's run has been deleted.")
+
+
+def _place(
+    service: Service, name: str, commit: str, environment: str | None
+) -> tuple[str, str] | None:
+    places = places_of(service.database, name, commit)
+    if environment:
+        places = [place for place in places if place[1].casefold() == environment.casefold()]
+    if len({where for _, where in places}) > 1 and not environment:
+        choices = ", ".join(sorted({where or "(none)" for _, where in places}))
+        raise InputError(f"That commit ran in several environments: {choices}. Give `environment`.")
+    places = [place for place in places if place[0] == commit] or places
+    places = [place for place in places if place[1] == environment] or places
+    if len(places) > 1:
+        raise InputError(f"Several deploys match the commit {commit!r}. Give more of it.")
+    return places[0] if places else None
+
+
+def _group(
+    service: Service, name: str, place: tuple[str, str], deploy: Deploy | None
+) -> str | None:
+    commit, environment = place
+    for run in list_runs(service.database, benchmark=name, commit=commit):
+        if deploy and run.created_at < deploy.received_at:
+            break
+        is_a_deploys = (run.trigger_key or "").startswith("deploy:")
+        if (run.environment or "") == environment and not (run.rescored_from or is_a_deploys):
+            return run.group_id
+    return deploy.group_id if deploy else None
+
+
+def _no_run(status: GateStatus, reason: str, superseded: bool = False) -> GateAnswer:
+    return GateAnswer(verdict="incomplete", status=status, reasons=[reason], superseded=superseded)

@@ -1,0 +1,92 @@
+"""The deploy hooks: check the proof, write the deploy down, answer."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Literal
+
+from fastapi import APIRouter, HTTPException, Request
+
+from evalq.web import deploy_events, signatures
+from evalq.web.access import access_of
+from evalq.web.bodies import RawBody
+from evalq.web.responses import Json, Problem
+from evalq.web.service import Service
+from evalq_core.record import Figures
+from evalq_core.store.benchmarks import spec_of
+from evalq_core.store.deploys import SUPERSEDED, DeployEvent, accept_deploy, get_deploy
+from evalq_core.store.runs import list_runs
+from evalq_scheduler.triggers import listed_environment
+
+# A small run is stored within this time, so the answer can name it. A large one follows.
+_PATIENCE_SECONDS = 1.0
+_POLL_SECONDS = 0.02
+
+_Proof = Callable[[str, Mapping[str, str], bytes], bool]
+_Reader = Callable[[Mapping[str, str], bytes], DeployEvent]
+_SENDERS: dict[str, tuple[_Proof, _Reader, str]] = {
+    "github": (signatures.proves_github, deploy_events.from_github, "X-Hub-Signature-256"),
+    "gitlab": (signatures.proves_gitlab, deploy_events.from_gitlab, "X-Gitlab-Token"),
+    "standard": (signatures.proves_standard, deploy_events.from_standard, "webhook-signature"),
+}
+
+
+class Receipt(Figures):
+    """`runs` holds the ids of the deploy's runs, once they are stored."""
+
+    status: Literal["accepted", "duplicate", "superseded", "refused", "ignored"]
+    reason: str | None = None
+    runs: list[str]
+
+
+def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
+    """`wake` has the deploys that are waiting launched at once."""
+    router = APIRouter(prefix="/hooks", tags=["hooks"])
+
+    def add(sender: str, proves: _Proof, read: _Reader, header: str) -> None:
+        @router.post(
+            f"/{sender}/{{name}}",
+            operation_id=f"{sender}_hook",
+            summary=f"Report a deploy, proven by {header}",
+            status_code=202,
+            response_model=Receipt,
+            responses={200: {"model": Receipt}, "default": {"model": Problem}},
+        )
+        def hook(name: str, request: Request, body: RawBody) -> Json:
+            secret = service.settings.webhook_secret
+            if secret is None:
+                raise HTTPException(404, "Hooks are off. Set EVALQ_WEBHOOK_SECRET on the server.")
+            if not proves(secret.get_secret_value(), request.headers, body):
+                detail = f"{header} is missing, out of date, or not made with EVALQ_WEBHOOK_SECRET."
+                raise access_of(request).refusal(request, detail)
+            spec = spec_of(service.benchmark(name))
+            try:
+                event = read(request.headers, body)
+                environment = listed_environment(spec, event.environment)
+                if environment is None:
+                    raise deploy_events.Ignored("The benchmark does not list that environment.")
+            except deploy_events.Ignored as why:
+                receipt = Receipt(status="ignored", reason=str(why), runs=[])
+            else:
+                receipt = _accept(service, name, replace(event, environment=environment), wake)
+            status = {"accepted": 202, "refused": 409}.get(receipt.status, 200)
+            return Json(receipt.to_dict(), status)
+
+    for sender, parts in _SENDERS.items():
+        add(sender, *parts)
+    return router
+
+
+def _accept(service: Service, name: str, event: DeployEvent, wake: Callable[[], None]) -> Receipt:
+    deploy, is_new = accept_deploy(service.database, name, event)
+    if is_new and deploy.superseded:
+        return Receipt(status="superseded", reason=SUPERSEDED, runs=[])
+    wake()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while deploy.waiting and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        deploy = get_deploy(service.database, deploy.number)
+    runs = [run.id for run in reversed(list_runs(service.database, group=deploy.group_id))]
+    if deploy.problem is not None:
+        return Receipt(status="refused", reason=deploy.problem, runs=runs)
+    return Receipt(status="accepted" if is_new else "duplicate", runs=runs)

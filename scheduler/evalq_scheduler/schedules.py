@@ -1,0 +1,46 @@
+"""Queues one run for each tick of a stored benchmark's `schedule`."""
+
+import logging
+
+from evalq_core.errors import InputError
+from evalq_core.jsontext import digest
+from evalq_core.spec.service import last_tick
+from evalq_core.store.benchmarks import pass_tick, schedules
+from evalq_core.store.database import Database
+from evalq_core.store.runs import active_runs
+from evalq_scheduler.triggers import Launcher, Trigger
+
+log = logging.getLogger(__name__)
+
+_KIND = "schedule"
+
+
+def due_ticks(database: Database, now: float) -> list[tuple[str, float]]:
+    """Benchmarks' names, each with only the latest of the ticks that it has missed."""
+    return [
+        (name, tick)
+        for name, schedule, dealt_with in schedules(database)
+        if (tick := last_tick(schedule, now)) and tick > dealt_with
+    ]
+
+
+def launch_tick(database: Database, launcher: Launcher, name: str, tick: float) -> str | None:
+    """Gives the reason, if its run cannot start."""
+    group_id = digest([_KIND, name, tick])[:16]
+    is_busy = any(
+        run.benchmark == name
+        and run.group_id != group_id
+        and (run.trigger_key or "").startswith(_KIND)
+        for run in active_runs(database)
+    )
+    problem = None
+    if is_busy:
+        log.warning("Skipped a tick: the last one's run is unfinished.", extra={"benchmark": name})
+    else:
+        try:
+            launcher.launch(Trigger(_KIND, group_id, name))
+        except InputError as error:
+            problem = str(error)
+    # Last, so that a server which dies halfway leaves the tick to another.
+    pass_tick(database, name, tick)
+    return problem

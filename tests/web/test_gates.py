@@ -1,0 +1,108 @@
+import pytest
+
+from evalq_core.store.baselines import pin_baseline
+from evalq_core.store.control import reopen_run
+from evalq_core.store.tables import RUNS
+from tests.support.deploys import github, github_body
+from tests.support.stored import ERROR, store_run
+
+GOOD, BAD = {"relevance": [0.9] * 40}, {"relevance": [0.5] * 40}
+SHA = "279484c09fbe69ededfced8c1bb6e6d24616b468"
+
+
+def gate(server, commit, **query):
+    reply = server.get("/api/benchmarks/support/gate", params={"commit": commit, **query})
+    assert reply.status_code == 200, reply.text
+    return reply.json()
+
+
+def outcome(answer):
+    return answer["verdict"], answer["status"]
+
+
+def test_the_gate_does_not_pass_before_the_run_exists_or_ends(idle):
+    assert outcome(gate(idle, SHA)) == ("incomplete", "unknown")
+    github(idle, github_body(1, SHA))
+    assert outcome(gate(idle, SHA)) == ("incomplete", "queued")
+    assert outcome(idle.get("/api/runs/latest/gate").json()) == ("incomplete", "queued")
+    github(idle, github_body(3, "newer"))
+    github(idle, github_body(2, "late"))
+    for commit in (SHA, "late"):
+        answer = gate(idle, commit)
+        assert (*outcome(answer), answer["superseded"]) == ("incomplete", "cancelled", True)
+    assert idle.get("/api/benchmarks/support/gate?commit=").status_code == 422
+    assert idle.get("/api/benchmarks/other/gate?commit=a").status_code == 404
+
+
+def test_a_redeploy_hides_the_commits_earlier_pass(idle):
+    pin_baseline(idle.database, store_run(idle.database, GOOD))
+    store_run(idle.database, GOOD, commit=SHA, environment="staging")
+    assert outcome(gate(idle, SHA)) == ("pass", "complete")
+    github(idle, github_body(1, SHA))
+    assert outcome(gate(idle, SHA)) == ("incomplete", "queued")
+
+
+def test_a_hash_may_be_short_but_not_ambiguous(serving, database_url):
+    server = serving(database_url=database_url)
+    server.add()
+    for number, commit in enumerate([SHA, "2794ffff", "v1.20"]):
+        github(server, github_body(number, commit))
+    assert gate(server, SHA[:7].upper(), environment="Staging")["run"]["commit"] == SHA
+    assert gate(server, "2794ffff" + "0" * 32)["run"]["commit"] == "2794ffff"
+    for commit, environment in [("v1.2", ""), ("279", ""), ("%%%%", ""), (SHA, "production")]:
+        assert gate(server, commit, environment=environment)["status"] == "unknown"
+    assert server.get("/api/benchmarks/support/gate?commit=2794").status_code == 400
+    github(server, github_body(9, SHA, "production"))
+    assert "production, staging" in server.get(f"/api/benchmarks/support/gate?commit={SHA}").text
+
+
+def test_a_group_passes_only_if_every_target_does(idle):
+    pin_baseline(idle.database, store_run(idle.database, GOOD))
+    runs = [store_run(idle.database, scores, commit="c") for scores in (GOOD, BAD, GOOD)]
+    with idle.database.write() as connection:
+        connection.execute(RUNS.update().where(RUNS.c.commit == "c").values(group_id="g"))
+    answer = gate(idle, "c")
+    assert (answer["verdict"], answer["run"]["id"]) == ("fail", runs[1].id)
+    assert list(answer["verdicts"].values()) == ["pass", "fail", "pass"]
+
+
+def test_a_verdict_is_worked_out_once_for_all_servers(serving, database_url, monkeypatch):
+    first, second = (serving(database_url=database_url) for _ in range(2))
+    pin_baseline(first.database, store_run(first.database, GOOD))
+    run = store_run(first.database, BAD, answers=["\0\ud800"] * 40)
+    answer = first.get(f"/api/runs/{run.id}/gate").json()
+    assert answer["broken"][0]["answer_after"] == "\0\ud800"
+    monkeypatch.setattr("evalq.web.verdicts.gate_run", lambda *_: pytest.fail("worked out again"))
+    assert second.get(f"/api/runs/{run.id}/gate").json() == answer
+    assert second.service.verdict(run) == "fail"
+
+
+def test_pinning_a_run_or_a_later_one_leaves_its_verdict(idle):
+    database, service = idle.database, idle.service
+    first = store_run(database, BAD)
+    pin_baseline(database, first)
+    run = store_run(database, BAD, commit="c")
+    assert service.verdict(run) == "pass"
+    for pinned in (run, store_run(database, GOOD)):
+        pin_baseline(database, pinned)
+        assert (service.verdict(run), service.gate(run).baseline.id) == ("pass", first.id)
+    with database.write() as connection:
+        connection.execute(RUNS.delete().where(RUNS.c.id == first.id))
+    assert service.gate(run).verdict == "pass"
+
+
+def test_pinning_an_earlier_run_gives_a_new_verdict(idle):
+    earlier, run = store_run(idle.database, GOOD), store_run(idle.database, BAD, commit="c")
+    assert idle.service.verdict(run) == "incomplete"
+    pin_baseline(idle.database, earlier)
+    assert idle.service.verdict(run) == "fail"
+
+
+@pytest.mark.parametrize("reopened", [0, 1], ids=["baseline", "run"])
+def test_reopening_either_run_withdraws_a_pass(idle, reopened):
+    runs = [store_run(idle.database, {"relevance": [0.9] * 39 + [ERROR]}) for _ in range(2)]
+    pin_baseline(idle.database, runs[0])
+    assert idle.service.gate(runs[1]).verdict == "pass"
+    reopen_run(idle.database, runs[reopened], None, retry_errors=True)
+    assert idle.service.gate(runs[1]).verdict == "incomplete"
+    assert idle.service.verdict(runs[1]) != "pass"
