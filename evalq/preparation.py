@@ -47,6 +47,6 @@ def _in_environment(spec: BenchmarkSpec, name: str) -> tuple[str, BenchmarkSpec]
     listed = listed_environment(spec, name)
     if listed is None:
         raise InputError(
-            f"The benchmark has no environment {name!r}. Choose from {', '.join(spec.environments)}."
+            f"There is no environment {name!r}. Choose from {', '.join(spec.environments)}."
         )
     return listed, _aimed_at(spec, listed)

@@ -14,7 +14,7 @@ from evalq_core.providers.probe import probe
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
 from evalq_core.spec.protocol import RunProtocol
-from evalq_core.spec.target import ApplicationTarget, ModelTarget
+from evalq_core.spec.target import ModelTarget, TargetSpec
 from evalq_core.targets.build import check_credentials
 
 # A worker's machine has a cluster's worker on it. A producer's only submits runs.
@@ -39,8 +39,10 @@ def check_models(protocols: list[RunProtocol] | None, place: Place) -> list[Chec
         uses = _uses(protocols)
     with ThreadPoolExecutor(8) as pool:
         checks = list(pool.map(lambda use: _check(use, place, protocols is not None), uses))
-    targets = [protocol.target for protocol in protocols or ()]
-    return [*checks, *(_application(t, place) for t in targets if isinstance(t, ApplicationTarget))]
+    for protocol in protocols or ():
+        if protocol.target and not isinstance(protocol.target, ModelTarget):
+            checks.append(_application(protocol.target, place))
+    return checks
 
 
 def _uses(protocols: list[RunProtocol]) -> list[_Use]:
@@ -100,7 +102,7 @@ def _must_be_downloaded(model: ModelSpec) -> bool:
     return not any(cached.rglob("model.onnx"))
 
 
-def _application(target: ApplicationTarget, place: Place) -> Check:
+def _application(target: TargetSpec, place: Place) -> Check:
     name = f"target {target.label}"
     try:
         check_credentials(target)

@@ -1,0 +1,155 @@
+import shlex
+
+import pytest
+
+from tests.support.provider import error, no_credit
+
+MODEL = ("--model", "gpt-5.6-terra")
+
+
+def next_command(outcome):
+    return shlex.split(outcome.out.splitlines()[-1].removeprefix("Next"))[1:]
+
+
+def test_the_json_of_a_run_is_that_of_show_wait_resume_and_list(evalq, laptop, provider):
+    labels = ("--prompt-version", "v2", "--commit", "abc", "--environment", "staging")
+    run = evalq("run", laptop.dataset(5), *MODEL, *labels, "--limit", 3, "--json").json
+    assert (run["benchmark"], run["status"], run["cases"]) == ("cases", "complete", 3)
+    assert (run["prompt_version"], run["commit"], run["environment"]) == ("v2", "abc", "staging")
+    assert run["cost"]["total"] == pytest.approx(provider.cost)
+    for command in ("show", "wait", "resume", "cancel"):
+        assert evalq(command, run["id"][:6], "--json").json == run
+    assert evalq("list", "--json").json == [run]
+    assert (laptop.folder / ".evalq/.gitignore").read_text() == "*\n"
+
+
+def test_a_troubled_summary_of_three_metrics_fits_one_screen(evalq, laptop, provider):
+    def script(request):
+        if "erry 1 " in request.text and not request.schema and request.kind != "embeddings":
+            return error(400, "The prompt was filtered. " * 20, code="content_filter")
+        if "erry 2 " in request.text and request.schema:
+            return error(400, "The prompt was filtered.", code="content_filter")
+        return None
+
+    provider.script = script
+    out = evalq("run", laptop.dataset(12), *MODEL, expect=3).out
+    lines = out.splitlines()
+    assert len(lines) <= 23 and max(map(len, lines)) <= 80, out
+    for fact in ("95% interval", "directness", "contradicted", "p95", "answers $", "Worst"):
+        assert fact in out
+    assert "1 of 12 failed at the first attempt" in out
+    assert out.count("1 x target") == 1
+    provider.script = None
+    assert "Unsound" not in evalq(*next_command(evalq("show", "latest"))).out
+
+
+def test_a_paused_run_names_the_command_that_finishes_it(evalq, laptop, provider):
+    provider.script = lambda request: no_credit()
+    paused = evalq("run", laptop.dataset(3), "--metric", "relevance", expect=3)
+    assert "Paused" in paused.out
+    assert "evalq resume" in evalq("wait", "latest", "--json", expect=3).err
+    assert "paused, 0 of 3 tasks done" in evalq("list").out
+    assert evalq("cancel", "latest", "--json").json["status"] == "cancelled"
+    provider.script = None
+    assert evalq(*next_command(paused), "--json").json["scores"]["relevance"]["scored"] == 3
+
+
+def test_a_capped_run_suggests_a_cap_that_finishes_it(evalq, laptop):
+    paused = evalq("run", laptop.dataset(40), "--metric", "relevance", "--max-cost", 0.02, expect=3)
+    assert "--max-cost" in next_command(paused)
+    assert evalq(*next_command(paused), "--json").json["status"] == "complete"
+
+
+def test_unknown_costs_samples_and_unmetered_targets_are_said(evalq, laptop):
+    (laptop.folder / "quiet_app.py").write_text("def answer(input):\n    return 'Noon.'\n")
+    file = laptop.benchmark(
+        6, target={"python": "quiet_app:answer"}, metrics=[{"relevance": {"sample": 2}}]
+    )
+    out = " ".join(evalq("run", file, "--judge", "house-model").out.split())
+    assert "Cost unknown" in out and "no price for house-model" in out
+    assert "6 answers with no usage reported" in out
+    assert "judged on a sample of 2 of 6" in out
+
+
+def test_several_targets_give_an_array_and_compare_as_a_group(evalq, laptop):
+    targets = [{"model": "gpt-5.6-terra", "prompt_version": v, "system": v} for v in ("a", "b")]
+    file = laptop.benchmark(3, targets=targets, metrics=["token_f1"])
+    runs = evalq("run", file, "--json").json
+    assert [run["prompt_version"] for run in runs] == ["a", "b"]
+    assert evalq("compare", "latest", "--json").json["runs"] == runs
+    assert next_command(evalq("run", file))[0] == "compare"
+
+
+def test_a_dry_run_calls_nobody_and_stores_nothing(evalq, laptop, provider):
+    estimate = evalq("run", laptop.dataset(4), *MODEL, "--dry-run", "--json").json
+    assert estimate["tasks"] == 16 and estimate["cost"]["total"] > 0
+    assert "12 to gpt-5.6-terra" in evalq("run", "cases.jsonl", *MODEL, "--dry-run").out
+    assert not provider.ledger and not (laptop.folder / ".evalq").exists()
+
+
+def test_rescore_keeps_the_answers_and_the_cache_can_be_left_out(evalq, laptop, provider):
+    first = evalq("run", laptop.dataset(2), *MODEL, "--metric", "relevance", "--json").json
+    assert evalq("rescore", "latest", "--json").json["rescored_from"] == first["id"]
+    assert len(provider.ledger) == 4
+    assert "this run spent" in evalq("rescore", "latest~1", "--no-cache").out
+    assert len(provider.ledger) == 6
+
+
+def test_choosing_metrics_sets_aside_the_rules_of_the_others(evalq, laptop):
+    file = laptop.benchmark(2, metrics=["relevance"], gate={"relevance": {"min": 0.5}})
+    notes = evalq("run", file, "--metric", "token_f1", "--json").json["notes"]
+    assert notes == ["The gate's rules for relevance do not apply to this run."]
+
+
+def test_an_environment_brings_its_own_url(evalq, laptop, provider):
+    file = laptop.benchmark(
+        1,
+        target={"url": f"{provider.base_url}/default"},
+        environments={"staging": {"url": f"{provider.base_url}/staging"}},
+        metrics=["token_f1"],
+    )
+    run = evalq("run", file, "--environment", "Staging", "--dry-run", "--json").json
+    assert run["model"].endswith("/staging")
+    assert "Choose from staging" in evalq("run", file, "--environment", "prod", expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("run missing.yaml", "missing.yaml"),
+        ("run cases.jsonl --detach", "EVALQ_BROKER_URL"),
+        ("run cases.jsonl --metric relevence", "relevance"),
+        ("run cases.jsonl --max-cost nan", "above 0"),
+        ("run cases.jsonl --repeats 0", "repeats"),
+        ("run cases.jsonl --limit 0", "--limit"),
+        ("resume latest --max-cost -1", "above 0"),
+        ("show latest", "no runs yet"),
+        ("calibrate cases.jsonl --metric token_f1", "label"),
+        ("prune", "--runs-older-than"),
+        ("prune --runs-older-than 30", "30d"),
+        ("worker", "EVALQ_BROKER_URL"),
+        ("walk", "No such command"),
+    ],
+)
+def test_a_mistake_exits_2_with_nothing_spent_or_made(evalq, laptop, provider, arguments, said):
+    laptop.dataset(2)
+    outcome = evalq(*arguments.split(), expect=2)
+    assert said in outcome.err and not outcome.out
+    assert not provider.ledger and not (laptop.folder / ".evalq").exists()
+
+
+def test_a_server_that_is_down_exits_2(evalq, laptop, redis_server, monkeypatch):
+    monkeypatch.setenv("EVALQ_BROKER_URL", redis_server.url)
+    redis_server.stop()
+    assert "Traceback" not in evalq("run", laptop.dataset(1), expect=2).err
+
+
+def test_a_crash_shows_no_secret_and_is_not_a_failed_gate(evalq, monkeypatch):
+    monkeypatch.setenv("HOUSE_API_KEY", secret := "hunter2-hunter2")
+
+    def crash():
+        raise RuntimeError(f"refused {secret}")
+
+    monkeypatch.setattr("evalq_core.settings.load_settings", crash)
+    err = evalq("list", expect=3).err
+    assert "RuntimeError: refused [hidden]" in err and secret not in err

@@ -1,0 +1,121 @@
+import re
+from xml.etree.ElementTree import fromstring
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from evalq.reports.inert_markdown import code, sentence
+from evalq.reports.junit import ERRORS_LISTED
+from evalq.reports.markdown import MAX_BYTES
+from evalq_core.analysis.gate import gate_run
+from evalq_core.store.baselines import pin_baseline
+from evalq_core.store.slips import Ending
+from tests.support.stored import ERROR, store_run
+
+MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+# What GitHub and GitLab turn into a link, a mention, an emoji or mathematics.
+LIVE = re.compile(r"[@#!$~%&^]\w|://|www\.|:\w+:|GH-\d")
+GOOD = [0.9] * 40
+DOWN = Ending("error", reason="HTTP 500")
+SITUATIONS = {
+    "the same": ("pass", {"scores": {"f1": GOOD}}),
+    "one error": ("pass", {"scores": {"f1": [ERROR, *GOOD[1:]]}}),
+    "a drop": ("fail", {"scores": {"f1": [0.1] * 15 + GOOD[15:]}}),
+    "a drop, badly scored": ("incomplete", {"scores": {"f1": [0.1] * 30 + [ERROR] * 10}}),
+    "a target that is down": (
+        "fail",
+        {"scores": {"f1": GOOD}, "answers": [DOWN] * 30 + ["A"] * 10},
+    ),
+    "unfinished": ("incomplete", {"scores": {"f1": GOOD}, "finish": False}),
+}
+
+
+def live_parts(markdown):
+    """The kinds of inline markup, and the text that lies outside code spans."""
+    inline = [child for token in MARKDOWN.parse(markdown) for child in token.children or ()]
+    return {c.type for c in inline}, " ".join(c.content for c in inline if c.type == "text")
+
+
+@pytest.mark.parametrize(("verdict", "given"), SITUATIONS.values(), ids=SITUATIONS)
+def test_both_reports_agree_with_the_gate(database, export, verdict, given):
+    baseline = store_run(database, {"f1": GOOD}, model="m")
+    pin_baseline(database, baseline)
+    run = store_run(database, **given, model="m")
+    assert gate_run(database, run, baseline).verdict == verdict
+    root = fromstring(export(run, "junit"))
+    counts = {tag: len(root.findall(f".//{tag}")) for tag in ("failure", "error", "testcase")}
+    assert (bool(counts["failure"]), bool(counts["error"])) == (
+        verdict == "fail",
+        verdict == "incomplete",
+    )
+    assert [int(root.get(name)) for name in ("failures", "errors", "tests")] == [*counts.values()]
+    names = [(test.get("classname"), test.get("name")) for test in root.iter("testcase")]
+    assert len(set(names)) == len(names)
+    report = export(run, "markdown").decode()
+    assert verdict in report.splitlines()[0]
+    assert f"Baseline `{baseline.id[:8]}" in report
+
+
+def test_a_named_baseline_beats_the_pinned_one(database, export):
+    pin_baseline(database, store_run(database, {"f1": GOOD}))
+    worse = [store_run(database, {"f1": [0.2] * 40}) for _ in range(2)]
+    assert b'value="fail"' in export(worse[0], "junit")
+    assert b'value="pass"' in export(worse[0], "junit", worse[1])
+
+
+def test_errors_are_listed_up_to_a_limit_that_is_stated(database, export):
+    run = store_run(database, {"f1": [ERROR] * (ERRORS_LISTED + 5)})
+    tests = fromstring(export(run, "junit")).findall(".//testcase[@classname='support.f1']")
+    assert len(tests) == ERRORS_LISTED + 1
+    assert ERROR.reason in tests[0].find("error").get("message")
+    assert f"first {ERRORS_LISTED}" in tests[-1].find("error").get("message")
+    assert ERROR.reason in export(run, "markdown").decode()
+
+
+def test_any_text_stays_text(database, export, awkward):
+    rows = [
+        {"id": f"@team`|<{n}>", "input": f"Q {text}", "output": text, "topic": f"T {text}"}
+        for n, text in enumerate(awkward)
+    ]
+    gate = {
+        "f1": {"min": 0.5, "must_pass": [rows[0]["id"]], "slices": [{"by": "topic", "min": 0.5}]}
+    }
+    labels = dict.fromkeys(("benchmark", "prompt_version", "commit"), awkward[3] + awkward[1])
+    run = store_run(database, {"f1": [0.1] * len(rows)}, rows=rows, gate=gate, **labels)
+    failures = "".join(fromstring(export(run, "junit")).itertext())
+    assert awkward[2] in failures
+    assert r"ab\x00cd \x1b[31mred" in failures
+    report = export(run, "markdown").decode()
+    kinds, text = live_parts(report)
+    assert kinds == {"text", "code_inline"}
+    assert not LIVE.search(text)
+    assert "&lt;script&gt;" in MARKDOWN.render(report)
+    assert "\x1b" not in report
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(
+        st.sampled_from([*"`*_[]()<>@#!$~&|\\:/.\n a1", "``", "www.", "://", "GH-1", " `a` "])
+    ).map("".join)
+)
+def test_no_text_escapes_its_place(text):
+    for quoted in (sentence(f"Case {text}"), f"Case {code(text)}"):
+        kinds, outside = live_parts(f"- {quoted} and {code('@next')}")
+        assert kinds == {"text", "code_inline"}
+        assert not LIVE.search(outside)
+
+
+def test_markdown_fits_a_comment_and_says_when_it_was_cut(database, export):
+    rows = [{"input": f"{n}" + "😀" * 5000, "output": "😀" * 5000} for n in range(30)]
+    gate = {"f1": {"min": 0.5}}
+    report = export(store_run(database, {"f1": [0] * 30}, rows=rows, gate=gate), "markdown")
+    assert len(report) < MAX_BYTES
+    assert "…" in report.decode()
+    assert b"More broke" in report
+    many = {f"metric{n}": [0.5] for n in range(900)}
+    report = export(store_run(database, many), "markdown")
+    assert len(report) <= MAX_BYTES
+    assert b"cut short" in report
