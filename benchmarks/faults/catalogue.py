@@ -1,0 +1,131 @@
+"""The faults. Each takes the stage and a random generator, and returns when it has ended."""
+
+import json
+import signal
+import time
+from datetime import datetime
+
+from benchmarks.faults.network import faketime_library
+from evalq_core.settings import Settings
+from tests.support.servers import wait_until
+
+PAST_THE_LEASE = 1.3 * Settings.model_fields["lease_seconds"].default
+SKEW_HOURS = 3
+
+
+def kill_one(stage, rng):
+    with stage.victim(rng) as worker:
+        worker.kill()
+
+
+def freeze(stage, rng):
+    with stage.victim(rng) as worker, worker.lost():
+        worker.process.send_signal(signal.SIGSTOP)
+        time.sleep(PAST_THE_LEASE)
+        worker.process.send_signal(signal.SIGCONT)
+
+
+def kill_all(stage, rng):
+    with stage.outage():
+        for worker in stage.workers:
+            worker.kill()
+        stage.start_workers(1)
+
+
+def deliver_twice(stage, rng):
+    stage.echo_file.touch()
+    time.sleep(PAST_THE_LEASE)
+    wait_until(lambda: stage.echo_file.stat().st_size, 90, "a message to be sent twice")
+    stage.echo_file.unlink()
+
+
+def flush_redis(stage, rng):
+    with stage.servers:
+        stage.redis.flush()
+
+
+def restart_redis(stage, rng):
+    with stage.outage():
+        stage.redis.stop()
+        time.sleep(rng.uniform(1, 8))
+        stage.redis.start()
+
+
+def restart_postgres(stage, rng):
+    with stage.outage():
+        stage.postgres.stop()
+        time.sleep(PAST_THE_LEASE)
+        stage.postgres.start()
+
+
+def cut_from_everything(stage, rng):
+    ports = stage.redis.port, stage.postgres.port, stage.provider.port
+    with stage.victim(rng) as worker, worker.lost(), worker.host.cut_off(ports):
+        time.sleep(PAST_THE_LEASE)
+
+
+def cut_from_postgres(stage, rng):
+    with stage.victim(rng) as worker, worker.lost(), worker.host.cut_off([stage.postgres.port]):
+        time.sleep(PAST_THE_LEASE)
+
+
+def cut_from_redis(stage, rng):
+    with stage.victim(rng) as worker, worker.host.cut_off([stage.redis.port]):
+        time.sleep(PAST_THE_LEASE)
+
+
+def kill_producer(stage, rng):
+    status = stage.submit({"DIE_AT_MESSAGE": str(rng.randint(2, 190))})
+    assert status == -signal.SIGKILL, f"The producer was to be killed, but exited with {status}."
+
+
+def outlast_the_lease(stage, rng):
+    stage.slow_replies.append(PAST_THE_LEASE)
+    wait_until(lambda: not stage.slow_replies, 120, "a call to slow down")
+    time.sleep(PAST_THE_LEASE)
+
+
+def skew_clocks(stage, rng):
+    """Two workers are replaced. Some calls then fail once, since a retry carries a time of day."""
+    for hours in (-SKEW_HOURS, SKEW_HOURS):
+        env = {"LD_PRELOAD": str(faketime_library()), "FAKETIME": f"{hours:+}h"}
+        with stage.victim(rng) as replaced:
+            [skewed] = stage.start_workers(1, env)
+            replaced.process.terminate()
+            replaced.process.wait(120)
+        logged = json.loads(skewed.process.log.read_text().splitlines()[0])["time"]
+        ahead = datetime.fromisoformat(logged).timestamp() - time.time()
+        assert round(ahead / 3600) == hours, "libfaketime did not change the worker's clock."
+    stage.fails_some_calls = True
+    time.sleep(PAST_THE_LEASE)
+    stage.fails_some_calls = False
+
+
+def add_run(stage, rng):
+    status = stage.submit()
+    assert status == 0, f"`evalq run --detach` exited with {status}."
+
+
+# These strike before the first run is submitted.
+UNDER_IDLE_WORKERS = {
+    "flush-idle": ("Redis flushed, workers idle", flush_redis),
+    "redis-idle": ("Redis restarted empty, workers idle", restart_redis),
+}
+UNDER_BUSY_WORKERS = {
+    "kill": ("A worker killed", kill_one),
+    "freeze": ("A worker frozen past its lease", freeze),
+    "kill-all": ("All workers killed, then one started", kill_all),
+    "twice": ("Every message delivered twice", deliver_twice),
+    "flush": ("Redis flushed, workers busy", flush_redis),
+    "redis": ("Redis restarted empty, workers busy", restart_redis),
+    "postgres": ("PostgreSQL down for longer than the lease", restart_postgres),
+    "cut": ("A worker cut off from everything", cut_from_everything),
+    "cut-postgres": ("A worker cut off from PostgreSQL", cut_from_postgres),
+    "cut-redis": ("A worker cut off from Redis", cut_from_redis),
+    "producer": ("The producer killed while it enqueues", kill_producer),
+    "slow": ("A call that outlasts the lease", outlast_the_lease),
+    "clocks": (f"Clocks {SKEW_HOURS} hours ahead and behind", skew_clocks),
+    "runs": ("Another run at the same time", add_run),
+}
+FAULTS = UNDER_BUSY_WORKERS | UNDER_IDLE_WORKERS
+STARTING_A_RUN = {"producer", "runs"}

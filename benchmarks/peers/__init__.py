@@ -1,0 +1,1 @@
+"""evalq against Ragas, Inspect and pydantic-evals, on the same work."""
