@@ -1,0 +1,80 @@
+"""People's own judgements of answers, which `calibrate` holds a metric against.
+
+A label belongs to an answer and a metric, not to a run. It shows in every run of the benchmark
+that has the same answer to the same case, such as a rescored one, and it outlives pruning.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+
+from sqlalchemy import select
+
+from evalq_core.errors import InputError
+from evalq_core.jsontext import digest
+from evalq_core.store.columns import Now, upsert
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import PAGE
+from evalq_core.store.results import CaseResult, results_at
+from evalq_core.store.tables import CASES, LABELS, Run
+
+
+def set_label(
+    database: Database, run: Run, result: CaseResult, metric: str, good: bool | None
+) -> None:
+    """None takes the label away."""
+    if all(known.name != metric for known in run.protocol.metrics):
+        raise InputError(f"Run {run.id} was not scored for {metric!r}.")
+    if result.output is None:
+        raise InputError(f"Case {result.case.id!r} has no answer to label in run {run.id}.")
+    key = {"benchmark": run.benchmark, "metric": metric, "answer_hash": _answer_hash(result)}
+    with database.write() as connection:
+        if good is None:
+            connection.execute(LABELS.delete().filter_by(**key))
+            return
+        label = {"value": float(good), "updated_at": Now()}
+        connection.execute(
+            upsert(connection, LABELS)
+            .values(**key, **label, case_id=result.case.id)
+            .on_conflict_do_update(index_elements=list(key), set_=label)
+        )
+
+
+def labels_on(database: Database, run: Run, result: CaseResult) -> dict[str, bool]:
+    """One answer's labels, by metric."""
+    query = select(LABELS.c.metric, LABELS.c.value).where(
+        LABELS.c.benchmark == run.benchmark, LABELS.c.answer_hash == _answer_hash(result)
+    )
+    with database.read() as connection:
+        return {metric: bool(value) for metric, value in connection.execute(query)}
+
+
+def labels_of(database: Database, run: Run, metric: str) -> dict[str, bool | float]:
+    """By case id. A case whose repeats are labelled both ways has the share that are good."""
+    query = (
+        select(CASES.c.position, LABELS.c.answer_hash, LABELS.c.value)
+        .join(LABELS, LABELS.c.case_id == CASES.c.id)
+        .where(CASES.c.dataset_id == run.dataset_id)
+        .where(LABELS.c.benchmark == run.benchmark, LABELS.c.metric == metric)
+    )
+    with database.read() as connection:
+        rows = connection.execute(query).all()
+    given = {row.answer_hash: row.value for row in rows}
+    found = defaultdict(list)
+    for result in _results(database, run, sorted({row.position for row in rows})):
+        if (value := given.get(_answer_hash(result))) is not None:
+            found[result.case.id].append(value)
+    return {
+        case_id: bool(values[0]) if len(set(values)) == 1 else fmean(values)
+        for case_id, values in found.items()
+    }
+
+
+def _results(database: Database, run: Run, positions: list[int]) -> Iterable[CaseResult]:
+    for start in range(0, len(positions), PAGE):
+        yield from results_at(database, run, positions[start : start + PAGE])
+
+
+def _answer_hash(result: CaseResult) -> str:
+    """Covers all that the person saw: an answer may be faithful to one context and not another."""
+    return digest([result.case.id, result.case.question_hash, result.context, result.output])

@@ -1,0 +1,99 @@
+"""Quality against cost and against latency, a point for each model and prompt version."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from evalq.web.pages.charts.axis import Axis
+from evalq.web.pages.charts.trend import same_scale
+from evalq_core.analysis.pareto import answer_cost
+from evalq_core.record import RunRecord
+
+
+@dataclass(frozen=True, slots=True)
+class Contender:
+    """`cost` is that of 1,000 answers, and `latency` the p95. Each is None when unknown."""
+
+    number: int
+    run: RunRecord
+    quality: float
+    cost: float | None
+    latency: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """`front` holds the points that no other beats on both axes, from left to right."""
+
+    across: Axis
+    up: Axis
+    points: list[tuple[Contender, float]]
+    front: list[tuple[Contender, float]]
+
+    def is_unbeaten(self, contender: Contender) -> bool:
+        return any(contender is each for each, _ in self.front)
+
+
+@dataclass(frozen=True, slots=True)
+class Tradeoff:
+    """`left_out` counts the versions that only ran on other cases or under other scoring."""
+
+    metric: str
+    contenders: list[Contender]
+    cost: Scatter
+    latency: Scatter
+    left_out: int
+
+
+def tradeoff_of(metric: str, runs: Sequence[RunRecord]) -> Tradeoff:
+    """`runs` are newest first. A version is shown by its latest run that can be trusted."""
+    means = {
+        run.id: mean
+        for run in runs
+        if run.trustworthy
+        and metric in run.scores
+        and (mean := run.scores[metric].mean) is not None
+    }
+    scored = [run for run in runs if run.id in means]
+    latest: dict[tuple[str | None, str | None], RunRecord] = {}
+    for run in scored:
+        if same_scale(metric, run, scored[0]):
+            latest.setdefault((run.model, run.prompt_version), run)
+    contenders = [
+        Contender(number, run, means[run.id], _cost(run), run.latency and run.latency.p95)
+        for number, run in enumerate(sorted(latest.values(), key=lambda run: -means[run.id]), 1)
+    ]
+    return Tradeoff(
+        metric,
+        contenders,
+        cost=_scatter(contenders, lambda each: each.cost),
+        latency=_scatter(contenders, lambda each: each.latency),
+        left_out=len({(run.model, run.prompt_version) for run in scored}) - len(latest),
+    )
+
+
+def _cost(run: RunRecord) -> float | None:
+    cost = answer_cost(run)
+    return None if cost is None else 1000 * cost / (run.cases * run.repeats)
+
+
+def _scatter(
+    contenders: list[Contender], burden_of: Callable[[Contender], float | None]
+) -> Scatter:
+    points = [(each, burden) for each in contenders if (burden := burden_of(each)) is not None]
+
+    def is_beaten(quality: float, burden: float) -> bool:
+        return any(
+            rival.quality >= quality
+            and theirs <= burden
+            and (rival.quality, theirs) != (quality, burden)
+            for rival, theirs in points
+        )
+
+    front = [point for point in points if not is_beaten(point[0].quality, point[1])]
+    qualities = [each.quality for each, _ in points]
+    return Scatter(
+        across=Axis.covering(0, max((burden for _, burden in points), default=1)),
+        up=Axis.of_scores(qualities),
+        points=points,
+        front=sorted(front, key=lambda point: point[1]) if len(points) > 1 else [],
+    )

@@ -1,0 +1,104 @@
+"""Marks stretches of a text: the words that differ from another, or a judge's evidence."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import regex
+from rapidfuzz.distance import Indel
+
+from evalq_core.metrics.words import UNSPACED
+
+# Lining two texts up takes time and memory in proportion to the product of their lengths.
+MOST_WORDS = 10_000
+
+_WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+(?:[.,'’][\w--[{UNSPACED}]]+)*|\S\p{{M}}*")
+
+
+class Stretch(NamedTuple):
+    """`marks` are the numbers of the marks that cover it, and `ending` those that stop with it."""
+
+    text: str
+    marks: tuple[int, ...] = ()
+    ending: tuple[int, ...] = ()
+
+
+class WordDiff(NamedTuple):
+    """Each side's stretches join to its whole text. With `too_long`, nothing is marked."""
+
+    before: list[Stretch]
+    after: list[Stretch]
+    too_long: bool = False
+
+
+def word_diff(before: str, after: str) -> WordDiff:
+    """In a script that has no spaces, each character is a word."""
+    old, new = _words(before), _words(after)
+    if old is None or new is None:
+        return WordDiff([Stretch(before)], [Stretch(after)], too_long=before != after)
+    numbers: dict[str, int] = {}
+    edits = Indel.opcodes(
+        [numbers.setdefault(before[start:end], len(numbers)) for start, end in old],
+        [numbers.setdefault(after[start:end], len(numbers)) for start, end in new],
+    )
+    changes = [edit for edit in edits if edit.tag != "equal"]
+    return WordDiff(
+        _with_changes(before, old, ((edit.src_start, edit.src_end) for edit in changes)),
+        _with_changes(after, new, ((edit.dest_start, edit.dest_end) for edit in changes)),
+    )
+
+
+def mark_quotes(passages: Sequence[str], quotes: Mapping[int, list[str]]) -> list[list[Stretch]]:
+    """Marks where each numbered quote first occurs. Quotes may overlap, and may span passages."""
+    gap = "\n\n"
+    whole = gap.join(passages)
+    spans = [
+        (start, start + len(quote), number)
+        for number, texts in quotes.items()
+        for quote in texts
+        if quote and (start := whole.find(quote)) >= 0
+    ]
+    marked, offset = [], 0
+    for passage in passages:
+        end = offset + len(passage)
+        inside = [
+            (max(first, offset) - offset, min(last, end) - offset, number)
+            for first, last, number in spans
+            if first < end and last > offset
+        ]
+        marked.append(_cut_at(passage, inside))
+        offset = end + len(gap)
+    return marked
+
+
+def _words(text: str) -> list[tuple[int, int]] | None:
+    spans = []
+    for found in _WORD.finditer(text):
+        if len(spans) == MOST_WORDS:
+            return None
+        spans.append(found.span())
+    return spans
+
+
+def _with_changes(
+    text: str, words: list[tuple[int, int]], changed: Iterable[tuple[int, int]]
+) -> list[Stretch]:
+    stretches, done = [], 0
+    for first, stop in changed:
+        if first < stop:
+            start, end = words[first][0], words[stop - 1][1]
+            stretches += [Stretch(text[done:start]), Stretch(text[start:end], (1,))]
+            done = end
+    return [*stretches, Stretch(text[done:])]
+
+
+def _cut_at(text: str, spans: list[tuple[int, int, int]]) -> list[Stretch]:
+    edges = sorted({0, len(text), *(edge for span in spans for edge in span[:2])})
+    return [
+        Stretch(
+            text[start:end],
+            tuple(sorted({number for first, last, number in spans if first <= start < last})),
+            tuple(sorted({number for _, last, number in spans if last == end})),
+        )
+        for start, end in pairwise(edges)
+    ]

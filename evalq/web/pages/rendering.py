@@ -1,0 +1,83 @@
+"""Fills the templates, for the server or for a file that stands alone."""
+
+import json
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from evalq.reports import wording
+from evalq.web.pages import links
+from evalq.web.pages.charts.axis import Axis, percent
+from evalq.web.pages.marking import Stretch, word_diff
+from evalq.web.pages.views.case_filters import slice_key
+
+STATIC = Path(__file__).with_name("static")
+# A standalone file shows this many characters of any one text, and says how many more there are.
+STANDALONE_TEXT_LIMIT = 4000
+
+
+def render(template: str, *, standalone: bool = False, **context: Any) -> str:
+    """Unprintable characters are spelled out last, so that no template can forget to."""
+    return wording.printable(_environment(standalone).get_template(template).render(context))
+
+
+@cache
+def _environment(standalone: bool) -> Environment:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals.update(
+        standalone=standalone,
+        text_limit=STANDALONE_TEXT_LIMIT if standalone else None,
+        links=links,
+        slice_key=slice_key,
+        word_diff=word_diff,
+        clip=_clip,
+        Axis=Axis,
+        Stretch=Stretch,
+        percent=percent,
+    )
+    environment.filters.update(
+        score=wording.score,
+        delta=wording.delta,
+        interval=wording.interval,
+        money=wording.money,
+        seconds=wording.seconds,
+        p_value=wording.p_value,
+        counted=wording.count,
+        excerpt=wording.excerpt,
+        short=lambda run_id: run_id[: wording.SHORT_ID],
+        thousands="{:,}".format,
+        day=_day,
+        moment=lambda date: f"{_day(date)} {date:%Y, %H:%M} UTC",
+        as_text=_as_text,
+    )
+    return environment
+
+
+def _day(date: datetime) -> str:
+    return f"{date.day} {date:%b}"
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+
+
+def _clip(stretches: list[Stretch], limit: int | None) -> tuple[list[Stretch], int]:
+    """What fits, and the number of characters that do not."""
+    if limit is None:
+        return stretches, 0
+    kept, room = [], limit
+    for stretch in stretches:
+        if room > 0:
+            kept.append(stretch._replace(text=stretch.text[:room]))
+        room -= len(stretch.text)
+    return kept, max(0, -room)

@@ -1,0 +1,68 @@
+"""A run as one HTML file that needs no server, no script and no network."""
+
+import base64
+import hashlib
+from dataclasses import dataclass
+from typing import BinaryIO
+
+from markupsafe import Markup
+
+from evalq.web.pages.rendering import STATIC, render
+from evalq.web.pages.views.case import case_view
+from evalq.web.pages.views.case_list import CaseRow, case_list
+from evalq.web.pages.views.comparison import comparison_view
+from evalq.web.pages.views.run import run_view
+from evalq_core.analysis.gate import gate_run
+from evalq_core.store.browsing import CaseQuery
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Run
+
+MOST_CASES = 200
+# Cases with no score come last, so these are added for a large run's errors to be seen.
+MOST_FAILED_CASES = 20
+MOST_CASE_BYTES = 2_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Cases:
+    """`too_large` counts those that were chosen, and had no room."""
+
+    shown: list[Markup]
+    too_large: int
+
+
+def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None = None) -> None:
+    stylesheet = (STATIC / "evalq.css").read_text(encoding="utf-8")
+    style_hash = base64.b64encode(hashlib.sha256(stylesheet.encode()).digest()).decode()
+    compared = None
+    if baseline is not None and baseline.id != run.id:
+        compared = comparison_view(database, baseline, run)
+    page = render(
+        "standalone.html",
+        standalone=True,
+        stylesheet=Markup(stylesheet),
+        style_hash=style_hash,
+        view=run_view(database, run),
+        gate=gate_run(database, run, baseline),
+        compared=compared,
+        cases=_cases(database, run),
+    )
+    out.write(page.encode())
+
+
+def _cases(database: Database, run: Run) -> _Cases:
+    worst, _ = case_list(database, run, CaseQuery(), 1, MOST_CASES)
+    failed, _ = case_list(database, run, CaseQuery(status="error"), 1, MOST_FAILED_CASES)
+    rendered: dict[int, Markup] = {}
+    room = MOST_CASE_BYTES
+    for position, row in _by_position([*failed, *worst]).items():
+        html = render("standalone_case.html", standalone=True, row=row, view=case_view(row.shown))
+        if (size := len(html.encode())) <= room:
+            rendered[position] = Markup(html)
+            room -= size
+    chosen = _by_position([*worst, *failed])
+    return _Cases([rendered[at] for at in chosen if at in rendered], len(chosen) - len(rendered))
+
+
+def _by_position(rows: list[CaseRow]) -> dict[int, CaseRow]:
+    return {row.shown.position: row for row in rows}

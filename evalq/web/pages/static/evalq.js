@@ -1,0 +1,51 @@
+// Keeps a running run's figures fresh. Every page works without this script.
+"use strict";
+
+const POLL_MILLISECONDS = 1000;
+
+async function follow(panel) {
+  const news = document.getElementById("live-news");
+  const say = (text) => {
+    if (news.textContent !== text) news.textContent = text;
+  };
+  for (;;) {
+    await new Promise((wake) => setTimeout(wake, POLL_MILLISECONDS));
+    if (document.hidden) continue;
+    const fresh = await fetchPanel(panel.dataset.live);
+    if (!fresh) {
+      say("These figures are not up to date: the server gives no new ones. Trying again.");
+      continue;
+    }
+    // The panel holds nothing that takes focus, so replacing its contents moves none.
+    if (!panel.contains(getSelection().anchorNode) || getSelection().isCollapsed) {
+      panel.replaceChildren(...fresh.childNodes);
+    }
+    document.getElementById("run-status").replaceChildren(...badgeOf(panel));
+    if (fresh.dataset.live) {
+      say("");
+    } else if (document.activeElement === document.body) {
+      return location.reload();
+    } else {
+      say(`The run is ${fresh.dataset.status}.`);
+      document.getElementById("live-reload").hidden = false;
+      return;
+    }
+  }
+}
+
+function badgeOf(panel) {
+  return panel.querySelector("template").content.cloneNode(true).childNodes;
+}
+
+async function fetchPanel(address) {
+  try {
+    const response = await fetch(address, { redirect: "error" });
+    if (!response.ok) return null;
+    return new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
+  } catch {
+    return null;
+  }
+}
+
+const panel = document.querySelector("#live[data-live]");
+if (panel) follow(panel);

@@ -1,0 +1,55 @@
+"""The case list's choices, as they stand in its address."""
+
+from typing import Literal
+from urllib.parse import quote, unquote
+
+from pydantic import BaseModel, Field
+
+from evalq_core.analysis.summary import NO_VALUE
+from evalq_core.errors import InputError
+from evalq_core.jsontext import well_formed
+from evalq_core.store.browsing import CaseQuery, Order, Slice, Status
+from evalq_core.store.tables import Run
+
+LONGEST_SEARCH = 200
+
+
+class CaseFilters(BaseModel):
+    """An empty choice is no filter, which is how a form sends it."""
+
+    q: str = Field(default="", max_length=LONGEST_SEARCH)
+    metric: str = ""
+    status: Status | Literal[""] = ""
+    slice: str = Field(default="", max_length=2000)
+    sort: Order = "worst"
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        return self.model_dump(include=set(CaseFilters.model_fields), exclude_defaults=True)
+
+    def query(self, run: Run) -> CaseQuery:
+        metrics = [metric.name for metric in run.protocol.metrics]
+        if self.metric and self.metric not in metrics:
+            raise InputError(
+                f"Run {run.id} was not scored for {self.metric!r}. It has {', '.join(metrics)}."
+            )
+        column, _, label = map(unquote, self.slice.partition("="))
+        return CaseQuery(
+            metric=self.metric or None,
+            status=self.status or None,
+            slice=Slice(column, label, label == NO_VALUE) if self.slice else None,
+            search=self.q.strip(),
+            order=self.sort,
+        )
+
+
+def slice_key(column: str, label: str) -> str:
+    """`language=fr`. What a form would alter, such as a newline, is percent-encoded."""
+    return f"{_encoded(column)}={_encoded(label)}"
+
+
+def _encoded(text: str) -> str:
+    return "".join(
+        each if each.isprintable() and each not in "%=" else quote(each)
+        for each in well_formed(text)
+    )

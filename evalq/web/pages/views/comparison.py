@@ -1,0 +1,107 @@
+"""Two runs, side by side."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from evalq.web.pages.charts.axis import Axis
+from evalq.web.pages.views.paging import Paging
+from evalq.web.pages.views.run import SLICES_SHOWN
+from evalq_core.analysis.case_changes import case_change, repeats_at
+from evalq_core.analysis.case_scores import load_scores
+from evalq_core.analysis.comparison import CASES_SHOWN, compare_runs
+from evalq_core.analysis.comparison_result import CaseChange, Difference, RunComparison
+from evalq_core.analysis.pairing import Pairing, lowest_first
+from evalq_core.analysis.pareto import answer_cost
+from evalq_core.record import RunRecord
+from evalq_core.store.database import Database
+from evalq_core.store.tables import Run
+
+Direction = Literal["fell", "rose"]
+
+
+@dataclass(frozen=True, slots=True)
+class SliceChange:
+    metric: str
+    column: str
+    label: str
+    difference: Difference
+
+
+@dataclass(frozen=True, slots=True)
+class ComparisonView:
+    """`slices` are those that fell furthest, of `slice_count` in all."""
+
+    before: RunRecord
+    after: RunRecord
+    found: RunComparison
+    slices: list[SliceChange]
+    slice_count: int
+
+    @property
+    def answer_costs(self) -> tuple[float | None, float | None]:
+        return answer_cost(self.before), answer_cost(self.after)
+
+    @property
+    def axis(self) -> Axis:
+        return _axis(list(self.found.metrics.values()))
+
+    @property
+    def slice_axis(self) -> Axis:
+        return _axis([each.difference for each in self.slices])
+
+    @property
+    def paired_metrics(self) -> list[str]:
+        """The one that fell furthest comes first."""
+        deltas = {name: each.delta or 0 for name, each in self.found.metrics.items() if each.pairs}
+        return sorted(deltas, key=deltas.__getitem__)
+
+
+def comparison_view(database: Database, before: Run, after: Run) -> ComparisonView:
+    comparison = compare_runs(database, [before, after])
+    (found,) = comparison.comparisons
+    slices = [
+        SliceChange(metric, column, label, difference)
+        for metric, compared in found.metrics.items()
+        for column, by_label in compared.slices.items()
+        for label, difference in by_label.items()
+        if difference.pairs
+    ]
+    slices.sort(key=lambda each: each.difference.delta or 0)
+    earlier, later = comparison.runs
+    return ComparisonView(earlier, later, found, slices[:SLICES_SHOWN], len(slices))
+
+
+def moved_cases(
+    database: Database,
+    view: ComparisonView,
+    runs: tuple[Run, Run],
+    metric: str,
+    direction: Direction,
+    page: int,
+) -> tuple[list[CaseChange], Paging]:
+    """The largest moves come first. The comparison itself holds the first page."""
+    compared = view.found.metrics[metric]
+    fell = direction == "fell"
+    paging = Paging.nearest(page, CASES_SHOWN, compared.cases_fell if fell else compared.cases_rose)
+    if paging.page == 1:
+        return compared.fell if fell else compared.rose, paging
+    before, after = runs
+    pairing = Pairing.of(
+        load_scores(database, before, view.before), load_scores(database, after, view.after)
+    )
+    pairs = pairing.scores(metric)
+    ranks = pairs.change if fell else -pairs.change
+    positions = lowest_first(pairs.positions, ranks, paging.end)[paging.offset :]
+    partners = pairing.partner[positions].tolist()
+    old, new = repeats_at(database, before, partners), repeats_at(database, after, positions)
+    changes = [
+        case_change(metric, old[partner], new[position])
+        for partner, position in zip(partners, positions, strict=True)
+    ]
+    return changes, paging
+
+
+def _axis(differences: list[Difference]) -> Axis:
+    return Axis.around_zero(
+        bound for each in differences for bound in (each.delta or 0, *(each.ci95 or ()))
+    )
