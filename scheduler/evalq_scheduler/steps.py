@@ -41,6 +41,6 @@ def check_this_process(protocol: RunProtocol, *, generates: bool) -> None:
             if model.is_local:
                 from evalq_core.providers.local.files import check_model
 
-                check_model(model, "embedder" if frozen.lane == "embed" else "nli")
+                check_model(model, "nli" if frozen.lane == "judge" else "embedder")
             else:
                 check_key(model)
