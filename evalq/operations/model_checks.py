@@ -51,7 +51,7 @@ def _uses(protocols: list[RunProtocol]) -> list[_Use]:
         for metric in protocol.metrics:
             for model in build_metric(metric.spec, protocol).models:
                 local_role = "nli" if model.is_local else "judge"
-                is_embedder = metric.lane == "embed" and model != protocol.nli
+                is_embedder = metric.lane != "judge"
                 uses.append(_Use("embedder" if is_embedder else local_role, model))
     # Targets that differ only in their prompt are one model to check.
     return list({(r, m.model, m.base_url, m.api_key_env): _Use(r, m) for r, m in uses}.values())
