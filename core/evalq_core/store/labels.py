@@ -8,15 +8,30 @@ from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
-from sqlalchemy import select
+from sqlalchemy import Double, select
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
-from evalq_core.store.columns import Now, upsert
+from evalq_core.store.columns import Label, Now, upsert
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import PAGE
 from evalq_core.store.results import CaseResult, results_at
-from evalq_core.store.tables import CASES, LABELS, Run
+from evalq_core.store.tables import CASES, Run, Stored, column, table_of
+
+
+class StoredLabel(Stored, table=True):
+    """`value` is 1 for good and 0 for bad."""
+
+    __tablename__ = "evalq_label"
+    benchmark: str = column(Label, primary_key=True)
+    answer_hash: str = column(Label, primary_key=True)
+    metric: str = column(Label, primary_key=True)
+    case_id: str = column(Label)
+    value: float = column(Double)
+    updated_at: float = column(Double)
+
+
+LABELS = table_of(StoredLabel)
 
 
 def set_label(
