@@ -62,16 +62,16 @@ def embedded(env=None):
 
 
 @contextmanager
-def cluster(env=None, workers=1):
+def cluster(env=None, workers=1, slots=work.SLOTS, **postgres_settings):
     """The workers share the slots, and are ready. PostgreSQL syncs its commits, as by default."""
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         redis = stack.enter_context(RedisServer())
-        postgres = stack.enter_context(PostgresServer(fsync=True))
+        postgres = stack.enter_context(PostgresServer(fsync=True, **postgres_settings))
         env = (env or {}) | {"EVALQ_BROKER_URL": redis.url, "EVALQ_DATABASE_URL": postgres.url}
         site = stack.enter_context(closing(Site(folder, env)))
-        slots = work.SLOTS // workers
-        pids = [site.worker("--concurrency", slots, command=[EVALQ]).pid for _ in range(workers)]
+        each = slots // workers
+        pids = [site.worker("--concurrency", each, command=[EVALQ]).pid for _ in range(workers)]
         with redis.client() as client:
             redis_pid = client.info("server")["process_id"]
         postgres_pid = int((postgres.folder / "data/postmaster.pid").read_text().split()[0])

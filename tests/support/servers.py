@@ -174,9 +174,9 @@ class PostgresServer(_Server):
     name = "postgres"
     stop_signal = signal.SIGQUIT
 
-    def __init__(self, host=LOOPBACK, tls=False, fsync=False):
+    def __init__(self, host=LOOPBACK, tls=False, fsync=False, **settings):
         super().__init__(host, tls)
-        self._fsync = fsync
+        self._settings = {"fsync": "on" if fsync else "off", **settings}
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
             nobody = pwd.getpwnam("nobody")
             self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
@@ -215,7 +215,7 @@ class PostgresServer(_Server):
             "listen_addresses": self.host,
             "port": self.port,
             "unix_socket_directories": "",
-            "fsync": "on" if self._fsync else "off",
+            **self._settings,
         }
         if self.tls:
             settings |= {"ssl": "on", "ssl_cert_file": self.certificate, "ssl_key_file": self._key}
