@@ -12,6 +12,7 @@ from evalq.web.api import api_routes
 from evalq.web.guard import Guard
 from evalq.web.hooks import hook_routes
 from evalq.web.monitoring import monitoring_routes
+from evalq.web.pages.routes import add_pages
 from evalq.web.responses import Json, explain_errors
 from evalq.web.service import Service
 from evalq.web.upkeep import Upkeep
@@ -45,4 +46,5 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(api_routes(service))
     app.include_router(hook_routes(service, upkeep.wake))
     app.include_router(monitoring_routes(service.database))
+    add_pages(app, service)
     return app

@@ -1,5 +1,6 @@
-"""Sorting, filtering, searching and paging a run's cases, all in the database."""
+"""Sorting, filtering and searching a run's cases, all in the database."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -36,21 +37,10 @@ class CaseQuery:
     order: Order = "worst"
 
 
-class CasePage(NamedTuple):
-    positions: list[int]
-    total: int
-
-
-def browse_cases(
-    database: Database, run: Run, query: CaseQuery, offset: int, limit: int
-) -> CasePage:
-    """`total` counts all the cases that match, and is 0 for a page past the end."""
-    ranked = _ranked(run, query)
+def ranked_cases(database: Database, run: Run, query: CaseQuery) -> Sequence[int]:
+    """The positions of all the cases that match, in the order asked for."""
     with database.read() as connection:
-        rows = connection.execute(
-            ranked.add_columns(func.count().over()).offset(offset).limit(limit)
-        ).all()
-    return CasePage([row[0] for row in rows], rows[0][1] if rows else 0)
+        return connection.scalars(_ranked(run, query)).all()
 
 
 def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
@@ -71,7 +61,7 @@ def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
 
 
 def commonest_errors(database: Database, run: Run, limit: int = 5) -> list[tuple[str, str, int]]:
-    """The step, the reason and the number of tasks. A missing answer counts once, as the target's."""
+    """The step, the reason and the count. A missing answer counts once, as the target's."""
     count = func.count().label("tasks")
     query = (
         select(TASKS.c.step, TASKS.c.reason, count)

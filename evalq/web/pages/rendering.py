@@ -1,5 +1,6 @@
 """Fills the templates, for the server or for a file that stands alone."""
 
+import hashlib
 import json
 from datetime import datetime
 from functools import cache
@@ -38,6 +39,7 @@ def _environment(standalone: bool) -> Environment:
         standalone=standalone,
         text_limit=STANDALONE_TEXT_LIMIT if standalone else None,
         links=links,
+        static=_static_address,
         slice_key=slice_key,
         word_diff=word_diff,
         clip=_clip,
@@ -61,6 +63,12 @@ def _environment(standalone: bool) -> Environment:
         as_text=_as_text,
     )
     return environment
+
+
+@cache
+def _static_address(name: str) -> str:
+    contents = (STATIC / name).read_bytes()
+    return links.to(f"/static/{name}", v=hashlib.sha256(contents).hexdigest()[:12])
 
 
 def _day(date: datetime) -> str:

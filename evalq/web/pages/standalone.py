@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from evalq.web.pages.rendering import STATIC, render
 from evalq.web.pages.views.case import case_view
-from evalq.web.pages.views.case_list import CaseRow, case_list
+from evalq.web.pages.views.case_list import CaseLists, CaseRow
 from evalq.web.pages.views.comparison import comparison_view
 from evalq.web.pages.views.run import run_view
 from evalq_core.analysis.gate import gate_run
@@ -51,8 +51,9 @@ def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None
 
 
 def _cases(database: Database, run: Run) -> _Cases:
-    worst, _ = case_list(database, run, CaseQuery(), 1, MOST_CASES)
-    failed, _ = case_list(database, run, CaseQuery(status="error"), 1, MOST_FAILED_CASES)
+    lists = CaseLists(database)
+    worst, _ = lists.page(run, CaseQuery(), 1, MOST_CASES)
+    failed, _ = lists.page(run, CaseQuery(status="error"), 1, MOST_FAILED_CASES)
     rendered: dict[int, Markup] = {}
     room = MOST_CASE_BYTES
     for position, row in _by_position([*failed, *worst]).items():

@@ -11,7 +11,7 @@ from evalq_core.record import RunRecord
 from evalq_core.store.baselines import pinned_baselines
 from evalq_core.store.database import Database
 from evalq_core.store.overview import KnownBenchmark, known_benchmarks
-from evalq_core.store.runs import get_run, list_runs
+from evalq_core.store.runs import Run, get_run, list_runs
 
 RUNS_A_PAGE = 30
 _RUNS_A_SPARKLINE = 20
@@ -32,6 +32,7 @@ class BenchmarkView:
     """The charts show the complete runs of this page: `charted`, oldest first."""
 
     benchmark: KnownBenchmark
+    stored: list[Run]
     runs: list[RunRecord]
     paging: Paging
     baselines: dict[str, RunRecord]
@@ -70,9 +71,8 @@ def benchmark_view(database: Database, name: str, metric: str, page: int) -> Ben
     if benchmark is None:
         raise NotFound(f"There is no benchmark {name!r}.")
     paging = Paging.nearest(page, RUNS_A_PAGE, benchmark.runs)
-    runs = records_of(
-        database, list_runs(database, benchmark=name, limit=paging.size, offset=paging.offset)
-    )
+    stored = list_runs(database, benchmark=name, limit=paging.size, offset=paging.offset)
+    runs = records_of(database, stored)
     pinned = pinned_baselines(database, name)
     baselines = records_of(database, [get_run(database, run_id) for run_id in pinned.values()])
     complete = [run for run in runs if run.status == "complete"]
@@ -80,6 +80,7 @@ def benchmark_view(database: Database, name: str, metric: str, page: int) -> Ben
     charted = complete[::-1]
     return BenchmarkView(
         benchmark,
+        stored,
         runs,
         paging,
         baselines=dict(zip(pinned, baselines, strict=True)),

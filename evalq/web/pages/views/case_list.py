@@ -1,16 +1,21 @@
 """A page of a run's cases."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean
 
+from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.paging import Paging
 from evalq_core.analysis.case_changes import repeats_at, telling_repeat
-from evalq_core.store.browsing import CaseQuery, browse_cases
+from evalq_core.store.browsing import CaseQuery, ranked_cases
 from evalq_core.store.database import Database
 from evalq_core.store.results import CaseResult
 from evalq_core.store.tables import Run
 
 CASES_A_PAGE = 50
+_ORDERS_KEPT = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +36,24 @@ class CaseRow:
     latency: float | None
 
 
-def case_list(
-    database: Database, run: Run, query: CaseQuery, page: int, size: int = CASES_A_PAGE
-) -> tuple[list[CaseRow], Paging]:
-    found = browse_cases(database, run, query, (page - 1) * size, size)
-    if page > 1 and not found.positions:
-        return case_list(database, run, query, 1, size)
-    repeats = repeats_at(database, run, found.positions)
-    rows = [_row(repeats[position], query.metric) for position in found.positions]
-    return rows, Paging(page, size, found.total)
+class CaseLists:
+    """Keeps the latest orders, so that turning a page or stepping to a case sorts nothing."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._order = lru_cache(maxsize=_ORDERS_KEPT)(self._sort)
+
+    def page(
+        self, run: Run, query: CaseQuery, page: int, size: int = CASES_A_PAGE
+    ) -> tuple[list[CaseRow], Paging]:
+        order = self._order(Edition.of(run), query)
+        paging = Paging.nearest(page, size, len(order))
+        positions = order[paging.offset : paging.end]
+        repeats = repeats_at(self._database, run, positions)
+        return [_row(repeats[position], query.metric) for position in positions], paging
+
+    def _sort(self, edition: Edition, query: CaseQuery) -> Sequence[int]:
+        return array("I", ranked_cases(self._database, edition.run, query))
 
 
 def _row(repeats: list[CaseResult], metric: str | None) -> CaseRow:

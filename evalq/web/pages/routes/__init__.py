@@ -1,0 +1,27 @@
+"""The addresses of the pages, and of the forms on them."""
+
+from fastapi import APIRouter, FastAPI
+
+from evalq.web.pages.routes.benchmarks import benchmark_routes
+from evalq.web.pages.routes.cases import case_routes
+from evalq.web.pages.routes.comparisons import comparison_routes
+from evalq.web.pages.routes.login import login_routes
+from evalq.web.pages.routes.problems import ProblemPages
+from evalq.web.pages.routes.runs import run_routes
+from evalq.web.pages.routes.static import static_routes
+from evalq.web.service import Service
+
+
+def add_pages(app: FastAPI, service: Service) -> None:
+    """Call it after adding the guard, so that a browser sees the guard's refusals as pages too."""
+    routers: list[APIRouter] = [
+        static_routes(),
+        login_routes(),
+        benchmark_routes(service),
+        run_routes(service),
+        case_routes(service.database),
+        comparison_routes(service),
+    ]
+    for router in routers:
+        app.include_router(router, include_in_schema=False)
+    app.add_middleware(ProblemPages)

@@ -1,0 +1,59 @@
+"""The list of benchmarks, and one benchmark."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Form, Request, Response
+
+from evalq.web.pages import links
+from evalq.web.pages.routes.replies import Ordinal, go_to, show
+from evalq.web.pages.views.benchmark import benchmark_card, benchmark_view
+from evalq.web.pages.views.paging import Paging
+from evalq.web.service import Service
+from evalq_core.store.benchmarks import spec_of
+from evalq_core.store.creation import new_id
+from evalq_core.store.overview import known_benchmarks
+from evalq_core.store.runs import get_run
+
+BENCHMARKS_A_PAGE = 20
+
+
+def benchmark_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    database = service.database
+
+    @router.get("/")
+    def benchmarks_page(request: Request, page: Ordinal = 1) -> Response:
+        known = known_benchmarks(database)
+        paging = Paging.nearest(page, BENCHMARKS_A_PAGE, len(known))
+        cards = [benchmark_card(database, each) for each in known[paging.offset : paging.end]]
+        gates = {
+            card.benchmark.name: service.gate(get_run(database, card.finished.id))
+            for card in cards
+            if card.finished
+        }
+        return show(request, "benchmarks.html", cards=cards, gates=gates, paging=paging)
+
+    @router.get("/benchmark")
+    def benchmark_page(
+        request: Request, name: str, metric: str = "", page: Ordinal = 1
+    ) -> Response:
+        view = benchmark_view(database, name, metric, page)
+        is_added = view.benchmark.is_added
+        return show(
+            request,
+            "benchmark.html",
+            view=view,
+            verdicts=service.verdicts(view.stored),
+            environments=list(spec_of(service.benchmark(name)).environments) if is_added else [],
+            start_key=new_id(),
+        )
+
+    @router.post("/benchmark/start")
+    def start_run(name: str, key: str, environment: Annotated[str, Form()] = "") -> Response:
+        """`key` belongs to one showing of the page, so that a double click pays for one run."""
+        first, *others = service.start(
+            name, environment=environment or None, idempotency_key=f"{key}:{environment}"
+        )
+        return go_to(f"{links.benchmark(name)}#runs" if others else links.run(first.id))
+
+    return router

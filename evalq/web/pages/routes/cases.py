@@ -1,0 +1,118 @@
+"""A run's cases, one case, and a person's label for it."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, Form, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+
+from evalq.web.pages import links
+from evalq.web.pages.routes.replies import Ordinal, go_to, show
+from evalq.web.pages.views.case import case_view
+from evalq.web.pages.views.case_filters import LONGEST_SEARCH, CaseFilters
+from evalq.web.pages.views.case_list import CASES_A_PAGE, CaseLists
+from evalq_core.analysis.records import records_of
+from evalq_core.errors import NotFound
+from evalq_core.store.baselines import baseline_for
+from evalq_core.store.database import Database
+from evalq_core.store.labels import labels_on, set_label
+from evalq_core.store.results import CaseResult, results_for
+from evalq_core.store.runs import Run, find_run
+
+_LABELS = {"good": True, "bad": False, "none": None}
+
+
+def _filters_of(request: Request) -> CaseFilters:
+    try:
+        return CaseFilters.model_validate(dict(request.query_params))
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
+
+
+Filters = Annotated[CaseFilters, Depends(_filters_of)]
+Count = Annotated[int, Query(ge=0, le=10**9)]
+
+
+def case_routes(database: Database) -> APIRouter:
+    router = APIRouter(prefix="/runs/{reference}")
+    lists = CaseLists(database)
+
+    @router.get("/cases")
+    def cases_page(
+        request: Request, reference: str, filters: Filters, page: Ordinal = 1
+    ) -> Response:
+        run = find_run(database, reference)
+        rows, paging = lists.page(run, filters.query(run), page)
+        return show(
+            request,
+            "cases.html",
+            record=records_of(database, [run])[0],
+            baseline=baseline_for(database, run),
+            has_target=run.protocol.target is not None,
+            filters=filters,
+            longest_search=LONGEST_SEARCH,
+            rows=rows,
+            paging=paging,
+        )
+
+    @router.get("/ranked")
+    def case_at_rank(reference: str, filters: Filters, rank: Ordinal) -> Response:
+        """Past the last case, it leads back to the list."""
+        run = find_run(database, reference)
+        rows, paging = lists.page(run, filters.query(run), rank, size=1)
+        if rank > paging.total:
+            return go_to(links.cases(run.id, page=_page_of(paging.total), **filters.chosen))
+        shown = rows[0].shown
+        return go_to(
+            links.case(run.id, shown.case.id, repeat=shown.repeat, rank=rank, **filters.chosen)
+        )
+
+    @router.get("/case")
+    def case_page(
+        request: Request,
+        reference: str,
+        id: str,
+        filters: Filters,
+        repeat: Count = 0,
+        rank: Count = 0,
+    ) -> Response:
+        """`rank` is the case's place in the list that `filters` give, if it was reached there."""
+        run = find_run(database, reference)
+        result = _result(database, run, id, repeat)
+        return show(
+            request,
+            "case.html",
+            run=run,
+            view=case_view(result),
+            repeats=run.protocol.repeats,
+            labels=labels_on(database, run, result),
+            filters=filters.chosen,
+            rank=rank,
+            list_page=_page_of(rank),
+        )
+
+    @router.post("/label")
+    def label_case(
+        reference: str,
+        id: str,
+        metric: str,
+        label: Annotated[Literal["good", "bad", "none"], Form()],
+        repeat: Count = 0,
+        next: str = "",
+    ) -> Response:
+        run = find_run(database, reference)
+        set_label(database, run, _result(database, run, id, repeat), metric, _LABELS[label])
+        return go_to(next, otherwise=links.case(run.id, id, repeat=repeat))
+
+    return router
+
+
+def _result(database: Database, run: Run, case_id: str, repeat: int) -> CaseResult:
+    results = results_for(database, run, case_id)
+    if repeat >= len(results):
+        raise NotFound(f"Run {run.id} has no repeat {repeat + 1}: it has {len(results)}.")
+    return results[repeat]
+
+
+def _page_of(rank: int) -> int:
+    return -(-rank // CASES_A_PAGE)

@@ -1,0 +1,80 @@
+"""Two runs, compared."""
+
+from functools import lru_cache
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from evalq.web.pages import links
+from evalq.web.pages.routes.replies import Ordinal, go_to, show
+from evalq.web.pages.views.comparison import (
+    ComparisonView,
+    Direction,
+    comparison_view,
+    moved_cases,
+)
+from evalq.web.pages.views.edition import Edition
+from evalq.web.service import Service
+from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_result import GateResult
+from evalq_core.errors import InputError
+from evalq_core.store.baselines import baseline_for
+from evalq_core.store.runs import find_run, list_runs
+
+_RUNS_OFFERED = 50
+
+
+def comparison_routes(service: Service) -> APIRouter:
+    router = APIRouter(prefix="/compare")
+    database = service.database
+
+    @lru_cache(maxsize=8)
+    def compared(before: Edition, after: Edition) -> tuple[ComparisonView, GateResult]:
+        view = comparison_view(database, before.run, after.run)
+        return view, gate_run(database, after.run, before.run)
+
+    @router.get("")
+    def comparison_page(
+        request: Request,
+        before: str,
+        after: str,
+        metric: str = "",
+        moved: Direction | None = None,
+        page: Ordinal = 1,
+    ) -> Response:
+        runs = earlier, later = find_run(database, before), find_run(database, after)
+        if earlier.id == later.id:
+            raise InputError("Both sides are the same run. Choose two different ones.")
+        view, gate = compared(Edition.of(earlier), Edition.of(later))
+        if metric not in view.paired_metrics:
+            metric = next(iter(view.paired_metrics), "")
+        changes, paging = None, None
+        if metric:
+            found = view.found.metrics[metric]
+            moved = moved or ("rose" if found.cases_rose and not found.cases_fell else "fell")
+            changes, paging = moved_cases(database, view, runs, metric, moved, page)
+        recent = list_runs(database, benchmark=later.benchmark, limit=_RUNS_OFFERED)
+        baseline = baseline_for(database, later)
+        return show(
+            request,
+            "comparison.html",
+            view=view,
+            gate=gate,
+            metric=metric,
+            moved=moved,
+            changes=changes,
+            paging=paging,
+            choices={run.id: run for run in (*recent, *runs)}.values(),
+            baseline_id=baseline and baseline.id,
+        )
+
+    @router.get("/picked")
+    def picked(run: Annotated[list[str] | None, Query()] = None) -> Response:
+        """The older of the two is the reference."""
+        if run is None or len(run) != 2:
+            raise InputError(f"Tick exactly two runs to compare, not {len(run or ())}.")
+        runs = (find_run(database, reference) for reference in run)
+        earlier, later = sorted(runs, key=lambda each: (each.created_at, each.number))
+        return go_to(links.comparison(earlier.id, later.id))
+
+    return router

@@ -1,0 +1,19 @@
+"""A key under which slow findings about a run can be kept."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from evalq_core.store.tables import Run
+
+
+@dataclass(frozen=True, slots=True)
+class Edition:
+    """Equal for two readings of a run with no result or charge in between."""
+
+    run: Run = field(compare=False)
+    state: tuple[object, ...]
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        counters = run.resumes, run.tasks_done, run.spent, run.unpriced_calls
+        return cls(run, (run.id, run.status, *counters))
