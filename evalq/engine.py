@@ -80,12 +80,12 @@ class Engine:
 
     def start(self, planned: Plan, dataset: Dataset) -> list[Run]:
         for new in planned.runs:
-            self._check(new.protocol, generates=True)
+            self.check(new.protocol, generates=True)
         return self._submit(planned.runs, freeze_dataset(self.database, dataset))
 
     def rescore(self, source: Run, overrides: Overrides) -> Run:
         new = plan_rescore(self.database, source, overrides)
-        self._check(new.protocol, generates=False)
+        self.check(new.protocol, generates=False)
         return self._submit([new], get_dataset(self.database, source.dataset_id))[0]
 
     def resume(
@@ -102,7 +102,7 @@ class Engine:
         self._require_free(run)
         if max_cost is not None:
             require_prices(run.protocol)
-        self._check(run.protocol, generates=run.rescored_from is None)
+        self.check(run.protocol, generates=run.rescored_from is None)
         return self.producer(concurrency or run.concurrency).resume(
             run, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
         )
@@ -173,7 +173,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, protocol: RunProtocol, *, generates: bool) -> None:
+    def check(self, protocol: RunProtocol, *, generates: bool) -> None:
+        """Refuses a run that could not get far. Starting one checks it too."""
         if self.is_embedded:
             check_this_process(protocol, generates=generates)
         else:
