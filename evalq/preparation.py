@@ -42,11 +42,11 @@ def prepare(
 
 def _in_environment(spec: BenchmarkSpec, name: str) -> tuple[str, BenchmarkSpec]:
     """A run that bears an environment's name calls that environment's URL."""
-    from evalq_scheduler.triggers import _aimed_at, listed_environment
+    from evalq_scheduler.triggers import aimed_at, listed_environment
 
     listed = listed_environment(spec, name)
     if listed is None:
         raise InputError(
             f"There is no environment {name!r}. Choose from {', '.join(spec.environments)}."
         )
-    return listed, _aimed_at(spec, listed)
+    return listed, aimed_at(spec, listed)

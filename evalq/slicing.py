@@ -14,10 +14,10 @@ from evalq_core.store.runs import Run
 
 def sliced(database: Database, run: Run, columns: Sequence[str]) -> Run:
     """A copy that reads as if it had been run with these slices. The stored run is unchanged."""
-    from evalq_scheduler.planning import _check_slices
+    from evalq_scheduler.planning import check_slices
 
     slices = list(dict.fromkeys(columns))
-    _check_slices(slices, StoredCases(database, run.dataset_id))
+    check_slices(slices, StoredCases(database, run.dataset_id))
     protocol = json.loads(run.protocol_json) | {"slices": slices}
     return Run(**run.model_dump() | {"protocol_json": to_json(protocol)})
 

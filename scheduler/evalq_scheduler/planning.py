@@ -47,7 +47,7 @@ def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
     metadata_columns = sorted(cases.metadata_columns)
     warnings = check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
     spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)
-    _check_slices(spec.slices, cases)
+    check_slices(spec.slices, cases)
     if spec.repeats > 1 and not spec.targets:
         warnings.append("With no target, every repeat scores the same recorded output.")
     scoring = RunProtocol(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
@@ -108,7 +108,7 @@ def _models_of(protocol: RunProtocol) -> Iterator[ModelSpec]:
         yield from build_metric(metric.spec, protocol).models
 
 
-def _check_slices(columns: list[str], cases: Cases) -> None:
+def check_slices(columns: list[str], cases: Cases) -> None:
     known = sorted(cases.metadata_columns)
     labels: dict[str, set[str]] = {column: set() for column in columns}
     for column in columns:

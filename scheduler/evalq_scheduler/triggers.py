@@ -77,7 +77,7 @@ class Launcher:
         """One run for each of the benchmark's targets."""
         stored = get_benchmark(self._database, trigger.benchmark)
         cases = StoredCases(self._database, stored.dataset_id)
-        plan = plan_benchmark(_aimed_at(spec_of(stored), trigger.environment), cases)
+        plan = plan_benchmark(aimed_at(spec_of(stored), trigger.environment), cases)
         return [
             self._store(
                 replace(
@@ -110,7 +110,7 @@ class Launcher:
         return run
 
 
-def _aimed_at(spec: BenchmarkSpec, environment: str | None) -> BenchmarkSpec:
+def aimed_at(spec: BenchmarkSpec, environment: str | None) -> BenchmarkSpec:
     listed = spec.environments.get(environment or "")
     if listed is None or listed.url is None:
         return spec
