@@ -31,11 +31,12 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRu
     dropped = set(spec.gate.metrics) - {metric.name for metric in spec.metrics}
     gate = GateSpec.model_validate(spec.gate.model_dump(exclude=dropped))
     cases = StoredCases(database, source.dataset_id)
-    (new,) = plan_benchmark(spec.model_copy(update={"gate": gate}), cases).runs
+    # The rules were checked against the whole dataset, of which a limited run holds only a part.
+    (new,) = plan_benchmark(spec.model_copy(update={"gate": GateSpec()}), cases).runs
     target = {"target": protocol.target, "target_version": protocol.target_version}
     return replace(
         new,
-        protocol=new.protocol.model_copy(update=target),
+        protocol=new.protocol.model_copy(update=target | {"gate": gate}),
         model=source.model,
         prompt_version=source.prompt_version,
         commit=source.commit,
