@@ -23,6 +23,10 @@ def check_labels(cases: Iterable[Case]) -> None:
     labels = read_labels(labels_in((case.id, case.metadata) for case in cases))
     if not labels:
         raise InputError(f"No case has a label. Add a `label` column that holds {_KINDS}.")
+    require_variety(labels)
+
+
+def require_variety(labels: Mapping[str, Label]) -> None:
     if len(set(labels.values())) == 1:
         raise InputError(
             "Every `label` means the same, so there is no agreement to measure. "
