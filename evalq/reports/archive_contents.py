@@ -77,9 +77,10 @@ class Contents:
             _check_ledger(lines)
 
     def rows(self, kind: str) -> Iterator[list[Any]]:
+        """Rewinds the file only when it is first read from, so several may wait their turn."""
         self._file.seek(0)
         start = f'["{kind}",'.encode()
-        return (json.loads(line)[1:] for line in self._file if line.startswith(start))
+        yield from (json.loads(line)[1:] for line in self._file if line.startswith(start))
 
     def results(self) -> Iterator[ResultRow]:
         return map(ResultRow._make, self.rows("result"))

@@ -108,14 +108,15 @@ def test_no_text_escapes_its_place(text):
         assert not LIVE.search(outside)
 
 
-def test_markdown_fits_a_comment_and_says_when_it_was_cut(database, export):
+def test_markdown_fits_a_comment_and_says_when_it_was_cut(database, export, monkeypatch):
     rows = [{"input": f"{n}" + "😀" * 5000, "output": "😀" * 5000} for n in range(30)]
     gate = {"f1": {"min": 0.5}}
-    report = export(store_run(database, {"f1": [0] * 30}, rows=rows, gate=gate), "markdown")
+    run = store_run(database, {"f1": [0] * 30}, rows=rows, gate=gate)
+    report = export(run, "markdown")
     assert len(report) < MAX_BYTES
     assert "…" in report.decode()
     assert b"More broke" in report
-    many = {f"metric{n}": [0.5] for n in range(900)}
-    report = export(store_run(database, many), "markdown")
-    assert len(report) <= MAX_BYTES
-    assert b"cut short" in report
+    monkeypatch.setattr("evalq.reports.markdown.MAX_BYTES", 5000)
+    report = export(run, "markdown")
+    assert len(report) <= 5000
+    assert "cut short" in report.decode()

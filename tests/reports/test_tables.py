@@ -59,7 +59,8 @@ def test_a_line_for_each_case_and_repeat(database, export):
 
 @pytest.mark.parametrize("format", ["jsonl", "csv"])
 def test_an_export_reads_back_as_its_dataset(database, export, awkward, tmp_path, format):
-    texts = [text for text in awkward if format == "jsonl" or "\0" not in text]
+    # A CSV cannot hold a NUL, and marks what a spreadsheet would compute.
+    texts = [t for t in awkward if format == "jsonl" or not ("\0" in t or t.startswith("@"))]
     rows = [{"input": f"Q {text}", "output": text, "context": f"C {text}"} for text in texts]
     rows += [
         {"input": [{"role": "user", "content": "Hi"}], "expected": ["a", "b"], "output": "a"},
