@@ -10,12 +10,11 @@ from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
 from evalq_core.store.runs import Run
+from evalq_scheduler.planning import check_slices
 
 
 def sliced(database: Database, run: Run, columns: Sequence[str]) -> Run:
     """A copy that reads as if it had been run with these slices. The stored run is unchanged."""
-    from evalq_scheduler.planning import check_slices
-
     slices = list(dict.fromkeys(columns))
     check_slices(slices, StoredCases(database, run.dataset_id))
     protocol = json.loads(run.protocol_json) | {"slices": slices}

@@ -73,7 +73,7 @@ def execute(arguments: Sequence[str], console: Console) -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except EvalqError as error:
-        console.say(f"Error: {error}", "red")
+        console.say(f"Error: {_without_secrets(str(error))}", "red")
         is_bad_input = isinstance(error, InputError) or not session.may_have_spent
         return BAD_INPUT if is_bad_input else UNTRUSTWORTHY
     except OSError as error:

@@ -1,17 +1,17 @@
 """Gets the scores that `calibrate` needs, from a file or from a stored run."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from typer import Exit
 
 from evalq.cli.exits import UNTRUSTWORTHY
-from evalq.cli.following import complete, report_runs
+from evalq.cli.following import Start, complete, report_runs
 from evalq.cli.session import Session
 from evalq.engine import plan
 from evalq_core.analysis.calibration import calibrate_run
-from evalq_core.analysis.calibration_labels import check_labels
+from evalq_core.analysis.calibration_labels import Label, check_labels, require_variety
 from evalq_core.analysis.calibration_result import Calibration
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError
@@ -22,6 +22,7 @@ from evalq_core.store.datasets import StoredCases
 from evalq_core.store.labels import labels_of
 from evalq_core.store.runs import Run
 from evalq_scheduler.planning import Plan
+from evalq_scheduler.rescoring import plan_rescore
 
 _RUN_NAME = re.compile(r"latest(~\d{1,9})?|[0-9a-fA-F]{1,32}")
 
@@ -46,9 +47,7 @@ def _of_file(
     dataset = read_dataset(path) if limit is None else read_dataset(path).head(limit)
     check_labels(dataset)
     planned = [plan(apply_overrides(spec, scoring), dataset).runs[0] for scoring in scorings]
-    runs = complete(session, lambda: session.engine.start(Plan(planned, []), dataset))
-    _require_complete(session, runs)
-    return [calibrate_run(session.database, run, run.protocol.metrics[0].name) for run in runs]
+    return _calibrated(session, lambda: session.engine.start(Plan(planned, []), dataset))
 
 
 def _of_run(
@@ -62,26 +61,25 @@ def _of_run(
         )
     if labels is None:
         check_labels(StoredCases(session.database, run.dataset_id))
+    else:
+        require_variety(labels)
     has_metric = any(frozen.name == metric for frozen in run.protocol.metrics)
-    calibrations = []
+    if has_metric and not any(each.judge or each.embedder or each.nli for each in scorings):
+        return [calibrate_run(session.database, run, metric, labels)]
+    engine = session.engine
     for scoring in scorings:
-        if has_metric and not (scoring.judge or scoring.embedder or scoring.nli):
-            calibrations.append(calibrate_run(session.database, run, metric, labels))
-        else:
-            scored = _rescored(session, run, scoring)
-            name = scored.protocol.metrics[0].name
-            calibrations.append(calibrate_run(session.database, scored, name, labels))
-    return calibrations
+        engine.check(plan_rescore(session.database, run, scoring).protocol, generates=False)
+    return _calibrated(session, lambda: [engine.rescore(run, each) for each in scorings], labels)
 
 
-def _rescored(session: Session, run: Run, scoring: Overrides) -> Run:
-    runs = complete(session, lambda: [session.engine.rescore(run, scoring)])
-    _require_complete(session, runs)
-    return runs[0]
-
-
-def _require_complete(session: Session, runs: Sequence[Run]) -> None:
+def _calibrated(
+    session: Session, start: Start, labels: Mapping[str, Label] | None = None
+) -> list[Calibration]:
+    runs = complete(session, start)
     if unfinished := [run for run in runs if run.status != "complete"]:
         report_runs(session, unfinished)
         session.console.say("Once it is complete, give `evalq calibrate` the run's id.")
         raise Exit(UNTRUSTWORTHY)
+    return [
+        calibrate_run(session.database, run, run.protocol.metrics[0].name, labels) for run in runs
+    ]

@@ -12,6 +12,7 @@ from evalq.cli.exits import INTERRUPTED, UNTRUSTWORTHY
 from evalq.cli.progress import Watcher
 from evalq.cli.session import Session
 from evalq.views.advice import next_command
+from evalq.views.page import Page
 from evalq.views.summary import summaries_page
 from evalq_core.analysis.records import record_of
 from evalq_core.record import RunRecord
@@ -110,9 +111,21 @@ def _conclude(session: Session, runs: Sequence[Run]) -> None:
 
 def report_runs(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
     records = [record_of(session.engine.database, run) for run in runs]
-    session.report_each(records, summaries_page)
+    session.report_each(records, lambda _: _page(session, runs, records))
     for record in records if session.as_json else ():
         if not record.trustworthy and record.status not in ("queued", "running"):
             why = " ".join([*record.problems, record.reason or ""]).strip()
             session.console.say(f"Run {record.id}: {why} Next: {next_command(record)}")
     return records
+
+
+def _page(session: Session, runs: Sequence[Run], records: Sequence[RunRecord]) -> Page:
+    """Sound runs of the same cases share a screen. Any others have a summary each."""
+    if len(runs) > 1 and all(r.trustworthy and r.group == records[0].group for r in records):
+        from evalq.views.group import group_page
+        from evalq_core.analysis.comparison import compare_runs
+
+        comparison = compare_runs(session.engine.database, runs)
+        if comparison.comparable:
+            return group_page(comparison)
+    return summaries_page(records)

@@ -26,7 +26,6 @@ def compare(
     One RUN stands for all the runs that were started with it. Exits with 2 if the runs have other
     cases or were scored differently.
     """
-    from evalq.slicing import sliced
     from evalq.views.comparison import comparison_page
     from evalq_core.analysis.comparison import compare_runs
     from evalq_core.store.runs import list_runs
@@ -36,6 +35,8 @@ def compare(
     if len(runs) == 1:
         runs = list_runs(session.database, group=runs[0].group_id)[::-1]
     if slices:
+        from evalq.slicing import sliced
+
         runs = [sliced(session.database, run, slices) for run in runs]
     comparison = compare_runs(session.database, runs)
     session.report(comparison, comparison_page)

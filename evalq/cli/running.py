@@ -10,13 +10,15 @@ from evalq.cli.session import Session
 from evalq_core.errors import InputError
 
 if TYPE_CHECKING:
-    from evalq_core.cases.dataset import Dataset
-    from evalq_scheduler.planning import Plan
+    from evalq.preparation import Prepared
+    from evalq_core.store.runs import Run
 
 
 def run(
     context: Context,
-    file: Annotated[Path, Argument(metavar="FILE", help="A benchmark file, or a dataset.")],
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="A benchmark file, or a dataset.")
+    ],
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="The model that answers.")
     ] = None,
@@ -49,10 +51,11 @@ def run(
     """Run a benchmark and print its summary.
 
     With no target, the dataset's recorded outputs are scored. With no metric, those that its
-    columns allow are used. Options win over the benchmark file.
+    columns allow are used. Options win over the benchmark file. Several files or targets run at
+    once, and are compared with the first.
     """
     from evalq.cli.following import carry_out
-    from evalq.preparation import prepare
+    from evalq.preparation import in_groups, prepare
     from evalq_core.cases.dataset import read_dataset
     from evalq_core.spec.loader import load_benchmark
     from evalq_core.spec.overrides import Overrides
@@ -73,14 +76,16 @@ def run(
         cache=False if no_cache else None,
     )
     _check_detach(session, detach)
-    spec, path = load_benchmark(file)
-    planned, dataset = prepare(
-        spec, read_dataset(path), overrides, limit=limit, commit=commit, environment=environment
+    prepared = in_groups(
+        prepare(
+            spec, read_dataset(path), overrides, limit=limit, commit=commit, environment=environment
+        )
+        for spec, path in map(load_benchmark, files)
     )
     if dry_run:
-        _report_estimates(session, planned, dataset)
+        _report_estimates(session, prepared)
     else:
-        carry_out(session, lambda: session.engine.start(planned, dataset), detach)
+        carry_out(session, lambda: _start(session, prepared), detach)
 
 
 def wait(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:
@@ -178,12 +183,22 @@ def _check_detach(session: Session, detach: bool) -> None:
         )
 
 
-def _report_estimates(session: Session, planned: "Plan", dataset: "Dataset") -> None:
+def _start(session: Session, prepared: list["Prepared"]) -> list["Run"]:
+    """None starts unless all can."""
+    engine = session.engine
+    for planned, _ in prepared[1:]:
+        for new in planned.runs:
+            engine.check(new.protocol, generates=True)
+    return [run for planned, dataset in prepared for run in engine.start(planned, dataset)]
+
+
+def _report_estimates(session: Session, prepared: list["Prepared"]) -> None:
     from evalq.views.estimate import estimates_page
     from evalq_scheduler.estimate import estimate_run
 
-    for warning in planned.warnings:
-        session.console.warn(warning)
-    session.report_each(
-        [estimate_run(new, dataset, len(dataset)) for new in planned.runs], estimates_page
-    )
+    estimates = []
+    for planned, dataset in prepared:
+        for warning in planned.warnings:
+            session.console.warn(warning)
+        estimates += [estimate_run(new, dataset, len(dataset)) for new in planned.runs]
+    session.report_each(estimates, estimates_page)

@@ -31,23 +31,25 @@ def listing_page(records: Sequence[RunRecord]) -> Page:
     return page
 
 
-def add_standings(page: Page, records: Sequence[RunRecord], unbeaten: Collection[str]) -> None:
-    """Quality, latency and cost, side by side."""
-    metrics = _metrics(records)
+def add_standings(
+    page: Page, records: Sequence[RunRecord], unbeaten: Collection[str], *, means: bool = True
+) -> None:
+    """Quality, latency and cost, side by side. Recorded answers have only the first."""
+    metrics = _metrics(records) if means else []
     has_target = any(record.model for record in records)
-    rows = [
+    unbeaten = unbeaten if has_target else ()
+    rows: list[Row] = [
         [
             Cell("*", "green") if record.id in unbeaten else _mark(record),
             record.id[:SHORT_ID],
             target_of(record),
             *_means(record, metrics),
-            seconds(record.latency.p95 if record.latency else None),
-            *[_answers_cost(record)] * has_target,
+            *([_p95(record), _answers_cost(record)] if has_target else []),
             money(record.cost.total),
         ]
         for record in records
     ]
-    figures = [*metrics, "p95", *["answers"] * has_target, "cost"]
+    figures = [*metrics, *(["p95", "answers"] if has_target else []), "cost"]
     page.table(rows, "<<=" + ">" * len(figures), ["", "run", "target", *figures])
     if unbeaten:
         page.text(_UNBEATEN, "dim")
@@ -83,6 +85,10 @@ def _means(record: RunRecord, metrics: list[str]) -> list[str]:
 
 def _mark(record: RunRecord) -> Cell:
     return Cell("" if record.trustworthy else "!", "red")
+
+
+def _p95(record: RunRecord) -> str:
+    return seconds(record.latency.p95 if record.latency else None)
 
 
 def _answers_cost(record: RunRecord) -> str:

@@ -1,10 +1,10 @@
 """Means, each with its interval and its counts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
-from evalq.reports.wording import interval, score
-from evalq.views.labels import title_of
+from evalq.reports.wording import SHORT_ID, interval, score
+from evalq.views.labels import target_of, title_of
 from evalq.views.page import Page
 from evalq.views.table import Row
 from evalq.views.text import Cell
@@ -21,6 +21,21 @@ def add_scores(page: Page, record: RunRecord) -> None:
         if remarks := "; ".join(_remarks(summary, record)):
             rows.append(remarks)
     page.table(rows, "=><>>>", ["metric", *_TITLES])
+
+
+def add_scores_of_each(page: Page, records: Sequence[RunRecord]) -> None:
+    """Metric by metric. Runs go by their targets, when those tell them apart."""
+    labels = [target_of(record) for record in records]
+    if len(set(labels)) < len(labels):
+        labels = [record.id[:SHORT_ID] for record in records]
+    rows: list[Row] = []
+    for name in dict.fromkeys(name for record in records for name in record.scores):
+        scored = [pair for pair in zip(labels, records, strict=True) if name in pair[1].scores]
+        for at, (label, record) in enumerate(scored):
+            rows.append(["" if at else name, label, *_figures(record.scores[name])])
+            if remarks := "; ".join(_gaps(record.scores[name], record)):
+                rows.append(remarks)
+    page.table(rows, "<=><>>>", ["metric", "run", *_TITLES])
 
 
 def add_slices_in_brief(page: Page, record: RunRecord) -> None:
@@ -65,6 +80,10 @@ def _figures(summary: MetricSummary) -> list[str | Cell]:
 def _remarks(summary: MetricSummary, record: RunRecord) -> Iterator[str]:
     if summary.parts:
         yield ", ".join(f"{name} {score(part.mean)}" for name, part in summary.parts.items())
+    yield from _gaps(summary, record)
+
+
+def _gaps(summary: MetricSummary, record: RunRecord) -> Iterator[str]:
     if summary.unsampled:
         yield f"judged on a sample of {record.cases - summary.unsampled:,} of {record.cases:,}"
     if summary.failed_repeats:

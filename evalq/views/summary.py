@@ -11,7 +11,7 @@ from evalq.views.listing import add_standings
 from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq_core.analysis.pareto import pareto_front
-from evalq_core.record import RunRecord, TargetHealth, WorstCase
+from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
 from evalq_core.store.creation import NOT_SAMPLED
 from evalq_core.store.tables import NO_ANSWER
 
@@ -31,7 +31,7 @@ def summary_page(record: RunRecord) -> Page:
 
 
 def summaries_page(records: Sequence[RunRecord]) -> Page:
-    """For runs that were started together."""
+    """For runs that were started together, and cannot be compared as they stand."""
     if len(records) == 1:
         return summary_page(records[0])
     page = Page()
@@ -41,9 +41,7 @@ def summaries_page(records: Sequence[RunRecord]) -> Page:
         if not record.trustworthy and (command := next_command(record)):
             page.verbatim(command, "cyan", margin("Next"))
         page.gap()
-    if any(record.status == "complete" for record in records):
-        add_standings(page, records, pareto_front(records))
-        page.verbatim(f"evalq compare {records[0].id}", "cyan", margin("Next"))
+    add_standings(page, records, pareto_front(records))
     return page
 
 
@@ -60,7 +58,7 @@ def _add_figures(page: Page, record: RunRecord) -> None:
         times = ", ".join(f"{name} {seconds(value)}" for name, value in latency)
         page.text(times, label=margin("Latency"))
     page.text(_cost(record), label=margin("Cost"))
-    if record.target and (trouble := _target_trouble(record.target)):
+    if record.target and (trouble := target_trouble(record.target)):
         page.text(trouble, "yellow", margin("Target"))
     _add_reasons(page, "Errors", _reasons(record, errors=True), _REASONS_SHOWN)
     _add_reasons(page, "Skipped", _reasons(record, errors=False), 1)
@@ -102,14 +100,17 @@ def _cost(record: RunRecord) -> str:
         text += " for scoring"
     if cost.spent != cost.total:
         text += f"; this run spent {money(cost.spent)}"
+    return "; ".join([text, *uncounted(cost)])
+
+
+def uncounted(cost: Cost) -> Iterator[str]:
     if cost.unpriced:
-        text += f"; no price for {', '.join(cost.unpriced)}"
+        yield f"no price for {', '.join(cost.unpriced)}"
     if cost.unmetered_answers:
-        text += f"; not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"
-    return text
+        yield f"not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"
 
 
-def _target_trouble(health: TargetHealth) -> str:
+def target_trouble(health: TargetHealth) -> str:
     trouble = []
     if health.first_attempt_failures:
         trouble.append(

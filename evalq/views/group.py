@@ -1,0 +1,44 @@
+"""Runs that were started together, as one summary: their scores, and what changed."""
+
+from collections.abc import Iterator
+
+from evalq.reports.wording import SHORT_ID, count
+from evalq.views.comparison import add_case, add_changes, fell_most
+from evalq.views.labels import margin
+from evalq.views.listing import add_standings
+from evalq.views.page import Page
+from evalq.views.scores import add_scores_of_each
+from evalq.views.summary import target_trouble, uncounted
+from evalq_core.analysis.comparison_result import Comparison
+from evalq_core.record import RunRecord
+
+
+def group_page(comparison: Comparison) -> Page:
+    runs = comparison.runs
+    reference, *others = runs
+    page = Page()
+    page.excerpt(f"{reference.benchmark}: {count(len(runs), 'run')} complete", "bold")
+    add_standings(page, runs, comparison.pareto, means=False)
+    page.gap()
+    add_scores_of_each(page, runs)
+    for record, against in zip(others, comparison.comparisons, strict=True):
+        add_changes(page, record, reference, against)
+    page.gap()
+    if len(others) == 1 and (fell := fell_most(comparison.comparisons[0])):
+        add_case(page, fell[0], "Fell most: ")
+    whose: dict[str, list[str]] = {}
+    for record in runs:
+        for caveat in _caveats(record):
+            whose.setdefault(caveat, []).append(record.id[:SHORT_ID])
+    for caveat, ids in whose.items():
+        subject = "Each run" if len(ids) == len(runs) else ", ".join(ids)
+        page.text(f"{subject}: {caveat}", "yellow", margin("Note"))
+    page.verbatim(f"evalq compare {reference.id}", "cyan", margin("Next"))
+    return page
+
+
+def _caveats(record: RunRecord) -> Iterator[str]:
+    yield from uncounted(record.cost)
+    if record.target and (trouble := target_trouble(record.target)):
+        yield trouble
+    yield from record.notes
