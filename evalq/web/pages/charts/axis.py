@@ -36,7 +36,8 @@ class Axis:
     @classmethod
     def around_zero(cls, changes: Iterable[float]) -> Self:
         reach = max([_NARROWEST_SCORES / 2, *map(abs, changes)])
-        return cls.covering(-reach, reach)
+        half = cls.covering(0, reach)
+        return cls(-half.high, half.high, half.step)
 
     @property
     def ticks(self) -> list[float]:

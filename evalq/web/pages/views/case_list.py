@@ -29,8 +29,9 @@ class Cell:
 
 @dataclass(frozen=True, slots=True)
 class CaseRow:
-    """`shown` is the repeat with the lowest score, and `latency` that of the slowest."""
+    """`shown` is the repeat with the lowest score for `metric`, and `latency` the slowest's."""
 
+    metric: str
     shown: CaseResult
     cells: dict[str, Cell]
     latency: float | None
@@ -61,7 +62,8 @@ def _row(repeats: list[CaseResult], metric: str | None) -> CaseRow:
     values = {name: cell.value for name, cell in cells.items() if cell.value is not None}
     metric = metric or min(values, key=values.__getitem__, default="")
     latencies = [each.latency for each in repeats if each.latency is not None]
-    return CaseRow(telling_repeat(metric, repeats, best=False), cells, max(latencies, default=None))
+    shown = telling_repeat(metric, repeats, best=False)
+    return CaseRow(metric, shown, cells, max(latencies, default=None))
 
 
 def _cell(metric: str, repeats: list[CaseResult]) -> Cell:
