@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from evalq_core.store.database import Database
-from evalq_core.store.runs import get_run
+from evalq_core.store.runs import get_run, lock_run
 from tests.support.provider import Say
 from tests.support.servers import PostgresServer, TcpProxy, wait_until
 from tests.support.site import Site
@@ -85,6 +85,32 @@ def test_a_frozen_worker_that_wakes_after_its_lease(cluster, provider):
     assert sleeper.wait(30) == 0
     assert_whole(cluster, provider, run_id, SLOTS)
     assert cluster.evalq("show", run_id, "--json").json["scores"] == before["scores"]
+
+
+def fall_silent_within_a_batch(link):
+    link.enter_pipeline_mode()
+    link.send_query_params(b"SELECT 1", [])
+    link.send_flush_request()
+    link.flush()
+
+
+def leave_a_large_result_unread(link):
+    link.send_query(b"SELECT repeat('x', 1000) FROM generate_series(1, 100000)")
+
+
+@pytest.mark.parametrize("freeze", [fall_silent_within_a_batch, leave_a_large_result_unread])
+def test_a_process_that_freezes_within_a_statement_loses_the_run_s_lock(cluster, provider, freeze):
+    """PostgreSQL counts such a session as active, so none of its own timeouts ends it."""
+    run_id = submit(cluster)
+    impatient = patched("from evalq_core.store import database; database.SILENT_SECONDS = 3")
+    with Database(cluster.database_url) as database, database.engine.connect() as connection:
+        lock_run(connection, run_id)
+        freeze(connection.connection.driver_connection.pgconn)
+        try:
+            worker(cluster, env=SHORT_LEASE, command=impatient)
+            assert_whole(cluster, provider, run_id)
+        finally:
+            connection.invalidate()
 
 
 def test_sigterm_finishes_the_calls_in_flight(cluster, provider):

@@ -82,6 +82,9 @@ class Presence:
         while not self._leaving.wait(self.worker.lease / _BEATS_A_LEASE):
             try:
                 self._beat()
+                # Here, because every other thread may be waiting for that very lock.
+                if self._database.end_silent_blockers():
+                    log.warning("Took a database lock back from a process that had fallen silent.")
             except Unavailable as error:
                 log.debug("No heartbeat: %s", error)
 

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select, text
 from sqlmodel import Session
 
 from evalq_core.errors import InputError, Unavailable
@@ -18,8 +18,8 @@ from evalq_core.store.columns import Now
 from evalq_core.store.migrate import migrate
 
 SQLITE_BUSY_SECONDS = 120
-# A frozen or cut-off worker may hold a run's lock, and PostgreSQL takes it back after this long.
-IDLE_TRANSACTION_SECONDS = 10
+# A frozen or cut-off process may hold a run's lock, and loses it after this long.
+SILENT_SECONDS = 10
 _POSTGRESQL_DEFAULTS = {
     "application_name": "evalq",
     "client_encoding": "utf8",
@@ -28,6 +28,17 @@ _POSTGRESQL_DEFAULTS = {
     "keepalives_idle": "5",
     "keepalives_interval": "2",
 }
+_END_SILENT_BLOCKERS = text("""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE (datname, usename, application_name)
+            = (current_database(), session_user, current_setting('application_name'))
+        AND state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite')
+        AND state_change < now() - make_interval(secs => :seconds)
+        AND pid IN (
+            SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity
+            WHERE wait_event_type = 'Lock'
+        )
+""")
 
 
 class Database:
@@ -68,6 +79,16 @@ class Database:
     def now(self) -> float:
         with self.read() as connection:
             return connection.execute(select(Now())).scalar_one()
+
+    def end_silent_blockers(self) -> int:
+        """Ends evalq's own sessions that hold up others while they wait for a silent client.
+
+        PostgreSQL times out a client that falls silent between statements, but not within one.
+        """
+        if self.is_sqlite:
+            return 0
+        with self.read() as connection:
+            return len(connection.execute(_END_SILENT_BLOCKERS, {"seconds": SILENT_SECONDS}).all())
 
     def close(self) -> None:
         self.engine.dispose()
@@ -168,9 +189,7 @@ def _postgresql_engine(url: URL) -> Engine:
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _: Any) -> None:
-        connection.execute(
-            f"SET idle_in_transaction_session_timeout = '{IDLE_TRANSACTION_SECONDS}s'"
-        )
+        connection.execute(f"SET idle_in_transaction_session_timeout = '{SILENT_SECONDS}s'")
         connection.commit()
 
     return engine
