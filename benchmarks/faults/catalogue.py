@@ -6,11 +6,18 @@ import time
 from datetime import datetime
 
 from benchmarks.faults.network import faketime_library
+from benchmarks.faults.recovery import poll, query
 from evalq_core.settings import Settings
 from tests.support.servers import wait_until
 
 PAST_THE_LEASE = 1.3 * Settings.model_fields["lease_seconds"].default
 SKEW_HOURS = 3
+_LOCKS = """
+    SELECT 1 FROM pg_stat_activity JOIN pg_locks USING (pid)
+    WHERE host(client_addr) = %s AND relation = 'evalq_run'::regclass
+        AND backend_xid IS NOT NULL AND wait_event = 'ClientRead'
+"""
+_HELD = "SELECT 1 FROM evalq_task WHERE status = 'running' AND worker_id LIKE %s"
 
 
 def kill_one(stage, rng):
@@ -20,9 +27,21 @@ def kill_one(stage, rng):
 
 def freeze(stage, rng):
     with stage.victim(rng) as worker, worker.lost():
-        worker.process.send_signal(signal.SIGSTOP)
+        poll(lambda: _freeze_if_it_holds_a_lock(stage, worker), "a worker to lock a run")
         time.sleep(PAST_THE_LEASE)
+        poll(lambda: not query(stage, _HELD, f"{worker.host.name}-%"), "the others to take over")
         worker.process.send_signal(signal.SIGCONT)
+
+
+def _freeze_if_it_holds_a_lock(stage, worker):
+    """That is the worst moment, since every other worker needs the lock."""
+    for _ in range(20):
+        worker.process.send_signal(signal.SIGSTOP)
+        if query(stage, _LOCKS, worker.host.address) or worker.was_killed:
+            return True
+        worker.process.send_signal(signal.SIGCONT)
+        time.sleep(0.02)
+    return False
 
 
 def kill_all(stage, rng):
@@ -75,7 +94,7 @@ def cut_from_redis(stage, rng):
 
 
 def kill_producer(stage, rng):
-    status = stage.submit({"DIE_AT_MESSAGE": str(rng.randint(2, 190))})
+    status = stage.submit({"DIE_AT_MESSAGE": str(rng.randint(2, 100))})
     assert status == -signal.SIGKILL, f"The producer was to be killed, but exited with {status}."
 
 
@@ -113,7 +132,7 @@ UNDER_IDLE_WORKERS = {
 }
 UNDER_BUSY_WORKERS = {
     "kill": ("A worker killed", kill_one),
-    "freeze": ("A worker frozen past its lease", freeze),
+    "freeze": ("A worker frozen past its lease, holding a run's lock", freeze),
     "kill-all": ("All workers killed, then one started", kill_all),
     "twice": ("Every message delivered twice", deliver_twice),
     "flush": ("Redis flushed, workers busy", flush_redis),

@@ -2,11 +2,16 @@
 
 import base64
 import json
+import math
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psycopg
 import redis
+
+from evalq_core.errors import Unavailable
+from evalq_scheduler.names import priority_of
+from evalq_scheduler.redis_broker import RedisBroker
 
 PROMISED_SECONDS = 60
 _GIVE_UP_SECONDS = 180
@@ -17,10 +22,11 @@ _OUT = """
     WHERE run.status IN ('queued', 'running') AND task.status IN ('queued', 'running')
 """
 _UNMOVED = """
-    SELECT count(*) FROM evalq_task
+    SELECT task.status, lane, tasks_total, min(queued_at) FROM evalq_task task
     JOIN unnest(%s::bigint[], %s::int[], %s::float8[]) AS seen(id, claims, queued_at)
         USING (id, claims, queued_at)
-    WHERE status NOT IN ('answered', 'scored', 'skipped', 'error')
+    JOIN evalq_run run ON run.id = run_id
+    WHERE task.status IN ('queued', 'running') GROUP BY 1, 2, 3
 """
 
 
@@ -34,30 +40,41 @@ def query(stage, statement, *parameters):
         ):
             return [connection.execute(statement, parameters).fetchall()]
 
-    return _poll(ask, "PostgreSQL")[0]
+    return poll(ask, "PostgreSQL")[0]
 
 
 def active_runs(stage):
-    return query(stage, "SELECT count(*) FROM evalq_run WHERE status IN ('queued', 'running')")[0][
-        0
-    ]
+    return query(stage, "SELECT id FROM evalq_run WHERE status IN ('queued', 'running')")
 
 
 def seconds_to_recover(stage):
     """Call it as a fault ends. If an outage gets in the way, the seconds count from its end.
 
     First, each task that was held by a worker, or was queued with no message in the broker, must
-    be done, claimed again or sent again. Then every worker must claim a task and make a call.
+    be done or back in line. Then every worker must claim a task and make a call.
     """
     ended = time.time()
     out = query(stage, _OUT)
     in_broker = _tasks_in_broker(stage)
     affected = [row for row in out if row[1] == "running" or row[0] not in in_broker]
     seen = [[row[column] for row in affected] for column in (0, 2, 3)]
-    _poll(lambda: query(stage, _UNMOVED, *seen) == [(0,)], "the affected tasks to move")
+    poll(
+        lambda: _none_is_overdue(stage, query(stage, _UNMOVED, *seen)), "the affected tasks to move"
+    )
     _await_every_worker(stage)
     now = time.time()
     return now - max([ended, *(outage.end for outage in stage.outages if outage.end < now)])
+
+
+def _none_is_overdue(stage, unmoved):
+    """A lost message holds nothing up while those that were ahead of it are still waiting."""
+    with suppress(Unavailable), closing(RedisBroker(stage.redis.url)) as broker:
+        return all(
+            status == "queued"
+            and (broker.oldest_queued_at(lane, priority_of(tasks)) or math.inf) <= queued_at
+            for status, lane, tasks, queued_at in unmoved
+        )
+    return False
 
 
 def _await_every_worker(stage):
@@ -73,7 +90,7 @@ def _await_every_worker(stage):
         working = [host in claimed and stage.last_call_of.get(host, 0) > since for host in hosts]
         return (working and all(working)) or not active_runs(stage)
 
-    _poll(all_are_working, "every worker to take work again")
+    poll(all_are_working, "every worker to take work again")
 
 
 def _tasks_in_broker(stage):
@@ -85,7 +102,7 @@ def _tasks_in_broker(stage):
     return set()
 
 
-def _poll(predicate, what):
+def poll(predicate, what):
     deadline = time.monotonic() + _GIVE_UP_SECONDS
     while not (value := predicate()):
         if time.monotonic() > deadline:

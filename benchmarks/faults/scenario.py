@@ -14,7 +14,7 @@ from benchmarks.faults.ledger import audit
 from benchmarks.faults.network import Network
 from benchmarks.faults.recovery import PROMISED_SECONDS, active_runs, query, seconds_to_recover
 from benchmarks.faults.stage import Stage
-from benchmarks.workload import TASKS_A_CASE, write_benchmark
+from benchmarks.faults.workload import TASKS_A_CASE, write_benchmark
 from evalq_core.analysis.records import record_of
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database
@@ -26,7 +26,6 @@ from tests.support.site import Site
 
 FAULTS_A_ROUND = 5
 _SPREAD_SECONDS = 10
-_STALL_SECONDS = 90
 _began = time.monotonic()
 
 
@@ -88,7 +87,7 @@ def await_runs(stage):
     while active_runs(stage):
         if done != (done := query(stage, "SELECT sum(tasks_done) FROM evalq_run")):
             moved_at = time.monotonic()
-        assert time.monotonic() - moved_at < _STALL_SECONDS, "The runs have stalled."
+        assert time.monotonic() - moved_at < PROMISED_SECONDS, "The runs have stalled."
         time.sleep(1)
     say("The runs have ended")
 
@@ -130,7 +129,7 @@ def leftovers(stage):
     """Celery's list of queues and the rate limit, which expires, belong to no run."""
     with stage.redis.client() as client:
         keys = [key.decode() for key in client.scan_iter()]
-    return [key for key in keys if not key.startswith(("_kombu.binding.", "evalq:rate:"))]
+    return [key for key in keys if not key.startswith(("_kombu.binding", "evalq:rate:"))]
 
 
 def check_rows(stage, cases):

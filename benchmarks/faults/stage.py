@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchmarks.faults.network import HUB, Host, Network
-from benchmarks.workload import write_benchmark
+from benchmarks.faults.workload import write_benchmark
 from tests.support.provider import FakeProvider, Say, error
 from tests.support.provider.content import default_text
 from tests.support.servers import PostgresServer, RedisServer

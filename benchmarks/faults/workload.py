@@ -1,10 +1,10 @@
-"""The work that the cluster benchmarks do: a generation, a judge call and a similarity a case."""
+"""The work that the faults interrupt: a generation, a judge call and a similarity a case."""
 
 METRICS = ("relevance", "similarity")
 TASKS_A_CASE = 1 + len(METRICS)
 
 
-def write_benchmark(site, name, cases, metrics=METRICS):
+def write_benchmark(site, name, cases):
     """No two cases share a text, in any benchmark, so a text that is seen twice was repeated."""
     rows = [
         {
@@ -16,4 +16,4 @@ def write_benchmark(site, name, cases, metrics=METRICS):
         for number in range(cases)
     ]
     target = {"model": "gpt-5.6-terra"}
-    return site.benchmark(rows, name, target=target, metrics=list(metrics), cache=False)
+    return site.benchmark(rows, name, target=target, metrics=list(METRICS), cache=False)
