@@ -40,7 +40,7 @@ def complete(
     `trying` are quirks to assume for this call, which it is for the caller to confirm.
     """
     endpoint = endpoint_of(spec)
-    prepare(endpoint)
+    prepare(endpoint, spec.timeout)
     dialect = dialect_of(endpoint.base_url, spec.model)
     call = Call(endpoint.base_url, spec, prompt.tokens)
     suspected: Quirks = frozenset()

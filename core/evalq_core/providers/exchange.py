@@ -3,13 +3,16 @@
 import json
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evalq_core.errors import PassingFailure, RunBlocked
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.meter import Turn
 from evalq_core.providers.scrub import excerpt
+
+if TYPE_CHECKING:
+    from evalq_core.providers.client import Client
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,19 +23,21 @@ class Reply:
     latency: float
 
 
-def prepare(endpoint: Endpoint) -> None:
-    """Raises RunBlocked, before a turn is taken, if this process cannot call the endpoint."""
+def prepare(endpoint: Endpoint, timeout: float) -> None:
+    """Raises RunBlocked, before a turn is taken, if this process cannot call the endpoint.
+
+    Loading the SDK takes a second, and turns that were paced meanwhile would go out as a burst.
+    """
     if problem := endpoint.problem():
         raise RunBlocked(problem)
+    _client(endpoint, timeout)
 
 
 def attempt(
     endpoint: Endpoint, path: str, body: dict[str, Any], turn: Turn, timeout: float
 ) -> Reply | Fault | None:
     """None means that the provider said to slow down, and that a new turn is needed."""
-    from evalq_core.providers.client import client_for
-
-    client = client_for(endpoint, timeout)
+    client = _client(endpoint, timeout)
     started = time.perf_counter()
     response = client.post(path, body)
     latency = time.perf_counter() - started
@@ -53,6 +58,12 @@ def attempt(
         return None
     turn.accepted(response.headers)
     return fault
+
+
+def _client(endpoint: Endpoint, timeout: float) -> "Client":
+    from evalq_core.providers.client import client_for
+
+    return client_for(endpoint, timeout)
 
 
 def _json_object(content: bytes) -> dict[str, Any] | None:

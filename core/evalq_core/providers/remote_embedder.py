@@ -70,7 +70,7 @@ class RemoteEmbedder:
                 meter.remember(self._cache_key(text), _pack(found[text]))
 
         endpoint = endpoint_of(self.spec)
-        prepare(endpoint)
+        prepare(endpoint, self.spec.timeout)
         with _finding:
             requests = _requests_for(self.spec, endpoint)
         seat, limits = Seat({text: estimate_tokens(text) for text in texts}), requests.limits
