@@ -10,7 +10,7 @@ from evalq_core.spec.address import names_a_secret
 _KEY_SHAPED = re.compile(
     r"\b(?:(?:sk|xai)-|gsk_|AIza)[\w*.-]{8,}"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
-    r"|(?<=://)[^/\s:@]*:[^/\s@]+(?=@)"
+    r"|(?<=://)(?!(?:USER)?:PASSWORD@)[^/\s:@]*:[^/\s@]+(?=@)"
 )
 _SHORTEST_SECRET = 4
 
