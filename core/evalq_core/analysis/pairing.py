@@ -126,7 +126,10 @@ def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | 
         else:
             how = "other options"
         fault = f"Runs {before.id} and {after.id} scored {metric} differently ({how})."
-    return f"{fault} Score its answers as in run {after.id} with `evalq rescore {before.id}`."
+    return (
+        f"{fault} Score them alike with `evalq rescore {before.id}`, "
+        f"naming the metrics and models of run {after.id}."
+    )
 
 
 def mean_of(values: Floats) -> float:
