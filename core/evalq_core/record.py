@@ -71,6 +71,7 @@ class TargetHealth(Figures):
     first_attempt_failures: int
     first_attempt_failure_rate: float
     cut_off: int = 0
+    failure_reasons: dict[str, int] = Field(default_factory=dict)
 
 
 class WorstCase(Figures):

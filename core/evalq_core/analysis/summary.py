@@ -133,20 +133,27 @@ class _Tally:
 
     def _add_reason(self, kind: str, row: StepRow) -> None:
         self.counts[kind] += 1
-        reasons, reason = self.reasons[kind], row.reason or "no reason given"
-        if reason in reasons or len(reasons) < _REASONS_COUNTED:
-            reasons[reason] += 1
+        _count_reason(self.reasons[kind], row)
+
+
+def _count_reason(reasons: Counter[str], row: StepRow) -> None:
+    reason = row.reason or "no reason given"
+    if reason in reasons or len(reasons) < _REASONS_COUNTED:
+        reasons[reason] += 1
 
 
 class _Answers:
     def __init__(self, rows: Iterable[StepRow]) -> None:
         self.latencies: list[float] = []
+        self.reasons: Counter[str] = Counter()
         self.ended = self.failures = self.first_failures = self.cut_off = self.unmetered = 0
         for row in rows:
             if row.status not in FINAL:
                 continue
             self.ended += 1
-            self.failures += row.status == "error"
+            if row.status == "error":
+                self.failures += 1
+                _count_reason(self.reasons, row)
             self.first_failures += row.status == "error" or row.failed_before
             self.cut_off += "cut_off" in (row.parts or ())
             self.unmetered += "unmetered" in (row.parts or ())
@@ -172,6 +179,7 @@ class _Answers:
             first_attempt_failures=self.first_failures,
             first_attempt_failure_rate=self.first_failures / self.ended,
             cut_off=self.cut_off,
+            failure_reasons=dict(self.reasons.most_common(_REASONS_KEPT)),
         )
 
 
