@@ -149,7 +149,7 @@ class FakeProvider:
         reply, usage = self._render(request, scripted)
         self._record(request, reply.status, usage)
         reply = replace(reply, headers={**limits, **reply.headers})
-        delay = self._delay(request) if reply.delay is None else reply.delay
+        delay = self.delay_of(request.digest) if reply.delay is None else reply.delay
         self._loop.call_later(delay, connection.send, reply)
 
     def _report(self, path):
@@ -159,8 +159,8 @@ class FakeProvider:
             self.reset()
         return self.summary()
 
-    def _delay(self, request):
-        slow = int(request.digest[:8], 16) / 2**32 < self.slow_share
+    def delay_of(self, digest):
+        slow = int(digest[:8], 16) / 2**32 < self.slow_share
         return self.delay * (self.slow_factor if slow else 1)
 
     def _admit(self):

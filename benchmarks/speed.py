@@ -1,0 +1,147 @@
+"""evalq's speed and memory against its own targets, on Linux.
+
+python -m benchmarks.speed [PART...]
+
+Every figure is that of whole `evalq` processes, start-up included. Prints Markdown, and exits with
+1 if a target is missed.
+"""
+
+import argparse
+import json
+import sys
+from itertools import chain
+from statistics import median
+
+from benchmarks.rig import setups, targets, work
+from benchmarks.rig.processes import clear_environment, measure
+from benchmarks.rig.targets import Figure, at_least, at_most, under
+from tests.support.provider import FakeProvider
+
+FREE = {"metrics": ["exact_match", "token_f1", "contains"]}
+SMALL, LARGE = 10_000, 100_000
+SECONDS, MEGABYTES, TIMES = "{:.1f} s", "{:.0f} MB", "{:.2f} times"
+
+
+def paid():
+    """1,000 cases, each generated, judged and embedded, with 64 calls of 0.2 s in flight."""
+    with FakeProvider(delay=work.DELAY) as provider, setups.embedded(provider.env) as site:
+        used = site.run(1000, work.GENERATED)
+    work.require_fair_calls("evalq", provider, 1000)
+    yield under("3,000 paid tasks: CPU a task", used.cpu / 3, 5, "{:.1f} ms")
+    yield under("3,000 paid tasks: peak memory", used.peak_mb, 250, MEGABYTES)
+
+
+def slow_calls():
+    """The ideal is the calls' own time, spread evenly over the slots."""
+    provider = FakeProvider(delay=work.DELAY, slow_share=0.02, keep_requests=False)
+    with provider, setups.embedded(provider.env) as site:
+        used = site.run(5000, work.GENERATED, "--no-cache")
+    ideal = sum(provider.delay_of(call.digest) for call in work.model_calls(provider)) / work.SLOTS
+    name = f"5,000 cases, 2% of calls ten times slower: time over the ideal {ideal:.1f} s"
+    yield at_most(name, used.wall / ideal, 1.25, TIMES)
+
+
+def repeat():
+    with FakeProvider() as provider, setups.embedded(provider.env) as site:
+        site.run(1000, work.JUDGED)
+        provider.reset()
+        site.run(1000, work.JUDGED)
+    yield at_most("The same 1,000 recorded answers again: calls", len(provider.ledger), 0, "{}")
+
+
+def free():
+    with setups.embedded() as site:
+        used = site.run(SMALL, FREE)
+    rate = SMALL * len(FREE["metrics"]) / used.wall
+    yield at_least("10,000 cases, three free metrics: tasks a second", rate, 500, "{:,.0f}")
+
+
+def scale():
+    """Three free metrics, so that no wait for a provider hides a cost that grows."""
+    with setups.embedded() as small_site, setups.embedded() as site:
+        small, large = small_site.run(SMALL, FREE), site.run(LARGE, FREE)
+        yield growth("Embedded: time", small.wall, large.wall, 11, SECONDS)
+        yield growth("Embedded: memory", small.peak_mb, large.peak_mb, 1.5, MEGABYTES)
+        first = large.json()["id"]
+        yield from reading(site, first, changed_run(site))
+
+
+def cluster_scale():
+    (small, *small_peaks), (large, *large_peaks) = map(on_a_cluster, (SMALL, LARGE))
+    yield growth("Cluster: time", small, large, 11, SECONDS)
+    names = ("producer", "worker", "Redis")
+    for name, before, after in zip(names, small_peaks, large_peaks, strict=True):
+        yield growth(f"Cluster: the {name}'s memory", before, after, 1.5, MEGABYTES)
+
+
+def on_a_cluster(count):
+    with setups.cluster() as site:
+        used = site.run(count, FREE)
+        with site.redis.client() as client:
+            redis_mb = client.info("memory")["used_memory_peak"] / 2**20
+        return used.wall, used.peak_mb, max(site.worker_peaks_mb()), redis_mb
+
+
+def growth(name, small, large, limit, form):
+    name = f"{name}, 10,000 to 100,000 cases ({form.format(small)} to {form.format(large)})"
+    return at_most(name, large / small, limit, TIMES)
+
+
+def changed_run(site):
+    """A second run of the same cases, in which one answer in twenty is right."""
+    with (site.folder / "cases.jsonl").open("w") as file:
+        for number, case in enumerate(work.cases(LARGE, recorded=True)):
+            changes = {} if number % 20 else {"output": case["expected"]}
+            file.write(json.dumps(case | changes) + "\n")
+    return site.evalq("run", "speed.yaml", "--json").json()["id"]
+
+
+def reading(site, first, second):
+    commands = {
+        "show": ["show", first],
+        "compare": ["compare", second, first],
+        "gate": ["gate", first, "--baseline", second],
+        "export": ["export", first, "--format", "jsonl"],
+    }
+    for name, arguments in commands.items():
+        used = site.evalq(*arguments, statuses=(0, 1))
+        measured = f"{used.wall:.1f} s, {used.peak_mb:.0f} MB"
+        met = used.wall < 10 and used.peak_mb < 300
+        yield Figure(f"`{name}` on 100,000 cases", measured, "under 10 s and 300 MB", met)
+
+
+def start_up():
+    """The median of nine, taking turns."""
+    with setups.embedded() as site:
+        site.run(work.WARM_UP_CASES, FREE)
+        commands = (
+            [sys.executable, "-c", "import openai"],
+            [setups.EVALQ, "--help"],
+            [setups.EVALQ, "list"],
+        )
+        rounds = [[measure(each, site.folder, {}).wall for each in commands] for _ in range(9)]
+    openai, helping, listing = map(median, zip(*rounds, strict=True))
+    yield Figure("`import openai`", f"{openai:.2f} s")
+    yield under("`evalq --help`", helping, openai, "{:.2f} s")
+    yield at_most("`evalq list`", listing, 2 * openai, "{:.2f} s")
+
+
+PARTS = {
+    part.__name__.replace("_", "-"): part
+    for part in (start_up, paid, slow_calls, repeat, free, scale, cluster_scale)
+}
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    names = parser.parse_args().parts or list(PARTS)
+    if unknown := set(names) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    clear_environment()
+    print(f"{targets.machine()}.\n")
+    return 0 if targets.print_figures(chain.from_iterable(PARTS[name]() for name in names)) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
