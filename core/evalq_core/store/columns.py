@@ -1,6 +1,5 @@
 """Column types and expressions that behave the same on SQLite and PostgreSQL."""
 
-import json
 from typing import Any
 
 from sqlalchemy import BigInteger, Connection, Double, Integer, Row, Table, Text, TypeDecorator
@@ -9,7 +8,7 @@ from sqlalchemy.engine import Dialect
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
-from evalq_core.jsontext import to_json, well_formed
+from evalq_core.jsontext import from_json, to_json, well_formed
 
 AnyRow = Row[*tuple[Any, ...]]
 # SQLite numbers rows by itself only when the key is exactly INTEGER.
@@ -26,7 +25,7 @@ class JsonText(TypeDecorator[Any]):
         return None if value is None else to_json(value)
 
     def process_result_value(self, value: str | None, dialect: Dialect) -> Any:
-        return None if value is None else json.loads(value)
+        return None if value is None else from_json(value)
 
 
 class Label(TypeDecorator[str]):
