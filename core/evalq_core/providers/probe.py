@@ -34,7 +34,8 @@ def probe(spec: ModelSpec) -> Diagnosis:
     try:
         response = client_for(endpoint, min(spec.timeout, _TIMEOUT)).get("/models")
     except PassingFailure as failure:
-        return Diagnosis(False, f"{failure} Check the server, and `base_url` or OPENAI_BASE_URL.")
+        cause = str(failure).rstrip(".")
+        return Diagnosis(False, f"{cause}. Check the server, and `base_url` or OPENAI_BASE_URL.")
     if not response.is_success:
         fault = Fault.read(response.status_code, response.text, response.headers, endpoint.secrets)
         if fault.is_no_route:
