@@ -4,7 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import ColumnElement, Select, Subquery, Text, case, func, or_, select, type_coerce
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    Subquery,
+    Text,
+    and_,
+    case,
+    func,
+    or_,
+    select,
+    type_coerce,
+)
 
 from evalq_core.store import text_patterns
 from evalq_core.store.database import Database
@@ -40,7 +51,7 @@ class CaseQuery:
 def ranked_cases(database: Database, run: Run, query: CaseQuery) -> Sequence[int]:
     """The positions of all the cases that match, in the order asked for."""
     with database.read() as connection:
-        return connection.scalars(_ranked(run, query)).all()
+        return connection.scalars(_ranked(run, query, database.is_sqlite)).all()
 
 
 def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
@@ -74,8 +85,8 @@ def commonest_errors(database: Database, run: Run, limit: int = 5) -> list[tuple
         return [(row[0], row[1], row[2]) for row in connection.execute(query.limit(limit))]
 
 
-def _ranked(run: Run, query: CaseQuery) -> Select[*tuple[Any, ...]]:
-    steps = _steps(run, query)
+def _ranked(run: Run, query: CaseQuery, is_sqlite: bool) -> Select[*tuple[Any, ...]]:
+    steps = _steps(run, query, is_sqlite)
     value = func.min(steps.c.value)
     unscored = (func.max(steps.c.failed).desc(),)
     orders: dict[Order, tuple[ColumnElement[Any], ...]] = {
@@ -90,7 +101,7 @@ def _ranked(run: Run, query: CaseQuery) -> Select[*tuple[Any, ...]]:
     return ranked.order_by(*orders[query.order], steps.c.position)
 
 
-def _steps(run: Run, query: CaseQuery) -> Subquery:
+def _steps(run: Run, query: CaseQuery, is_sqlite: bool) -> Subquery:
     """A row for each case and step, with the repeats folded together."""
     metrics = [query.metric] if query.metric else [metric.name for metric in run.protocol.metrics]
     steps = [*metrics, ANSWER] if query.order == "slowest" else metrics
@@ -103,7 +114,7 @@ def _steps(run: Run, query: CaseQuery) -> Subquery:
         "wanted": case((has_status, 1), else_=0),
     }
     rows = select(TASKS.c.position).where(TASKS.c.run_id == run.id, TASKS.c.step.in_(steps))
-    if conditions := [*_in_slice(query.slice), *_found(run, query.search)]:
+    if conditions := [*_in_slice(query.slice), *_found(run, query.search, is_sqlite)]:
         matching = select(CASES.c.position).where(CASES.c.dataset_id == run.dataset_id, *conditions)
         rows = rows.where(TASKS.c.position.in_(matching))
     if run.protocol.repeats > 1:
@@ -123,24 +134,31 @@ def _in_slice(wanted: Slice | None) -> list[ColumnElement[bool]]:
     return [_matches(CASES.c.extra, text_patterns.field_reads(wanted.column, wanted.label))]
 
 
-def _found(run: Run, text: str) -> list[ColumnElement[bool]]:
+def _found(run: Run, text: str, is_sqlite: bool) -> list[ColumnElement[bool]]:
     if not text:
         return []
+    stretch = text_patterns.plain_stretch(text)
+
+    def holds(column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
+        # SQLite calls back into Python for each expression, so LIKE first spares it most rows.
+        likely = [type_coerce(column, Text).contains(stretch)] if is_sqlite and stretch else []
+        return and_(*likely, _matches(column, pattern))
+
     # With a target, the dataset's recorded output is not this run's answer.
     keys = ["input", "content"] if run.protocol.target else ["input", "content", "output"]
     places = [
-        _matches(CASES.c.id, text_patterns.in_label(text)),
-        _matches(CASES.c.body, text_patterns.in_fields(text, keys)),
+        holds(CASES.c.id, text_patterns.in_label(text)),
+        holds(CASES.c.body, text_patterns.in_fields(text, keys)),
     ]
     if run.protocol.target:
         answer = TASKS.alias("answer")
-        said = select(answer.c.id).where(
+        said = select(answer.c.position).where(
             answer.c.run_id == run.id,
             answer.c.step == ANSWER,
             answer.c.position == CASES.c.position,
-            _matches(answer.c.output, text_patterns.in_string(text)),
+            holds(answer.c.output, text_patterns.in_string(text)),
         )
-        places.append(said.exists())
+        places.insert(0, said.exists())
     return [or_(*places)]
 
 

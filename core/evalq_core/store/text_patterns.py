@@ -6,6 +6,7 @@ only ASCII. So these match the compact JSON that `to_json` writes, escapes and a
 
 import json
 from collections.abc import Callable, Iterable
+from itertools import groupby
 
 from evalq_core.cases.limits import MAX_NESTING
 from evalq_core.jsontext import to_json, well_formed
@@ -28,6 +29,20 @@ def in_string(wanted: str) -> str:
 def in_fields(wanted: str, keys: Iterable[str]) -> str:
     """Finds the text, in any letter case, in the strings that a JSON value has under these keys."""
     return f'"(?:{"|".join(keys)})":"{_INSIDE_STRING}{_any_case(wanted, _encoded)}'
+
+
+def plain_stretch(wanted: str) -> str:
+    """The longest part that is stored as it is, and that LIKE can find in any letter case."""
+
+    def is_plain(character: str) -> bool:
+        if character.isascii():
+            return character.isalnum() or character == " "
+        is_caseless = character.lower() == character == character.upper()
+        return is_caseless and character.isalpha() and character in to_json(character)
+
+    return max(
+        ("".join(run) for plain, run in groupby(wanted, is_plain) if plain), key=len, default=""
+    )
 
 
 def field_reads(key: str, label: str) -> str:

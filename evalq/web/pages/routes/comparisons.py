@@ -7,19 +7,15 @@ from fastapi import APIRouter, Query, Request, Response
 
 from evalq.web.pages import links
 from evalq.web.pages.routes.replies import Ordinal, go_to, show
-from evalq.web.pages.views.comparison import (
-    ComparisonView,
-    Direction,
-    comparison_view,
-    moved_cases,
-)
+from evalq.web.pages.views.comparison import ComparisonView, comparison_view
 from evalq.web.pages.views.edition import Edition
+from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
 from evalq_core.analysis.gate import gate_run
 from evalq_core.analysis.gate_result import GateResult
 from evalq_core.errors import InputError
 from evalq_core.store.baselines import baseline_for
-from evalq_core.store.runs import find_run, list_runs
+from evalq_core.store.runs import Run, find_run, list_runs
 
 _RUNS_OFFERED = 50
 
@@ -27,11 +23,12 @@ _RUNS_OFFERED = 50
 def comparison_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/compare")
     database = service.database
+    moves = Moves(database)
 
     @lru_cache(maxsize=8)
     def compared(before: Edition, after: Edition) -> tuple[ComparisonView, GateResult]:
         view = comparison_view(database, before.run, after.run)
-        return view, gate_run(database, after.run, before.run)
+        return view, _gate(service, before.run, after.run)
 
     @router.get("")
     def comparison_page(
@@ -42,17 +39,18 @@ def comparison_routes(service: Service) -> APIRouter:
         moved: Direction | None = None,
         page: Ordinal = 1,
     ) -> Response:
-        runs = earlier, later = find_run(database, before), find_run(database, after)
+        earlier, later = find_run(database, before), find_run(database, after)
         if earlier.id == later.id:
             raise InputError("Both sides are the same run. Choose two different ones.")
-        view, gate = compared(Edition.of(earlier), Edition.of(later))
+        runs = Edition.of(earlier), Edition.of(later)
+        view, gate = compared(*runs)
         if metric not in view.paired_metrics:
             metric = next(iter(view.paired_metrics), "")
         changes, paging = None, None
         if metric:
             found = view.found.metrics[metric]
             moved = moved or ("rose" if found.cases_rose and not found.cases_fell else "fell")
-            changes, paging = moved_cases(database, view, runs, metric, moved, page)
+            changes, paging = moves.page(runs, metric, found, moved, page)
         recent = list_runs(database, benchmark=later.benchmark, limit=_RUNS_OFFERED)
         baseline = baseline_for(database, later)
         return show(
@@ -64,7 +62,7 @@ def comparison_routes(service: Service) -> APIRouter:
             moved=moved,
             changes=changes,
             paging=paging,
-            choices={run.id: run for run in (*recent, *runs)}.values(),
+            choices={run.id: run for run in (*recent, earlier, later)}.values(),
             baseline_id=baseline and baseline.id,
         )
 
@@ -78,3 +76,12 @@ def comparison_routes(service: Service) -> APIRouter:
         return go_to(links.comparison(earlier.id, later.id))
 
     return router
+
+
+def _gate(service: Service, before: Run, after: Run) -> GateResult:
+    """The run's own verdict is reused when it is already known, and is against `before`."""
+    if service.verdict(after):
+        own = service.gate(after)
+        if own.baseline and own.baseline.id == before.id:
+            return own
+    return gate_run(service.database, after, before)

@@ -1,6 +1,7 @@
 """A run's summary, and what can be done to a run."""
 
 import io
+from functools import lru_cache
 from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response
@@ -8,7 +9,8 @@ from fastapi import APIRouter, Form, Request, Response
 from evalq.web.pages import links
 from evalq.web.pages.routes.replies import go_to, show
 from evalq.web.pages.standalone import write_html
-from evalq.web.pages.views.run import progress_view, run_view
+from evalq.web.pages.views.edition import Edition
+from evalq.web.pages.views.run import RunView, progress_view, run_view
 from evalq.web.service import Service
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.runs import find_run, get_run
@@ -18,12 +20,16 @@ def run_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/runs/{reference}")
     database = service.database
 
+    @lru_cache(maxsize=16)
+    def figures(edition: Edition) -> RunView:
+        return run_view(database, edition.run)
+
     @router.get("")
     def run_page(request: Request, reference: str) -> Response:
         run = find_run(database, reference)
         view = progress_view(database, run)
         if not view.is_live:
-            view = run_view(database, run)
+            view = figures(Edition.of(run))
         return show(
             request,
             "run.html",

@@ -1,22 +1,15 @@
 """Two runs, side by side."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from evalq.web.pages.charts.axis import Axis
-from evalq.web.pages.views.paging import Paging
 from evalq.web.pages.views.run import SLICES_SHOWN
-from evalq_core.analysis.case_changes import case_change, repeats_at
-from evalq_core.analysis.case_scores import load_scores
-from evalq_core.analysis.comparison import CASES_SHOWN, compare_runs
-from evalq_core.analysis.comparison_result import CaseChange, Difference, RunComparison
-from evalq_core.analysis.pairing import Pairing, lowest_first
+from evalq_core.analysis.comparison import compare_runs
+from evalq_core.analysis.comparison_result import Difference, RunComparison
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
 from evalq_core.store.tables import Run
-
-Direction = Literal["fell", "rose"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,36 +62,6 @@ def comparison_view(database: Database, before: Run, after: Run) -> ComparisonVi
     slices.sort(key=lambda each: each.difference.delta or 0)
     earlier, later = comparison.runs
     return ComparisonView(earlier, later, found, slices[:SLICES_SHOWN], len(slices))
-
-
-def moved_cases(
-    database: Database,
-    view: ComparisonView,
-    runs: tuple[Run, Run],
-    metric: str,
-    direction: Direction,
-    page: int,
-) -> tuple[list[CaseChange], Paging]:
-    """The largest moves come first. The comparison itself holds the first page."""
-    compared = view.found.metrics[metric]
-    fell = direction == "fell"
-    paging = Paging.nearest(page, CASES_SHOWN, compared.cases_fell if fell else compared.cases_rose)
-    if paging.page == 1:
-        return compared.fell if fell else compared.rose, paging
-    before, after = runs
-    pairing = Pairing.of(
-        load_scores(database, before, view.before), load_scores(database, after, view.after)
-    )
-    pairs = pairing.scores(metric)
-    ranks = pairs.change if fell else -pairs.change
-    positions = lowest_first(pairs.positions, ranks, paging.end)[paging.offset :]
-    partners = pairing.partner[positions].tolist()
-    old, new = repeats_at(database, before, partners), repeats_at(database, after, positions)
-    changes = [
-        case_change(metric, old[partner], new[position])
-        for partner, position in zip(partners, positions, strict=True)
-    ]
-    return changes, paging
 
 
 def _axis(differences: list[Difference]) -> Axis:
