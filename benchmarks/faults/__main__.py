@@ -3,7 +3,7 @@
 python -m benchmarks.faults [--seed N]          # all of them, mixed at random, over 10,000 cases
 python -m benchmarks.faults --table [FAULT...]  # each alone, in a cluster of its own
 
-It needs Linux, root, Redis, PostgreSQL, iproute2, nftables and libfaketime, and exits with 1 if a
+It needs Linux, root, Redis, PostgreSQL, iproute2 and nftables, and exits with 1 if a
 promise is broken. The seed fixes the faults' order and timing, but not how threads interleave.
 """
 
@@ -21,7 +21,7 @@ from benchmarks.faults.catalogue import FAULTS, STARTING_A_RUN
 from benchmarks.faults.network import SANDBOX, require_tools
 from evalq_core.settings import DEFAULT_CONCURRENCY
 
-MIXED_RUNS, MIXED_WORKERS, MIXED_SECONDS = 5, 3, 220
+MIXED_RUNS, MIXED_WORKERS, MIXED_SECONDS = 5, 3, 400
 TABLE_SIZES, TABLE_WORKERS, TABLE_DELAY = {"first": 600, "second": 150}, 2, 2.0
 
 
@@ -113,7 +113,7 @@ def main():
     parser.add_argument(
         "--table", nargs="*", choices=FAULTS, metavar="FAULT", help=", ".join(FAULTS)
     )
-    parser.add_argument("--side-by-side", type=int, default=3, help="clusters at once, for --table")
+    parser.add_argument("--side-by-side", type=int, default=2, help="clusters at once, for --table")
     options = parser.parse_args()
     require_tools()
     folder = Path(tempfile.mkdtemp(prefix="evalq-faults-"))

@@ -5,7 +5,6 @@ import signal
 import time
 from datetime import datetime
 
-from benchmarks.faults.network import faketime_library
 from benchmarks.faults.recovery import poll, query
 from evalq_core.settings import Settings
 from tests.support.servers import wait_until
@@ -107,14 +106,13 @@ def outlast_the_lease(stage, rng):
 def skew_clocks(stage, rng):
     """Two workers are replaced. Some calls then fail once, since a retry carries a time of day."""
     for hours in (-SKEW_HOURS, SKEW_HOURS):
-        env = {"LD_PRELOAD": str(faketime_library()), "FAKETIME": f"{hours:+}h"}
         with stage.victim(rng) as replaced:
-            [skewed] = stage.start_workers(1, env)
+            [skewed] = stage.start_workers(1, {"SKEW_HOURS": str(hours)})
             replaced.process.terminate()
             replaced.process.wait(120)
         logged = json.loads(skewed.process.log.read_text().splitlines()[0])["time"]
         ahead = datetime.fromisoformat(logged).timestamp() - time.time()
-        assert round(ahead / 3600) == hours, "libfaketime did not change the worker's clock."
+        assert round(ahead / 3600) == hours, "The worker's clock was not changed."
     stage.fails_some_calls = True
     time.sleep(PAST_THE_LEASE)
     stage.fails_some_calls = False

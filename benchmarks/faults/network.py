@@ -6,22 +6,17 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path
 
 # A sandbox has its own network, mounts and processes. All of them end with its first process.
-SANDBOX = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+SANDBOX = ["unshare", "--net", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
 HUB = "192.0.2.1"
-
-
-def faketime_library():
-    return next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)
 
 
 def require_tools():
     if os.geteuid() != 0:
         raise SystemExit("Making network namespaces needs root.")
-    if not (all(map(shutil.which, ("unshare", "ip", "nft"))) and faketime_library()):
-        raise SystemExit("Install the tools first: apt-get install iproute2 nftables libfaketime")
+    if not all(map(shutil.which, ("unshare", "ip", "nft"))):
+        raise SystemExit("Install the tools first: apt-get install iproute2 nftables")
 
 
 def _run(command):
@@ -69,6 +64,7 @@ class Network:
             raise SystemExit("This belongs in a sandbox. Run `python -m benchmarks.faults`.")
         self._numbers = count(2)
         _run("mount -t tmpfs tmpfs /run")  # Where `ip netns` keeps its names.
+        _run("mount -t tmpfs tmpfs /dev/shm")  # A crashed PostgreSQL leaves files there.
         _run("ip link set lo up")
         # A bridge would otherwise change its hardware address as hosts join.
         _run("ip link add hub address 02:00:00:00:00:01 type bridge")
