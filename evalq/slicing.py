@@ -18,7 +18,9 @@ def sliced(database: Database, run: Run, columns: Sequence[str]) -> Run:
     slices = list(dict.fromkeys(columns))
     check_slices(slices, StoredCases(database, run.dataset_id))
     protocol = json.loads(run.protocol_json) | {"slices": slices}
-    return Run(**run.model_dump() | {"protocol_json": to_json(protocol)})
+    fields = run.model_dump()
+    fields["protocol_json"] = to_json(protocol)
+    return Run(**fields)
 
 
 def sliced_record(database: Database, run: Run, columns: Sequence[str]) -> RunRecord:

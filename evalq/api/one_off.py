@@ -98,7 +98,7 @@ def _passages(context: object) -> list[str] | None:
     if context is None:
         return None
     given = context if isinstance(context, list | tuple) else [context]
-    return [passage for passage in given if _text("context", passage).strip()]
+    return [text for passage in given if (text := _text("context", passage)).strip()]
 
 
 def _question(question: object) -> str | list[Message]:

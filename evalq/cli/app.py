@@ -1,7 +1,7 @@
 """The list of commands, and how each way of failing becomes a message and an exit status."""
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 import typer
@@ -12,7 +12,7 @@ from evalq.cli.exits import BAD_INPUT, INTERRUPTED, UNTRUSTWORTHY
 from evalq.cli.session import Session
 from evalq_core.errors import EvalqError, InputError
 
-COMMANDS = {
+COMMANDS: dict[str, Callable[..., None]] = {
     "run": running.run,
     "list": browsing.list_,
     "show": browsing.show,

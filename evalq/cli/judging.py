@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def compare(
     context: Context,
-    names: Annotated[list[str], Argument(metavar="RUN...", help=options.RUN_HELP)],
+    names: Annotated[list[str], Argument(metavar="RUN", help=options.RUN_HELP)],
     slices: options.Slices = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -43,8 +43,9 @@ def compare(
     if len(runs) == 1:
         session.console.say("Name two runs to see what changed: evalq compare latest~1 latest")
     if not comparison.comparable:
-        why = " ".join(comparison.reasons) if as_json else "See `evalq rescore --help`."
-        session.console.say(f"Error: the runs are not comparable. {why}", "red")
+        is_explained = session.console.writes_to_screen and not as_json
+        reasons = [] if is_explained else comparison.reasons
+        session.console.say(" ".join(["Error: the runs are not comparable.", *reasons]), "red")
         raise Exit(BAD_INPUT)
 
 
@@ -104,6 +105,7 @@ def calibrate(
     from evalq_core.spec.overrides import Overrides
 
     session = Session.of(context, as_json)
+    named: list[str | None] = list(dict.fromkeys(judges or ()))
     scorings = [
         Overrides(
             metrics=[metric],
@@ -114,7 +116,7 @@ def calibrate(
             max_cost=max_cost,
             cache=False if no_cache else None,
         )
-        for judge in dict.fromkeys(judges or [None])
+        for judge in named or [None]
     ]
     calibrations = calibrate_source(session, source, metric, scorings, limit)
     session.report_each(calibrations, calibrations_page)

@@ -32,7 +32,7 @@ Concurrency = Annotated[
 Limit = Annotated[int | None, Option(metavar="N", min=1, help="Use only the first N cases.")]
 MaxCost = Annotated[
     float | None,
-    Option(metavar="USD", callback=_dollars, help="Pause a run when it has spent this in all."),
+    Option(metavar="USD", callback=_dollars, help="Pause a run once it has spent about this."),
 ]
 NoCache = Annotated[
     bool, Option("--no-cache", help="Do not reuse earlier verdicts and embeddings.")

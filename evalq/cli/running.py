@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 def run(
     context: Context,
-    files: Annotated[
-        list[Path], Argument(metavar="FILE...", help="A benchmark file, or a dataset.")
-    ],
+    files: Annotated[list[Path], Argument(metavar="FILE", help="A benchmark file, or a dataset.")],
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="The model that answers.")
     ] = None,

@@ -75,7 +75,7 @@ def flower(context: Context, host: options.Host = "127.0.0.1", port: options.Por
 def doctor(
     context: Context,
     file: Annotated[
-        Path | None, Argument(metavar="[FILE]", help="A benchmark whose models to check.")
+        Path | None, Argument(metavar="FILE", help="A benchmark whose models to check.")
     ] = None,
     as_json: options.AsJson = False,
 ) -> None:

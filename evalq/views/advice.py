@@ -5,8 +5,8 @@ import shlex
 from evalq_core.record import RunRecord
 
 _CAP_REACHED = "--max-cost"
-# Above what the pace of spending so far suggests, so that one resume is enough.
-_HEADROOM = 1.25
+# Cheap tasks tend to end first, so the spending so far understates what is left.
+_HEADROOM = 2
 
 
 def next_command(record: RunRecord) -> str | None:

@@ -59,7 +59,7 @@ def _add_figures(page: Page, found: Calibration) -> None:
         page.table(rows, "<><", ["agreement", "value", "95% interval"])
         page.gap()
     if found.threshold is not None:
-        page.text(f"pass an answer at {score(found.threshold)} or above", label=margin("Best to"))
+        page.text(f"{score(found.threshold)} or above agrees best", label=margin("Pass at"))
     page.text(money(found.cost), label=margin("Cost"))
     for note in found.notes:
         page.text(note, "yellow", margin("Note"))

@@ -19,6 +19,9 @@ def estimates_page(estimates: Sequence[Estimate]) -> Page:
         page.text(calls or "none to a provider", label=margin("Calls"))
         page.text(_cost(estimate), label=margin("Cost"))
         page.gap()
+    totals = [each.cost.total for each in estimates if each.cost.total is not None]
+    if len(totals) == len(estimates) > 1 and any(totals):
+        page.text(f"about {money(sum(totals))}", label=margin("In all"))
     page.text("The benchmark is valid. Nothing was run or spent.", "green")
     if any(estimate.calls for estimate in estimates):
         page.text("The estimate guesses how long replies are, and assumes an empty cache.", "dim")

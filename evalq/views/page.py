@@ -41,7 +41,7 @@ class Page:
 
     def excerpt(self, text: str, style: str | None = None, label: str = "", lines: int = 1) -> None:
         """A few lines at most, which end in dots if there was more."""
-        label, text = inert(label), flat(text)
+        label, text = inert(label), flat(text).strip()
 
         def first_lines(width: int, _: bool) -> Iterator[Line]:
             room = width - width_of(label)
@@ -49,7 +49,7 @@ class Page:
             rest, margin = text, label
             for line in wrapped:
                 yield [Cell(margin, "dim"), Cell(line, style)]
-                rest, margin = rest.lstrip().removeprefix(line).lstrip(), " " * width_of(label)
+                rest, margin = rest[rest.find(line) + len(line) :].lstrip(), " " * width_of(label)
             if rest or not wrapped:
                 yield [Cell(margin, "dim"), Cell(clip(rest, room), style)]
 

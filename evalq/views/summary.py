@@ -41,7 +41,10 @@ def summaries_page(records: Sequence[RunRecord]) -> Page:
         if not record.trustworthy and (command := next_command(record)):
             page.verbatim(command, "cyan", margin("Next"))
         page.gap()
-    add_standings(page, records, pareto_front(records))
+    is_one_group = all(record.group == records[0].group for record in records)
+    if is_one_group and any(record.status == "complete" for record in records):
+        add_standings(page, records, pareto_front(records))
+        page.verbatim(f"evalq compare {records[0].id}", "cyan", margin("Next"))
     return page
 
 
@@ -125,12 +128,12 @@ def target_trouble(health: TargetHealth) -> str:
 def _reasons(record: RunRecord, *, errors: bool) -> Counter[tuple[str, str]]:
     """By who gave them. A failed answer is an error of every metric, and is counted once."""
     found: Counter[tuple[str, str]] = Counter()
+    if errors and record.target:
+        found.update({("target", why): n for why, n in record.target.failure_reasons.items()})
     for name, summary in record.scores.items():
         for reason, times in (summary.error_reasons if errors else summary.skip_reasons).items():
-            if reason != NOT_SAMPLED:
-                of_target = reason.startswith(NO_ANSWER)
-                key = "target" if of_target else name, reason.removeprefix(f"{NO_ANSWER}: ")
-                found[key] = max(found[key], times)
+            if reason not in (NOT_SAMPLED, NO_ANSWER):
+                found[name, reason] = times
     return found
 
 

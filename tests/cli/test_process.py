@@ -83,7 +83,7 @@ def test_a_terminal_that_is_not_utf8_gets_a_bar_and_a_summary(laptop, provider):
     shown = b""
     with subprocess.Popen(command, env=env, stdout=device, stderr=device) as process:
         os.close(device)
-        with suppress(OSError), open(screen, "rb", buffering=0) as reader:
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as reader:
             while chunk := reader.read(4096):
                 shown += chunk
     text = shown.decode("ascii")

@@ -6,6 +6,7 @@ from evalq_core.store.labels import set_label
 from evalq_core.store.results import case_results
 from evalq_core.store.runs import find_run
 from tests.support.stored import ERROR, store_run
+from tests.support.tiny_models import tiny_embedder
 
 ROWS = [
     {"id": f"c{n}", "input": f"Q{n}?", "output": "A.", "language": "en" if n % 2 else "fr"}
@@ -156,8 +157,21 @@ def test_calibrate_prefers_the_labels_that_people_gave_a_run(evalq, database, go
     assert (found["cases"], found["auroc"]) == (6, 1)
 
 
+def test_calibrate_spends_nothing_on_what_it_will_refuse(evalq, laptop, database, provider):
+    for rows in ([row | {"label": "so-so"} for row in LABELLED], LABELLED[::2]):
+        evalq("calibrate", laptop.dataset(rows), "--metric", "relevance", expect=2)
+    evalq("run", laptop.dataset(LABELLED), "--metric", "token_f1")
+    judges = ("--judge", "gpt-5.6-terra", "--judge", "house-model", "--max-cost", 1)
+    assert "price" in evalq("calibrate", "latest", "--metric", "relevance", *judges, expect=2).err
+    run = store_run(database, {"relevance": [0.5] * 20}, rows=ROWS, answers=["A."] * 20)
+    for result in list(case_results(database, run))[:3]:
+        set_label(database, run, result, "relevance", True)
+    refused = evalq("calibrate", run.id, "--metric", "relevance", *judges[:2], expect=2)
+    assert "both good and bad" in refused.err and not provider.ledger
+
+
 def test_add_doctor_and_version(evalq, laptop):
-    file = laptop.benchmark(3)
+    file = laptop.benchmark(3, embedder=tiny_embedder(laptop.folder / "model").model)
     assert evalq("add", file, "--json").json == {"benchmark": "support", "cases": 3}
     assert evalq("doctor", file, "--json").json["ok"]
     assert "failed" in evalq("doctor", "missing.yaml", expect=2).out

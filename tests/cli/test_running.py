@@ -1,9 +1,12 @@
 import shlex
+from pathlib import Path
 
 import pytest
 
 from tests.support.provider import error, no_credit
+from tests.support.tiny_models import tiny_embedder
 
+EXAMPLE = Path(__file__).parents[2] / "examples/support"
 MODEL = ("--model", "gpt-5.6-terra")
 
 
@@ -34,13 +37,20 @@ def test_a_troubled_summary_of_three_metrics_fits_one_screen(evalq, laptop, prov
     provider.script = script
     out = evalq("run", laptop.dataset(12), *MODEL, expect=3).out
     lines = out.splitlines()
-    assert len(lines) <= 23 and max(map(len, lines)) <= 80, out
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80, out
     for fact in ("95% interval", "directness", "contradicted", "p95", "answers $", "Worst"):
         assert fact in out
     assert "1 of 12 failed at the first attempt" in out
-    assert out.count("1 x target") == 1
+    assert out.count("1 x target") == 1 and "no answer" not in out
     provider.script = None
     assert "Unsound" not in evalq(*next_command(evalq("show", "latest"))).out
+
+
+def test_the_summary_says_why_the_target_failed(evalq, laptop):
+    (laptop.folder / "broken_app.py").write_text("def answer(input):\n    raise KeyError('fare')\n")
+    file = laptop.benchmark(2, target={"python": "broken_app:answer"}, metrics=["token_f1", "chrf"])
+    out = evalq("run", file, expect=3).out
+    assert out.count("2 x target") == 1 and "KeyError: 'fare'" in " ".join(out.split())
 
 
 def test_a_paused_run_names_the_command_that_finishes_it(evalq, laptop, provider):
@@ -78,6 +88,45 @@ def test_several_targets_give_an_array_and_compare_as_a_group(evalq, laptop):
     assert [run["prompt_version"] for run in runs] == ["a", "b"]
     assert evalq("compare", "latest", "--json").json["runs"] == runs
     assert next_command(evalq("run", file))[0] == "compare"
+
+
+def test_the_example_is_compared_on_one_screen_with_no_key(evalq, tmp_path, monkeypatch, provider):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    files = sorted(EXAMPLE.glob("v?.yaml"))
+    outcome = evalq("run", *files, "--embedder", tiny_embedder(tmp_path / "model").model)
+    lines = outcome.out.splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80, outcome.out
+    assert "token_f1 +0.443 [+0.265, +0.562] <0.001 40 37 2 better" in " ".join(outcome.out.split())
+    assert "Fell most" in outcome.out and not provider.ledger
+    assert "language=fr  token_f1    +0.469" in evalq(*next_command(outcome)).out
+
+
+def test_no_file_starts_unless_all_can(evalq, laptop, provider):
+    good = laptop.benchmark(2, metrics=["relevance"])
+    keyless = laptop.benchmark(2, "other", judge={"model": "m", "api_key_env": "UNSET_KEY"})
+    assert "UNSET_KEY" in evalq("run", good, keyless, expect=2).err
+    assert not provider.ledger and evalq("list", "--json").json == []
+    first, second = evalq("run", good, keyless, "--metric", "token_f1", "--json").json
+    assert first["group"] != second["group"]
+
+
+def test_a_group_keeps_what_qualifies_its_figures(evalq, laptop):
+    file = laptop.benchmark(
+        4, targets=["gpt-5.6-terra", "house-model"], metrics=[{"relevance": {"sample": 2}}]
+    )
+    out = evalq("run", file).out
+    assert "no price for house-model" in out and out.count("a sample of 2 of 4") == 2
+
+
+def test_must_pass_ids_are_checked_against_every_case_whatever_the_limit(evalq, laptop):
+    def gated(case):
+        rule = {"must_pass": [case], "case_min": 0.1}
+        return laptop.benchmark(3, metrics=["token_f1"], gate={"token_f1": rule})
+
+    assert "case-9" in evalq("run", gated("case-9"), "--limit", 1, expect=2).err
+    assert "leaves out 1 case" in evalq("run", gated("case-2"), "--limit", 1).out
+    evalq("rescore", "latest")
+    assert "case-2" in evalq("gate", "latest", expect=3).out
 
 
 def test_a_dry_run_calls_nobody_and_stores_nothing(evalq, laptop, provider):
@@ -142,6 +191,18 @@ def test_a_server_that_is_down_exits_2(evalq, laptop, redis_server, monkeypatch)
     monkeypatch.setenv("EVALQ_BROKER_URL", redis_server.url)
     redis_server.stop()
     assert "Traceback" not in evalq("run", laptop.dataset(1), expect=2).err
+
+
+def test_an_error_that_quotes_its_input_hides_a_secret(evalq, laptop, monkeypatch):
+    monkeypatch.setenv("HOUSE_TOKEN", secret := "hunter2-hunter2")
+    err = evalq("run", laptop.dataset(1), "--metric", secret, expect=2).err
+    assert "[hidden]" in err and secret not in err
+
+
+def test_a_bad_address_is_met_with_its_form_and_not_its_password(evalq, monkeypatch):
+    monkeypatch.setenv("EVALQ_DATABASE_URL", "mysql://me:hunter2@127.0.0.1/evalq")
+    err = evalq("list", expect=2).err
+    assert "USER:PASSWORD@HOST" in err and "hunter2" not in err
 
 
 def test_a_crash_shows_no_secret_and_is_not_a_failed_gate(evalq, monkeypatch):
