@@ -44,7 +44,8 @@ class RedisBroker(Broker):
     def connection(self) -> Connection:
         parts = self._parts
         return Connection(
-            transport=_Transport,
+            # By name, since a worker reports it to Flower as JSON.
+            transport=f"{__name__}:{_Transport.__name__}",
             hostname=parts["host"],
             port=parts.get("port"),
             userid=parts.get("username"),
