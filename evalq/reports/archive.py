@@ -27,13 +27,13 @@ from evalq_core.store.runs import get_run
 from evalq_core.store.tables import Run
 
 _FIRST_JSON_FIELD = ResultRow._fields.index("parts")
-_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
+_ASTRAL_ESCAPE = re.compile(rb"\\U(\w{8})")
 
 
 def write_archive(database: Database, run: Run, out: BinaryIO) -> None:
     checksum = hashlib.sha256()
     for text in _lines(database, run):
-        data = (text if text.isascii() else _BEYOND_ASCII.sub(_escaped, text)).encode("ascii")
+        data = _in_ascii(text)
         checksum.update(data)
         out.write(data)
     if get_run(database, run.id).resumes != run.resumes:
@@ -95,5 +95,15 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
         yield "".join(f"{encode(('charge', *row)).decode()}\n" for row in page)
 
 
-def _escaped(found: re.Match[str]) -> str:
-    return json.dumps(found[0])[1:-1]
+def _in_ascii(text: str) -> bytes:
+    """The same JSON, by way of Python's own escapes, which take no call for each character."""
+    if text.isascii():
+        return text.encode()
+    # JSON holds no NUL, so one can stand in for the backslashes that begin no escape.
+    data = text.replace("\\\\", "\0").encode("ascii", "backslashreplace")
+    data = _ASTRAL_ESCAPE.sub(_surrogate_pair, data.replace(b"\\x", b"\\u00"))
+    return data.replace(b"\0", b"\\\\")
+
+
+def _surrogate_pair(found: re.Match[bytes]) -> bytes:
+    return json.dumps(chr(int(found[1], 16)))[1:-1].encode()

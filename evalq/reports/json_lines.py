@@ -2,7 +2,7 @@
 
 from typing import Any, BinaryIO
 
-from evalq_core.jsontext import to_json
+from evalq_core.jsontext import to_json_bytes
 from evalq_core.store.database import Database
 from evalq_core.store.results import CaseResult, MetricResult, case_results
 from evalq_core.store.tables import Run
@@ -10,7 +10,7 @@ from evalq_core.store.tables import Run
 
 def write_jsonl(database: Database, run: Run, out: BinaryIO) -> None:
     for result in case_results(database, run):
-        out.write(f"{to_json(line_of(result))}\n".encode())
+        out.write(to_json_bytes(line_of(result)) + b"\n")
 
 
 def line_of(result: CaseResult) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 from evalq_core.cases.columns import field_of
-from evalq_core.jsontext import to_json, well_formed
+from evalq_core.jsontext import to_json_bytes, well_formed
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
 from evalq_core.store.results import CaseResult, case_results
@@ -64,14 +64,12 @@ def _values(result: CaseResult, metadata: list[str]) -> Iterator[Any]:
 
 
 def _line(values: Iterable[Any]) -> bytes:
-    line = ",".join([_cell(value) for value in values])
+    line = ",".join(["" if value is None else _cell(value) for value in values])
     return f"{well_formed(line)}\r\n".replace("\0", "\ufffd").encode()
 
 
 def _cell(value: Any) -> str:
-    if value is None:
-        return ""
     if type(value) in (int, float):
         return repr(value)
-    text = inert(value) if isinstance(value, str) else to_json(value)
+    text = inert(value) if isinstance(value, str) else to_json_bytes(value).decode()
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

@@ -33,4 +33,5 @@ def awkward():
         "``` \n# Heading\n\n</details><!-- `code` \\",
         " \n",
         "图书馆九点开门。 3,50 € 😀 \u2028 \x85",
+        'C:\\xé\\Users\\U0001f600 \\\\x41 \\é \\😀 "\\u00e9"',
     ]

@@ -59,7 +59,7 @@ def test_a_run_arrives_whole_and_gates_the_same(database, database_url, export, 
     shared = {"rows": rows, "repeats": 2, "slices": ["topic"], "environment": "staging"}
     original = store_run(
         database,
-        {"f1": [judged] * 28 + [[0.9, ERROR], SKIP, 1]},
+        {"f1": [judged] * len(said) + [[0.9, ERROR], SKIP, 1]},
         answers=[*said, "A", "B", ["C", Ending("error", reason="HTTP 500")]],
         score_cost=None,
         **shared,
@@ -73,7 +73,7 @@ def test_a_run_arrives_whole_and_gates_the_same(database, database_url, export, 
         assert sorted(export(copy, "archive", database=other).splitlines()[:-1]) == sorted(
             data.splitlines()[:-1]
         )
-        worse = store_run(database, {"f1": [0.2] * 31}, model="model-a", **shared)
+        worse = store_run(database, {"f1": [0.2] * len(rows)}, model="model-a", **shared)
         verdict = gate_run(other, load(export(worse, "archive"), other), copy)
         assert verdict == gate_run(database, worse, original)
         assert verdict.verdict == "fail"
