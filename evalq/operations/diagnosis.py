@@ -35,7 +35,10 @@ class Diagnosis(Figures):
 
 def from_message(name: str, status: Status, message: str, fix: str) -> Check:
     """evalq's messages end with their fix. `fix` stands in where one has none."""
-    detail, _, advice = message.rpartition(". ")
+    # What a provider said comes later still, and has sentences of its own.
+    own_words, *said = message.partition(" (HTTP ")
+    detail, _, advice = own_words.rpartition(". ")
     if not detail:
         return Check(name=name, status=status, detail=message, fix=fix)
-    return Check(name=name, status=status, detail=f"{detail}.", fix=advice)
+    advice += "." if any(said) else ""
+    return Check(name=name, status=status, detail=f"{detail}{''.join(said)}.", fix=advice)

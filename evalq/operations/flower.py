@@ -1,32 +1,36 @@
 """Flower, Celery's monitor, on evalq's broker: `evalq flower`."""
 
+import ast
 import asyncio
-import ipaddress
 import logging
 import os
 import re
 import signal
 from contextlib import suppress
 from importlib.util import find_spec
+from typing import Any
 
 from kombu.exceptions import OperationalError
 
+from evalq.web.access import is_this_machine
 from evalq_core.errors import InputError
-from evalq_core.settings import Settings
+from evalq_core.settings import Settings, address_of
 from evalq_scheduler.app import App
 from evalq_scheduler.redis_broker import RedisBroker
 from evalq_workers.logs import log_as_json
 
 log = logging.getLogger(__name__)
 
-TASKS_KEPT = 20_000
+_TASKS_KEPT = 20_000
+# A busy worker may take longer than Flower's one second to describe itself.
+_INSPECT_MILLISECONDS = 3000.0
 _COLUMNS = "name,state,kwargs,retries,received,runtime,uuid"
 _LOGIN = re.compile(r"[!-9;-~]+:[ -~]+")
 
 
 def run_flower(settings: Settings, host: str, port: int) -> None:
     """Serves until SIGTERM or Ctrl-C."""
-    login = login_for(host)
+    login = _login_for(host)
     if settings.broker_url is None:
         raise InputError(
             "Flower watches a cluster: set EVALQ_BROKER_URL to redis://HOST:6379/0. "
@@ -40,17 +44,15 @@ def run_flower(settings: Settings, host: str, port: int) -> None:
     broker.ping()
     log_as_json()
     app = App(broker)
-    # Flower reads the queues' lengths over a connection of its own.
-    app.conf.broker_use_ssl = broker.connection().ssl
-    asyncio.run(_serve(app, host, port, login))
+    asyncio.run(_serve(app, settings.broker_url, host, port, login))
 
 
-def login_for(host: str) -> str | None:
+def _login_for(host: str) -> str | None:
     """EVALQ_FLOWER_AUTH, which only a loopback address may do without."""
     login = os.environ.get("EVALQ_FLOWER_AUTH", "").strip()
     if login and not _LOGIN.fullmatch(login):
         raise InputError("EVALQ_FLOWER_AUTH must look like USER:PASSWORD, in ASCII.")
-    if not login and not _is_loopback(host):
+    if not login and not is_this_machine(host):
         raise InputError(
             f"Flower needs a login to listen on {host or 'every address'}. "
             "Set EVALQ_FLOWER_AUTH to USER:PASSWORD, or leave out --host to stay on this machine."
@@ -58,26 +60,50 @@ def login_for(host: str) -> str | None:
     return login or None
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+def _refuse_other_names(flower: Any) -> None:
+    """Or any web page could read Flower, by pointing a name of its own at 127.0.0.1."""
+    from tornado.web import ErrorHandler
+
+    find_handler = flower.find_handler
+
+    def find_if_local(request: Any, **options: Any) -> Any:
+        if is_this_machine(request.host_name.strip("[]")):
+            return find_handler(request, **options)
+        return flower.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
+
+    flower.find_handler = find_if_local
 
 
-async def _serve(app: App, host: str, port: int, login: str | None) -> None:
+def _with_ids_in_view(task: Any) -> Any:
+    """Flower cuts a task's arguments off after some fifty characters, which hides the metric."""
+    with suppress(ValueError, SyntaxError, LookupError, TypeError):
+        ids = ast.literal_eval(task.kwargs)
+        task.kwargs = f"run {ids['run']}" + (f", case {ids['case']}" if "case" in ids else "")
+        if "metric" in ids:
+            task.name = f"{task.name} {ids['metric']}"
+    return task
+
+
+async def _serve(app: App, broker_url: str, host: str, port: int, login: str | None) -> None:
     from flower.app import Flower
     from flower.options import options
     from flower.urls import settings
 
     options.address, options.port = host, port
-    options.basic_auth = [login] if login else None
+    options.basic_auth = [login] if login else []
     options.tasks_columns = _COLUMNS
-    options.max_tasks = TASKS_KEPT
+    options.format_task = _with_ids_in_view
+    options.inspect_timeout = _INSPECT_MILLISECONDS
+    options.max_tasks = _TASKS_KEPT
     options.purge_offline_workers = 3600
     # Revoking tasks or resizing pools behind the database's back would only stall a run.
     options.read_only = True
     flower = Flower(capp=app, options=options, **settings)
+    # Flower reads the queues' lengths over a connection of its own.
+    flower.broker_uri, flower.broker_uri_with_password = address_of(broker_url), broker_url
+    app.conf.broker_use_ssl = app.connection_for_read().ssl
+    if login is None:
+        _refuse_other_names(flower)
     try:
         port = flower.start_http_server()
     except (OSError, OverflowError) as error:

@@ -41,8 +41,7 @@ jobs:
       - name: Pin the baseline
         run: |
           if [ -f baseline.evalq ]; then
-            evalq import baseline.evalq
-            evalq baseline latest
+            evalq import baseline.evalq --baseline
           fi
 
       - name: Run the benchmark

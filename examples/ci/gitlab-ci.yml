@@ -24,8 +24,7 @@ evalq:
   script:
     - |
       if [ -f baseline.evalq ]; then
-        evalq import baseline.evalq
-        evalq baseline latest
+        evalq import baseline.evalq --baseline
       fi
     - |
       status=0

@@ -1,0 +1,13 @@
+import shutil
+
+import pytest
+
+from tests.cli.conftest import evalq  # noqa: F401
+
+
+@pytest.fixture
+def program():
+    def find(name):
+        return shutil.which(name) or pytest.skip(f"{name} is not on PATH; conda-forge has it")
+
+    return find
