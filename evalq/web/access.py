@@ -77,7 +77,7 @@ def sign_in(request: Request, response: Response, given: str) -> None:
         max_age=SESSION_SECONDS,
         httponly=True,
         samesite="lax",
-        secure="https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto")),
+        secure=came_by_tls(request),
     )
 
 
@@ -88,6 +88,10 @@ def sign_out(response: Response) -> None:
 def bearer_of(request: Request) -> str | None:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     return given.strip() if scheme.lower() == "bearer" else None
+
+
+def came_by_tls(request: Request) -> bool:
+    return "https" in (request.scope["scheme"], request.headers.get("x-forwarded-proto"))
 
 
 def same_secret(given: str, secret: str) -> bool:

@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from pydantic import BaseModel, Field, ValidationError
 
+from evalq.web.access import came_by_tls
 from evalq.web.bodies import Name, RawBody, read_object
 from evalq.web.gates import GateAnswer, gate_of_deploy, gate_of_runs
 from evalq.web.responses import Json, Problem
@@ -18,7 +19,7 @@ from evalq_core.record import Figures, RunRecord, RunStatus
 from evalq_core.spec.base import Spec
 from evalq_core.store.benchmarks import list_benchmarks, spec_of
 from evalq_core.store.datasets import get_dataset
-from evalq_core.store.runs import find_run, list_runs
+from evalq_core.store.runs import list_runs
 from evalq_core.store.tables import StoredBenchmark
 
 PAGE_SIZE = 50
@@ -53,10 +54,10 @@ class BenchmarkSummary(Figures):
 
 def api_routes(service: Service) -> APIRouter:
     # The guard checks the token. This only tells OpenAPI about it.
-    bearer = Depends(HTTPBearer(auto_error=False, description="EVALQ_API_TOKEN, if it is set"))
+    bearer = Depends(HTTPBearer(auto_error=False, description="EVALQ_API_TOKEN"))
     router = APIRouter(
         prefix="/api",
-        dependencies=[bearer],
+        dependencies=[bearer] if service.settings.api_token else [],
         responses={"default": {"model": Problem}},
         generate_unique_id_function=lambda route: route.name,
     )
@@ -110,16 +111,16 @@ def _add_run_routes(router: APIRouter, service: Service) -> None:
     @router.get("/runs/{run}", response_model=RunRecord)
     def get_run(run: str) -> Json:
         """By its id, a unique prefix of one, or `latest`."""
-        return Json(record_of(database, find_run(database, run)).to_dict())
+        return Json(record_of(database, service.find(run)).to_dict())
 
     @router.get("/runs/{run}/gate", response_model=GateAnswer)
     def get_run_gate(run: str) -> Json:
         """200, whatever the verdict."""
-        return Json(gate_of_runs(service, [find_run(database, run)]).to_dict())
+        return Json(gate_of_runs(service, [service.find(run)]).to_dict())
 
     @router.post("/runs/{run}/cancel", response_model=RunRecord)
     def cancel_run(run: str) -> Json:
-        return Json(record_of(database, service.cancel(find_run(database, run))).to_dict())
+        return Json(record_of(database, service.cancel(service.find(run))).to_dict())
 
     @router.post(
         "/runs/{run}/resume",
@@ -129,7 +130,7 @@ def _add_run_routes(router: APIRouter, service: Service) -> None:
     )
     def resume_run(run: str, body: RawBody) -> Json:
         asked = _parse(ResumeRequest, body or b"{}")
-        resumed = service.resume(find_run(database, run), asked.max_cost, asked.retry_errors)
+        resumed = service.resume(service.find(run), asked.max_cost, asked.retry_errors)
         return Json(record_of(database, resumed).to_dict(), 202)
 
 
@@ -159,7 +160,7 @@ def _add_benchmark_routes(router: APIRouter, service: Service) -> None:
 def _parse(model: type[Body], body: bytes) -> Body:
     """Whatever the Content-Type, which `curl -d` gets wrong."""
     try:
-        return model.model_validate(read_object(body))
+        return model.model_validate(read_object(body), strict=True)
     except ValidationError as error:
         raise RequestValidationError(error.errors()) from None
 
@@ -174,5 +175,7 @@ def _page(request: Request, items: Sequence[Figures], limit: int, offset: int) -
     headers = {}
     if len(items) > limit:
         following = request.url.include_query_params(offset=offset + limit)
+        # Behind a TLS proxy, a plain link would have the client send its token in the clear.
+        following = following.replace(scheme="https" if came_by_tls(request) else "http")
         headers["Link"] = f'<{following}>; rel="next"'
     return Json([item.to_dict() for item in items[:limit]], headers=headers)

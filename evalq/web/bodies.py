@@ -22,7 +22,11 @@ def _one_line(text: str) -> str:
 
 
 RawBody = Annotated[bytes, Depends(_body_of)]
-Name = Annotated[str, Field(min_length=1, max_length=255), AfterValidator(_one_line)]
+Name = Annotated[
+    str,
+    Field(min_length=1, max_length=255, description="One line of printable text."),
+    AfterValidator(_one_line),
+]
 
 
 def read_object(body: bytes | str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The deploy hooks: check the proof, write the deploy down, answer."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -18,9 +19,17 @@ from evalq_core.store.deploys import SUPERSEDED, DeployEvent, accept_deploy, get
 from evalq_core.store.runs import list_runs
 from evalq_scheduler.triggers import listed_environment
 
+log = logging.getLogger(__name__)
+
 # A small run is stored within this time, so the answer can name it. A large one follows.
 _PATIENCE_SECONDS = 1.0
 _POLL_SECONDS = 0.02
+
+_EVENT = {
+    "description": "The sender's deploy event, byte for byte as it was signed.",
+    "required": True,
+    "content": {"application/json": {"schema": {"type": "object"}}},
+}
 
 _Proof = Callable[[str, Mapping[str, str], bytes], bool]
 _Reader = Callable[[Mapping[str, str], bytes], DeployEvent]
@@ -51,6 +60,10 @@ def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
             status_code=202,
             response_model=Receipt,
             responses={200: {"model": Receipt}, "default": {"model": Problem}},
+            openapi_extra={
+                "parameters": [{"name": header, "in": "header", "schema": {"type": "string"}}],
+                "requestBody": _EVENT,
+            },
         )
         def hook(name: str, request: Request, body: RawBody) -> Json:
             secret = service.settings.webhook_secret
@@ -69,6 +82,10 @@ def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
                 receipt = Receipt(status="ignored", reason=str(why), runs=[])
             else:
                 receipt = _accept(service, name, replace(event, environment=environment), wake)
+            outcome = receipt.reason or f"Runs: {', '.join(receipt.runs) or 'none yet'}."
+            log.info(
+                "A %s hook: %s. %s", sender, receipt.status, outcome, extra={"benchmark": name}
+            )
             status = {"accepted": 202, "refused": 409}.get(receipt.status, 200)
             return Json(receipt.to_dict(), status)
 

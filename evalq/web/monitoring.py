@@ -33,6 +33,7 @@ _SUMS_BY_BENCHMARK = {
 def monitoring_routes(database: Database) -> APIRouter:
     router = APIRouter(tags=["monitoring"], generate_unique_id_function=lambda route: route.name)
 
+    @router.head("/healthz", include_in_schema=False)
     @router.get("/healthz")
     async def healthz() -> dict[str, str]:
         """Liveness: it does not ask the database or the broker, which a restart would not mend."""

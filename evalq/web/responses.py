@@ -46,7 +46,7 @@ async def _explain(_: Request, error: Exception) -> Json:
         case RequestValidationError():
             first = error.errors()[0]
             place = ".".join(str(key)[:100] for key in first["loc"])
-            return problem(422, f"{place}: {first['msg']}.")
+            return problem(422, f"{place}: {first['msg'].removeprefix('Value error, ')}.")
         case Unavailable():
             # The message names hosts, which are for the operator and not for whoever asks.
             log.warning("%s", error)

@@ -7,7 +7,7 @@ from typing import Self
 from evalq.engine import Engine
 from evalq.web.verdicts import Verdicts
 from evalq_core.analysis.gate_result import GateResult, Verdict
-from evalq_core.errors import InputError
+from evalq_core.errors import InputError, NotFound
 from evalq_core.jsontext import digest
 from evalq_core.settings import Settings
 from evalq_core.spec.protocol import RunProtocol
@@ -15,7 +15,7 @@ from evalq_core.spec.target import UrlTarget
 from evalq_core.store.benchmarks import get_benchmark, list_benchmarks, spec_of
 from evalq_core.store.creation import new_id
 from evalq_core.store.deploys import deploy_of_group
-from evalq_core.store.runs import list_runs
+from evalq_core.store.runs import find_run, list_runs
 from evalq_core.store.tables import Run, StoredBenchmark
 from evalq_scheduler.steps import check_this_process
 from evalq_scheduler.triggers import Launcher, Trigger, listed_environment
@@ -47,6 +47,13 @@ class Service:
     def benchmark(self, name: str) -> StoredBenchmark:
         return get_benchmark(self.database, name)
 
+    def find(self, reference: str) -> Run:
+        """By its id, a unique prefix of one, or `latest`. A miss does not name the database."""
+        try:
+            return find_run(self.database, reference)
+        except NotFound:
+            raise NotFound(f"There is no run {reference[:200]!r}.") from None
+
     def start(
         self,
         name: str,
@@ -56,7 +63,8 @@ class Service:
         idempotency_key: str | None = None,
     ) -> list[Run]:
         """Queues one run for each of a stored benchmark's targets, once for each key."""
-        spec = spec_of(self.benchmark(name))
+        stored = self.benchmark(name)
+        spec = spec_of(stored)
         listed = listed_environment(spec, environment) if environment else None
         if environment and listed is None:
             raise InputError(
@@ -64,14 +72,16 @@ class Service:
                 f"Choose from {', '.join(spec.environments)}."
             )
         group_id = digest([name, idempotency_key])[:16] if idempotency_key else new_id()
-        runs = list_runs(self.database, group=group_id)[::-1] or self.launcher.launch(
-            Trigger("request", group_id, name, commit, listed)
-        )
+        trigger = Trigger("request", group_id, name, commit, listed)
+        runs = list_runs(self.database, group=group_id)[::-1] or self.launcher.launch(trigger)
         if (runs[0].commit, runs[0].environment) != (commit, listed):
             raise Conflict(
                 f"That Idempotency-Key started run {runs[0].id}, for another commit or "
                 "environment. Use a new key."
             )
+        # An earlier request with this key was cut off between two targets.
+        if len(runs) < len(spec.targets) and stored.updated_at <= runs[0].created_at:
+            return self.launcher.launch(trigger)
         return runs
 
     def cancel(self, run: Run) -> Run:
@@ -84,7 +94,12 @@ class Service:
                 f"Run {run.id} tests {deploy.commit}, and a newer deploy now answers at its "
                 "address. Deploy that commit again to test it."
             )
-        return self.engine.resume(run, max_cost=max_cost, retry_errors=retry_errors)
+        try:
+            return self.engine.resume(run, max_cost=max_cost, retry_errors=retry_errors)
+        except InputError as error:
+            if run.is_active:
+                raise Conflict(str(error)) from None
+            raise
 
     def gate(self, run: Run) -> GateResult:
         """Of the run as it is now, however long ago `run` was read."""

@@ -125,6 +125,7 @@ class Upkeep:
             gate = self._service.gate(run)
             if gate.run.status != "complete":
                 return
+            log.info("The verdict is %s.", gate.verdict, extra={"run": run.id})
             body = verdict_notice(run, gate, public_url)
         outbox.tell_ending(self._database, run, body if self._courier else None)
 

@@ -56,9 +56,11 @@ def test_with_a_token_every_api_route_needs_it(locked):
     routes = [(m, path) for path in paths if path.startswith("/api") for m in paths[path]]
     assert len(routes) >= 8
     for method, path in routes:
+        assert paths[path][method]["security"] == [{"HTTPBearer": []}]
         assert locked.request(method, path).status_code == 401
     assert locked.get("/api/runs", headers=BEARER | {"Host": "evalq.example"}).status_code == 200
     assert locked.get("/healthz").json() == {"status": "ok"}
+    assert locked.head("/healthz").status_code == 200
     assert locked.get("/runs/a?b=c").headers["location"] == "/login?next=%2Fruns%2Fa%3Fb%3Dc"
 
 

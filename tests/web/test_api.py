@@ -5,6 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from evalq_core.errors import InputError
 from evalq_core.store.runs import get_run
+from evalq_core.store.tables import RUNS
 from tests.support.deploys import TOKEN
 from tests.support.stored import ERROR, store_run
 
@@ -77,7 +78,8 @@ def test_a_request_supplies_nothing_but_names(idle):
 def test_odd_names_in_an_address_find_nothing(serving, database_url):
     server = serving(database_url=database_url)
     server.add()
-    assert server.get("/api/runs/%00%25").status_code == 404
+    missing = server.get("/api/runs/%00%25")
+    assert (missing.status_code, "://" in missing.text) == (404, False)
     assert server.get("/api/benchmarks/%00/gate?commit=a").status_code == 404
     assert server.get("/api/runs?benchmark=%00").json() == []
     assert server.get("/api/runs?offset=" + "9" * 30).status_code == 422
@@ -92,6 +94,8 @@ def test_lists_are_paged_by_a_link(idle):
         pages.append([run["id"] for run in reply.json()])
         address = reply.links.get("next", {}).get("url")
     assert pages == [started[:2:-1], started[2:0:-1], started[:1]]
+    proxied = idle.get("/api/runs?limit=1", headers={"X-Forwarded-Proto": "https"})
+    assert proxied.links["next"]["url"] == "https://localhost/api/runs?limit=1&offset=1"
     assert [(b["name"], b["cases"]) for b in idle.get("/api/benchmarks").json()] == [("support", 3)]
 
 
@@ -100,6 +104,9 @@ def test_a_run_can_be_cancelled_and_resumed(serving):
     idle.add()
     run_id = idle.post("/api/runs", json=START).json()["id"]
     assert idle.post(f"/api/runs/{run_id}/cancel").json()["status"] == "cancelled"
+    for cap in ("true", '"1"', "0", "NaN", "Infinity"):
+        body = f'{{"max_cost": {cap}}}'
+        assert idle.post(f"/api/runs/{run_id}/resume", content=body).status_code == 422
     assert serving(worker=True).post(f"/api/runs/{run_id}/resume").status_code == 202
     assert idle.until("complete")["scores"]["exact_match"]["mean"] == 1
 
@@ -109,6 +116,20 @@ def test_several_targets_give_a_group(idle):
     first = idle.post("/api/runs", json=START).json()
     group = idle.get("/api/runs", params={"group": first["group"]}).json()
     assert (first["model"], [run["model"] for run in group]) == ("a", ["b", "a"])
+
+
+def test_a_key_completes_a_group_that_was_cut_off_and_never_grows_one(idle):
+    def start():
+        idle.post("/api/runs", json=START, headers={"Idempotency-Key": "build 7"})
+        return [run["model"] for run in idle.get("/api/runs").json()]
+
+    idle.add(targets=[{"model": "a"}, {"model": "b"}])
+    start()
+    with idle.database.write() as connection:
+        connection.execute(RUNS.delete().where(RUNS.c.model == "b"))
+    assert start() == ["b", "a"]
+    idle.add(targets=[{"model": model} for model in "abc"])
+    assert start() == ["b", "a"]
 
 
 def test_adding_again_changes_later_runs_only(idle):
@@ -148,6 +169,7 @@ def test_openapi_describes_the_answers_and_no_page_loads_from_elsewhere(idle):
     assert set(schemas["RunRecord"]["properties"]) == set(run)
     assert set(schemas["GateAnswer"]["properties"]) == set(idle.get("/api/runs/latest/gate").json())
     assert "benchmark" in str(described["paths"]["/api/runs"]["post"]["requestBody"])
+    assert "security" not in described["paths"]["/api/runs"]["post"]
     assert idle.get("/docs").status_code == idle.get("/redoc").status_code == 404
 
 

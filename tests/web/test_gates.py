@@ -2,6 +2,7 @@ import pytest
 
 from evalq_core.store.baselines import pin_baseline
 from evalq_core.store.control import reopen_run
+from evalq_core.store.runs import get_run
 from evalq_core.store.tables import RUNS
 from tests.support.deploys import github, github_body
 from tests.support.stored import ERROR, store_run
@@ -71,7 +72,7 @@ def test_a_verdict_is_worked_out_once_for_all_servers(serving, database_url, mon
     pin_baseline(first.database, store_run(first.database, GOOD))
     run = store_run(first.database, BAD, answers=["\0\ud800"] * 40)
     answer = first.get(f"/api/runs/{run.id}/gate").json()
-    assert answer["broken"][0]["answer_after"] == "\0\ud800"
+    assert answer["broken"][0]["answer_after"] == "\0\ufffd"
     monkeypatch.setattr("evalq.web.verdicts.gate_run", lambda *_: pytest.fail("worked out again"))
     assert second.get(f"/api/runs/{run.id}/gate").json() == answer
     assert second.service.verdict(run) == "fail"
@@ -105,4 +106,4 @@ def test_reopening_either_run_withdraws_a_pass(idle, reopened):
     assert idle.service.gate(runs[1]).verdict == "pass"
     reopen_run(idle.database, runs[reopened], None, retry_errors=True)
     assert idle.service.gate(runs[1]).verdict == "incomplete"
-    assert idle.service.verdict(runs[1]) != "pass"
+    assert idle.service.verdict(get_run(idle.database, runs[1].id)) != "pass"
