@@ -3,11 +3,14 @@
 import hmac
 import json
 import threading
+import time
 import uuid
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from standardwebhooks import Webhook
+
+from tests.support.servers import wait_until
 
 SECRET = "whsec_c2VjcmV0IG9mIHRoZSB0ZXN0cyBhbG9uZQ=="
 TOKEN = "token-of-the-tests"
@@ -41,6 +44,11 @@ def standard(client, body, message_id=None, secret=SECRET, at=None, route="stand
         "webhook-signature": Webhook(secret).sign(message_id, at, content),
     }
     return client.post(f"/hooks/{route}/support", content=content, headers=headers)
+
+
+def poll(ask, what):
+    """Asking a server costs it CPU, so this asks less often than `wait_until`."""
+    return wait_until(lambda: ask() or time.sleep(0.2), 120, what)
 
 
 class Endpoint:

@@ -10,8 +10,8 @@ from evalq_core.settings import Settings
 from evalq_core.spec.loader import spec_from_mapping
 from evalq_core.store.runs import list_runs
 from evalq_scheduler.triggers import add_benchmark
-from tests.support.deploys import SECRET
-from tests.support.servers import free_port, wait_until
+from tests.support.deploys import SECRET, poll
+from tests.support.servers import free_port
 
 
 class Server(TestClient):
@@ -37,7 +37,7 @@ class Server(TestClient):
             answer = self.get(path).json()
             return answer.get("status") == status and answer
 
-        return wait_until(reached, what=f"{path} to be {status}")
+        return poll(reached, f"{path} to be {status}")
 
 
 @pytest.fixture
