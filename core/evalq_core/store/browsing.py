@@ -131,7 +131,8 @@ def _in_slice(wanted: Slice | None) -> list[ColumnElement[bool]]:
         return []
     if wanted.is_blank:
         return [~_matches(CASES.c.extra, text_patterns.field_is_set(wanted.column, wanted.label))]
-    return [_matches(CASES.c.extra, text_patterns.field_reads(wanted.column, wanted.label))]
+    patterns = text_patterns.field_reads(wanted.column, wanted.label)
+    return [_matches(CASES.c.extra, pattern) for pattern in patterns]
 
 
 def _found(run: Run, text: str, is_sqlite: bool) -> list[ColumnElement[bool]]:
@@ -140,9 +141,10 @@ def _found(run: Run, text: str, is_sqlite: bool) -> list[ColumnElement[bool]]:
     stretch = text_patterns.plain_stretch(text)
 
     def holds(column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
-        # SQLite calls back into Python for each expression, so LIKE first spares it most rows.
-        likely = [type_coerce(column, Text).contains(stretch)] if is_sqlite and stretch else []
-        return and_(*likely, _matches(column, pattern))
+        # LIKE spares the slower expression most rows. Spelled so, both fold ASCII letters alone.
+        plain = type_coerce(column, Text)
+        likely = plain.contains(stretch) if is_sqlite else plain.collate("C").icontains(stretch)
+        return and_(likely, _matches(column, pattern))
 
     # With a target, the dataset's recorded output is not this run's answer.
     keys = ["input", "content"] if run.protocol.target else ["input", "content", "output"]

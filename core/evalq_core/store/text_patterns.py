@@ -45,12 +45,16 @@ def plain_stretch(wanted: str) -> str:
     )
 
 
-def field_reads(key: str, label: str) -> str:
-    """Matches an object whose own `key` is that string, or another value with that JSON."""
+def field_reads(key: str, label: str) -> tuple[str, str]:
+    """Both match an object whose own `key` is that string, or another value with that JSON.
+
+    The first is several times quicker, but also matches a nested object's key.
+    """
     values = [f'"{_exactly(label)}"']
     if _is_json_other_than_text(label):
         values.append(_literal(label))
-    return f"{_own_field(key)}(?:{'|'.join(values)})[,}}]"
+    value = f"(?:{'|'.join(values)})[,}}]"
+    return f'"{_exactly(key)}":{value}', f"{_own_field(key)}{value}"
 
 
 def field_is_set(key: str, blank: str) -> str:
