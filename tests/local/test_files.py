@@ -11,8 +11,9 @@ import pytest
 from evalq_core.errors import InputError
 from evalq_core.providers.local.files import check_model, model_files
 from evalq_core.providers.local.once import Once
+from evalq_core.spec.benchmark import DEFAULT_NLI
 from evalq_core.spec.model import ModelSpec
-from tests.support.tiny_models import tiny_embedder
+from tests.support.tiny_models import tiny_embedder, tiny_nli
 
 
 def refusal_in_a_new_process(model, *, before="", **env):
@@ -93,6 +94,21 @@ def test_a_refusal_of_the_hub_is_explained(tmp_path, status, fix):
         finally:
             hub.shutdown()
     assert fix in said
+
+
+def test_the_default_model_is_read_from_the_hubs_cache_or_else_its_export_is_explained(tmp_path):
+    repository, commit = DEFAULT_NLI.removeprefix("local/"), "a" * 40
+    cached = tmp_path / f"models--{repository.replace('/', '--')}"
+    tiny_nli(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    offline = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    assert refusal_in_a_new_process(DEFAULT_NLI, **offline) == ""
+
+    (cached / "snapshots" / commit / "onnx/model.onnx").unlink()
+    said = refusal_in_a_new_process(DEFAULT_NLI, **offline)
+    assert f"optimum-cli export onnx --model {repository} --task" in said
+    assert "--nli local/./exported" in said
 
 
 def test_threads_that_ask_together_load_once():

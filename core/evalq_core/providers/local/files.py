@@ -130,7 +130,7 @@ def _weights_in(folder: Path, source: str) -> Path:
         "virtual environment, `pip install 'optimum-onnx[onnxruntime]' sentence-transformers` and "
         f"`optimum-cli export onnx --model {source} --task TASK exported`, where TASK is "
         "feature-extraction for an embedder and text-classification for an NLI model. "
-        "Then name it local/./exported."
+        "Then name that folder, as in `--nli local/./exported`, or with --embedder or --judge."
     )
 
 

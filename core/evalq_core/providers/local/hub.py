@@ -1,8 +1,9 @@
 """Fetching a model from the Hugging Face hub, or from its cache on disk."""
 
 import os
+import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import httpx2
@@ -16,6 +17,7 @@ def download(repository: str, files: Sequence[str]) -> Path:
     """A folder with those of the files that exist. Once they are cached, the hub is not asked."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     # The variable comes too late if the user's own code has already imported the library.
     constants.HF_HUB_DISABLE_TELEMETRY = True
@@ -27,7 +29,9 @@ def download(repository: str, files: Sequence[str]) -> Path:
             # Another program may have cached the repository without its ONNX weights.
             if any(cached.rglob("model.onnx")):
                 return cached
-        return Path(snapshot_download(repository, allow_patterns=list(files)))
+        # A bar would break a worker's log, which is one JSON object a line.
+        with nullcontext() if sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(repository, allow_patterns=list(files)))
     except errors.HFValidationError:
         raise RunBlocked(
             f"local/{repository} is neither a folder nor a repository's name, "
