@@ -4,9 +4,11 @@ from contextlib import closing
 import pytest
 from hypothesis import settings
 
+from evalq.cli.app import execute
+from evalq.cli.console import Console
 from tests.support.provider import FakeProvider
 from tests.support.servers import PostgresServer, RedisServer
-from tests.support.site import Site
+from tests.support.site import Outcome, Site
 
 NO_SKIPS = bool(os.environ.get("NO_SKIPS"))
 
@@ -47,6 +49,21 @@ def redis_server():
 def provider():
     with FakeProvider() as fake:
         yield fake
+
+
+@pytest.fixture
+def evalq(capsys, monkeypatch, provider):
+    """The command, in this process."""
+    for name, value in (provider.env | {"COLUMNS": "80"}).items():
+        monkeypatch.setenv(name, value)
+
+    def command(*arguments, expect=0):
+        code = execute([str(argument) for argument in arguments], Console())
+        outcome = Outcome(code, *capsys.readouterr())
+        assert code == expect, outcome
+        return outcome
+
+    return command
 
 
 @pytest.fixture
