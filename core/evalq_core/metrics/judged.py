@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from pydantic import Field
@@ -67,7 +68,11 @@ class Judged(BuiltIn[JudgeOptionsT]):
         super().__init__(options, settings)
         self.model = options.judge or settings.judge
         self.votes = range(options.votes)
-        self.judge = Judge(self.model)
+
+    @cached_property
+    def judge(self) -> Judge:
+        """Not made with the metric, which the registry replaces if its model is a local one."""
+        return Judge(self.model)
 
     @property
     def models(self) -> list[ModelSpec]:
