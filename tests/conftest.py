@@ -6,6 +6,9 @@ from hypothesis import settings
 
 from evalq.cli.app import execute
 from evalq.cli.console import Console
+from evalq_core.errors import RunBlocked
+from evalq_core.providers.local.files import model_files
+from evalq_core.spec.model import ModelSpec
 from tests.support.provider import FakeProvider
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.site import Outcome, Site
@@ -43,6 +46,17 @@ def database_url(request, tmp_path):
 def redis_server():
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """A real embedder, downloaded if it is not cached."""
+    spec = ModelSpec(model="local/Xenova/all-MiniLM-L6-v2")
+    try:
+        model_files(spec)
+    except RunBlocked as error:
+        pytest.skip(f"the Hugging Face hub is unreachable: {error}")
+    return spec
 
 
 @pytest.fixture

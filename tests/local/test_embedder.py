@@ -9,20 +9,7 @@ import pytest
 from evalq_core.errors import CaseFailed, RunBlocked
 from evalq_core.providers.direct import DirectMeter
 from evalq_core.providers.embedder import embedder_for
-from evalq_core.providers.local.files import model_files
-from evalq_core.spec.model import ModelSpec
 from tests.support.tiny_models import VOCABULARY, tiny_embedder, tiny_nli
-
-MINILM = ModelSpec(model="local/Xenova/all-MiniLM-L6-v2")
-
-
-@pytest.fixture(scope="module")
-def minilm():
-    try:
-        model_files(MINILM)
-    except RunBlocked as error:
-        pytest.skip(f"the Hugging Face hub is unreachable: {error}")
-    return MINILM
 
 
 def embed(spec, *texts, meter=None):

@@ -68,7 +68,7 @@ def test_a_damaged_file_is_named(tmp_path, name, content):
 def test_a_missing_extra_is_named(tmp_path):
     model = tiny_embedder(tmp_path / "model").model
     said = refusal_in_a_new_process(model, before="sys.modules['onnxruntime'] = None")
-    assert "evalq[local]" in said
+    assert "pip install '.[local]'" in said
 
 
 @pytest.mark.parametrize(

@@ -103,8 +103,8 @@ def check_model(spec: ModelSpec, kind: Kind | None = None) -> None:
 def _find(source: Path | str) -> ModelFiles:
     if missing := [name for name in _LIBRARIES if find_spec(name) is None]:
         raise RunBlocked(
-            f"Local models need {', '.join(missing)}. Install evalq with its `local` extra: "
-            "pip install 'evalq[local]'"
+            f"Local models need {', '.join(missing)}, from the `local` extra. "
+            "From evalq's folder: pip install '.[local]'"
         )
     if isinstance(source, str):
         from evalq_core.providers.local.hub import download

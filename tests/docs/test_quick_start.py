@@ -1,0 +1,34 @@
+"""The README's first command, run from a built wheel, away from the checkout."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from contextlib import chdir
+
+from hatchling.build import build_wheel
+
+from tests.support.manual import ROOT, blocks
+
+RUN_ID = re.compile(r"\b[0-9a-f]{8,12}\b")
+
+
+def test_the_first_command_prints_what_the_readme_shows(tmp_path, minilm):
+    with chdir(ROOT), zipfile.ZipFile(tmp_path / build_wheel(str(tmp_path))) as wheel:
+        wheel.extractall(tmp_path / "installed")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    # Without `site`, Python does not see the link to the checkout that an editable install leaves.
+    path = os.pathsep.join([str(tmp_path / "installed"), sysconfig.get_path("purelib")])
+    command = blocks(ROOT / "README.md", "sh")[0].rpartition(".venv/bin/evalq")[2]
+    done = subprocess.run(
+        ["sh", "-c", f'"$0" -S -m evalq {command}', sys.executable],
+        env=os.environ | {"PYTHONPATH": path, "COLUMNS": "80"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    shown = blocks(ROOT / "README.md", "text")[0]
+    assert RUN_ID.sub("RUN", shown) in RUN_ID.sub("RUN", done.stdout)
