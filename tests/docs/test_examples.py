@@ -100,7 +100,7 @@ def test_commands(project, evalq, page):
     for _ in range(2):
         evalq("run", "support.yaml")
     evalq("export", "latest", "--format", "archive", "-o", "baseline.evalq")
-    lines = [line for block in blocks(f"{page}.md", "sh") for line in block.splitlines()]
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [re.sub(r"\[.*?\]", "", line) for line in lines if line.startswith("evalq ")]
     assert commands
     for command in commands:
