@@ -13,6 +13,9 @@ MARKUP = "\"'></title></textarea><x-tag>{{7*7}}&amp;"
 NAME = f"{MARKUP} ../?#% שלום 漢字 🚲 {'W' * 80}"
 TEXT = f"{NAME} \u202eevil\0\x1b\ud83d `tick`\n{'W' * 3000}"
 
+# Of the two databases, it is the one that refuses some texts.
+on_postgresql = pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+
 MEASURE = """() => {
     const colour = text => text.match(/[\\d.]+/g).slice(0, 3).map(Number);
     const light = text => colour(text)
@@ -51,6 +54,7 @@ def awkward_run(database, value, **more):
         {"id": f"{NAME}{n}", "input": TEXT, "context": [TEXT], "expected": TEXT, NAME: TEXT}
         for n in range(4)
     ]
+    rows[0][NAME] = rows[1][NAME] = TEXT[:200]
     rows[1]["input"] = [{"role": "user", "content": TEXT}]
     return store_run(
         database,
@@ -66,6 +70,7 @@ def awkward_run(database, value, **more):
     )
 
 
+@on_postgresql
 def test_awkward_texts_stay_text_at_any_width_in_light_and_dark(visit, database_url, tmp_path):
     page, database = visit(database_url)
     before, after = awkward_run(database, 0.9), awkward_run(database, 0.2)
@@ -99,7 +104,7 @@ def test_awkward_texts_stay_text_at_any_width_in_light_and_dark(visit, database_
     page.goto(links.run(after.id))
     page.locator(".fixed tbody a").click()
     page.get_by_role("button", name="Apply").click()
-    expect(page.locator("#found")).to_contain_text("4 cases")
+    expect(page.locator("#found")).to_contain_text("2 cases of 4")
     page.locator("tbody a").first.click()
     page.get_by_role("button", name="Bad").click()
     expect(page.get_by_role("button", pressed=True)).to_have_text("Bad")
@@ -117,7 +122,7 @@ def test_the_policy_stops_inline_code_and_the_keyboard_can_skip_the_header(visit
     expect(page.locator(":focus")).to_have_css("outline-style", "solid")
 
 
-@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+@on_postgresql
 def test_a_bad_address_gets_a_page_that_says_why(visit, database_url):
     page, database = visit(database_url)
     run = f"/runs/{store_run(database, {'quality': [0.5]}).id}"

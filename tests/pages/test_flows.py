@@ -141,8 +141,8 @@ def test_a_case_shows_claims_evidence_reasons_and_a_raw_reply(visit, with_key):
     expect(page.locator(":target")).to_have_attribute("title", "Claim 2: contradicted")
 
 
-def test_cases_are_paged_sorted_filtered_searched_and_stepped_through(visit, database_url):
-    page, database = visit(database_url)
+def test_cases_are_paged_sorted_filtered_searched_and_stepped_through(visit):
+    page, database = visit()
     rows = [
         {"id": f"c{n}", "input": f"Question {n}?", "language": "fr" if n % 20 == 7 else "en"}
         for n in range(60)
@@ -175,6 +175,7 @@ def test_cases_are_paged_sorted_filtered_searched_and_stepped_through(visit, dat
     assert listed(page) == ["c0"]
 
 
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_labels_given_on_the_pages_reach_calibrate(visit, database_url, tmp_path):
     page, database = visit(database_url)
     run = store_run(database, {"quality": [0.1, 0.2, 0.8, 0.9]}, answers=list("abcd"))

@@ -72,7 +72,7 @@ def mark_quotes(passages: Sequence[str], quotes: Mapping[int, list[str]]) -> lis
 
 
 def _words(text: str) -> list[tuple[int, int]] | None:
-    spans = []
+    spans: list[tuple[int, int]] = []
     for found in _WORD.finditer(text):
         if len(spans) == MOST_WORDS:
             return None

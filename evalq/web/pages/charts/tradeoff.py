@@ -59,7 +59,7 @@ def tradeoff_of(metric: str, runs: Sequence[RunRecord]) -> Tradeoff:
         if same_scale(metric, run, scored[0]):
             latest.setdefault((run.model, run.prompt_version), run)
     contenders = [
-        Contender(number, run, means[run.id], _cost(run), run.latency and run.latency.p95)
+        Contender(number, run, means[run.id], _cost(run), run.latency.p95 if run.latency else None)
         for number, run in enumerate(sorted(latest.values(), key=lambda run: -means[run.id]), 1)
     ]
     return Tradeoff(

@@ -41,7 +41,7 @@ class ProblemPages:
                 page = _page(Request(scope), refusal["status"], reason)
                 MutableHeaders(scope=refusal).update(page.headers)
                 await send(refusal)
-                await send(message | {"body": page.body})
+                await send({**message, "body": page.body})
 
         await self._app(scope, receive, reply)
 

@@ -12,6 +12,7 @@ from evalq_core.store.browsing import CaseQuery, Order, Slice, Status
 from evalq_core.store.tables import Run
 
 LONGEST_SEARCH = 200
+_LONGEST_SLICE = 2000
 
 
 class CaseFilters(BaseModel):
@@ -20,7 +21,7 @@ class CaseFilters(BaseModel):
     q: str = Field(default="", max_length=LONGEST_SEARCH)
     metric: str = ""
     status: Status | Literal[""] = ""
-    slice: str = Field(default="", max_length=2000)
+    slice: str = Field(default="", max_length=_LONGEST_SLICE)
     sort: Order = "worst"
 
     @property
@@ -43,9 +44,13 @@ class CaseFilters(BaseModel):
         )
 
 
-def slice_key(column: str, label: str) -> str:
-    """`language=fr`. What a form would alter, such as a newline, is percent-encoded."""
-    return f"{_encoded(column)}={_encoded(label)}"
+def slice_key(column: str, label: str) -> str | None:
+    """`language=fr`, or None if it is too long for an address.
+
+    What a form would alter, such as a newline, is percent-encoded.
+    """
+    key = f"{_encoded(column)}={_encoded(label)}"
+    return key if len(key) <= _LONGEST_SLICE else None
 
 
 def _encoded(text: str) -> str:
