@@ -281,3 +281,8 @@ def test_the_context_is_the_settings_else_the_models_else_cautious():
     assert Judge(ModelSpec(model="gpt-5.6-terra", context_tokens=900)).context_tokens == 900
     assert Judge(ModelSpec(model="gpt-5.6-terra")).context_tokens > 200_000
     assert Judge(ModelSpec(model="mystery")).context_tokens == 8192
+
+
+def test_a_completed_reply_that_used_every_token_is_only_a_draft(provider, meter):
+    provider.script = in_turn(Say(f"{DRAFT} On reflection", usage={"output": 50}), Say(GOOD))
+    assert ask(meter, max_output_tokens=50) == VERDICT

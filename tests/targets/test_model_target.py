@@ -75,6 +75,12 @@ def test_what_counts_as_an_answer(provider, meter, api, reply, text):
     assert (generation.text, generation.cut_off) == (text, reply.cut_off)
 
 
+@pytest.mark.parametrize(("limit", "cut_off"), [(8, True), (9, False), (None, False)])
+def test_a_completed_answer_that_used_every_token_was_cut_off(provider, meter, limit, cut_off):
+    provider.script = in_turn(Say("Half an", usage={"output": 8}))
+    assert answer(meter, max_output_tokens=limit).cut_off is cut_off
+
+
 @pytest.mark.parametrize(
     ("reply", "raised"), [(Say(None), PassingFailure), (Say("", cut_off=True), CaseFailed)]
 )

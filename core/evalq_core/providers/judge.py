@@ -18,6 +18,7 @@ from evalq_core.providers.endpoint import OPENAI_URL, base_url_of, endpoint_of
 from evalq_core.providers.meter import Meter
 from evalq_core.providers.prices import listing
 from evalq_core.providers.prompt import RESPONSES, Prompt, path_for
+from evalq_core.providers.replies import reached_limit
 from evalq_core.providers.scrub import scrub
 from evalq_core.providers.verdict import Unusable, read_verdict
 from evalq_core.spec.model import ModelSpec
@@ -80,7 +81,7 @@ class Judge:
             prompt = self._prompt(question, sample, problem)
             try:
                 with complete(self.spec, prompt, meter, trying) as reply:
-                    verdict = _verdict_in(reply, question)
+                    verdict = _verdict_in(reply, question, self.spec)
                     notes = self._learn(dialect, reply, trying, meter)
                     meter.remember(key, to_json({"verdict": verdict, "notes": notes}).encode())
                     return verdict
@@ -158,8 +159,8 @@ class Judge:
         return digest(["verdict", model, settings, asked, sample])
 
 
-def _verdict_in(reply: Completion, question: Question) -> dict[str, Any]:
-    if reply.output.cut_off:
+def _verdict_in(reply: Completion, question: Question, spec: ModelSpec) -> dict[str, Any]:
+    if reply.output.cut_off or reached_limit(reply.body, spec.max_output_tokens):
         raise Unusable("it was cut off")
     if not reply.output.text:
         raise Unusable("it was a refusal" if reply.output.refusal else "it was empty")

@@ -44,6 +44,11 @@ def read_usage(reported: Any) -> Usage | None:
     )
 
 
+def reached_limit(body: dict[str, Any], max_output_tokens: int | None) -> bool:
+    """llama.cpp's Responses API calls a cut-off reply `completed`, so only its count tells."""
+    return _count(_object(body.get("usage")), "output_tokens") == max_output_tokens
+
+
 def _responses_output(body: dict[str, Any]) -> Output:
     messages = [item for item in _objects(body.get("output")) if item.get("type") == "message"]
     final = [message for message in messages if message.get("phase") != "commentary"]

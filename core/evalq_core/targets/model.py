@@ -8,6 +8,7 @@ from evalq_core.errors import CaseFailed, PassingFailure
 from evalq_core.providers.completion import complete
 from evalq_core.providers.meter import Meter, Usage
 from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.replies import reached_limit
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget
 from evalq_core.spec.template import placeholders
@@ -30,17 +31,18 @@ class ModelAnswerer:
         model = self.spec.model
         with complete(self.spec, self._prompt(case), meter) as reply:
             output = reply.output
+        cut_off = output.cut_off or reached_limit(reply.body, self.spec.max_output_tokens)
         text = output.text or output.refusal or output.text
         if text and (thoughts := _THOUGHTS.match(text)):
             meter.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")
             text = text[thoughts.end() :]
-        if not text and output.cut_off:
+        if not text and cut_off:
             raise CaseFailed(
                 f"{model} ran out of tokens before its answer. Raise max_output_tokens."
             )
         if text is None:
             raise PassingFailure(f"{model} replied without an answer.")
-        return Generation(text, reply.latency, cut_off=output.cut_off)
+        return Generation(text, reply.latency, cut_off=cut_off)
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         answer = min(self.spec.max_output_tokens or TYPICAL_ANSWER_TOKENS, TYPICAL_ANSWER_TOKENS)
