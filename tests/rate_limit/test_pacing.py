@@ -121,3 +121,18 @@ def test_an_outage_is_asked_about_seldom_and_outlived():
 
 def test_a_provider_that_refuses_half_of_all_calls_is_not_given_up_on():
     assert Simulation(Provider(stray_share=0.5), workers=1, slots=64).run(1000).seconds < 40
+
+
+@clusters
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("retry_after", [None, "seconds"])
+def test_a_provider_that_first_turns_every_call_away_is_not_crawled_at(size, times, retry_after):
+    run = Simulation(Provider(refuses_each=times, retry_after=retry_after), **size).run(500)
+    assert run.seconds < 60
+
+
+@windows
+def test_a_very_low_limit_is_not_mistaken_for_that(window):
+    run = Simulation(Provider(window(1, period=5), retry_after="seconds"), workers=1).run(100)
+    assert len(run.refused) < 2 * run.seconds
+    assert run.share_used >= 0.85

@@ -80,12 +80,13 @@ class Provider:
     retry_after: str | None = None  # "exact" or "seconds"
     latency: float = 0.2
     stray_share: float = 0
+    refuses_each: int = 0
 
-    def answer(self, now, tokens, chance):
+    def answer(self, now, tokens, chance, refusals):
         """Whether the call is accepted, the reply's headers, and its retry-after."""
         amount = tokens if self.unit == "tokens" else 1
         wait = None
-        if chance < self.stray_share:
+        if chance < self.stray_share or refusals < self.refuses_each:
             wait = 0.1
         elif self.window and self.window.used(now) + amount > self.window.limit:
             wait = self.window.wait(now, amount)
@@ -184,13 +185,13 @@ class Simulation:
                 # The caller's estimate of the input is cautious, and it cannot know the output.
                 usage = Usage(input_tokens=tokens - tokens // 5, output_tokens=tokens // 5)
                 call = Call("provider", model, input_tokens=int(usage.input_tokens * 1.4))
-                again = False
-                while not (yield from attempt(call, usage, tokens, again)):
-                    again = True
+                refusals = 0
+                while not (yield from attempt(call, usage, tokens, refusals)):
+                    refusals += 1
                 self.calls_by_worker[worker] += 1
 
-        def attempt(call, usage, tokens, again):
-            line.insert(1 if again else len(line), slot)
+        def attempt(call, usage, tokens, refusals):
+            line.insert(1 if refusals else len(line), slot)
             if len(line) > 1:
                 yield None
             while not isinstance(ticket := replica.take(call), Ticket):
@@ -198,9 +199,10 @@ class Simulation:
             line.popleft()
             if line:
                 self._resume(line[0], 0.0002)
-            turn = Turn(replica, ticket)
+            turn = Turn(replica, ticket, refusals)
             yield self._wire()
-            accepted, headers, wait = self.provider.answer(self.now, tokens, self.random.random())
+            chance = self.random.random()
+            accepted, headers, wait = self.provider.answer(self.now, tokens, chance, refusals)
             if accepted:
                 self.accepted.append((self.now - self.started, tokens))
                 yield self.provider.latency + self._wire()

@@ -44,6 +44,7 @@ class TaskMeter:
         self._claimed_at = claimed_at
         self._slip = Slip(loaded.run.id, task)
         self._has_slot = False
+        self._was_refused = False
         self._has_remembered = False
         self._reserved = 0.0
         self._current: tuple[Call, Turn] | None = None
@@ -68,15 +69,9 @@ class TaskMeter:
 
     @contextmanager
     def turn(self, call: Call) -> Iterator["_CountedTurn"]:
-        self.settle()
-        self.check()
-        if hold := self._hold_for(call):
-            receipt = self._submit(Slip(self.scope, hold=hold))
-            if receipt.waiting or not receipt.active:
-                raise Interrupted
-            self._slip.release, self._reserved = hold.id, hold.amount
-        self._shared.slots.acquire(priority_of(self._loaded.run.tasks_total) == URGENT, self.check)
-        self._has_slot = True
+        # A refused call keeps its slot and its hold, and so its place ahead of newer calls.
+        if not (self._was_refused and self._has_slot):
+            self._take_slot(call)
         turn = self._shared.limiter.wait_turn(call, self.check)
         self._current = call, turn
         self._slip.calls += 1
@@ -84,6 +79,7 @@ class TaskMeter:
             yield _CountedTurn(turn, self._slip)
         finally:
             self._current = None
+            self._was_refused = turn.retry_at is not None
         if turn.refused_for > REFUSED_SECONDS_TO_PAUSE:
             raise RunBlocked(
                 f"{call.model.model if call.model else 'The target'} has refused every call for "
@@ -136,6 +132,17 @@ class TaskMeter:
             reason = f"its result could not be stored ({type(error).__name__})"
             self._slip = replace(self._slip, result=Ending("error", reason=reason))
             self._store()
+
+    def _take_slot(self, call: Call) -> None:
+        self.settle()
+        self.check()
+        if hold := self._hold_for(call):
+            receipt = self._submit(Slip(self.scope, hold=hold))
+            if receipt.waiting or not receipt.active:
+                raise Interrupted
+            self._slip.release, self._reserved = hold.id, hold.amount
+        self._shared.slots.acquire(priority_of(self._loaded.run.tasks_total) == URGENT, self.check)
+        self._has_slot = True
 
     def _store(self) -> Receipt:
         try:

@@ -25,7 +25,8 @@ _CHECK_SECONDS = 0.15
 class Turn:
     """Leave to send one request now. None of its methods blocks."""
 
-    def __init__(self, replica: Replica, ticket: Ticket) -> None:
+    def __init__(self, replica: Replica, ticket: Ticket, refusals: int = 0) -> None:
+        self.refusals = refusals  # Of this call, before this turn.
         self._replica = replica
         self._ticket = ticket
         self._refusing_since = replica.pace.refusing_since
@@ -40,7 +41,7 @@ class Turn:
 
     def accepted(self, headers: Mapping[str, str]) -> None:
         self._refusing_since = None
-        self._replica.report(Pace.accepted)
+        self._replica.report(partial(Pace.accepted, refusals=self.refusals))
         self._hear(headers)
 
     def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
@@ -49,7 +50,13 @@ class Turn:
         self.retry_at = self._replica.now() + retry_after
         self._hear(headers)
         now = self._replica.now()
-        refusal = partial(Pace.refused, ticket=self._ticket, now=now, retry_after=retry_after)
+        refusal = partial(
+            Pace.refused,
+            ticket=self._ticket,
+            now=now,
+            retry_after=retry_after,
+            refusals=self.refusals,
+        )
         self._replica.report(refusal, urgent=True)
 
     def used(self, usage: Usage) -> None:
@@ -97,7 +104,8 @@ class _Line:
                 check()  # Asking Redis may have taken as long as the sleep will.
                 time.sleep(min(answer, _CHECK_SECONDS))
                 check()
-            self._this_thread.turn = turn = Turn(self._replica, answer)
+            refusals = previous.refusals + 1 if previous and retry_at else 0
+            self._this_thread.turn = turn = Turn(self._replica, answer, refusals)
             return turn
         finally:
             with self._lock:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from evalq_core.providers.meter import Call, Usage
 from evalq_core.spec.model import RateLimit
 from evalq_workers.rate_limit.headers import MINUTE, Announcement, Quota
+from evalq_workers.rate_limit.knocking import Knocking
 from evalq_workers.rate_limit.search import HEADROOM, LONGEST_WAIT, LastSecond, Search
 
 IDLE_SECONDS = 120
@@ -34,6 +35,7 @@ class Pace:
     requests: Quota = field(default_factory=Quota)
     tokens: Quota = field(default_factory=Quota)
     search: Search = field(default_factory=Search)
+    knocking: Knocking = field(default_factory=Knocking)
     recent_calls: LastSecond = field(default_factory=LastSecond)
     recent_tokens: LastSecond = field(default_factory=LastSecond)
     replies: int = 0
@@ -69,14 +71,19 @@ class Pace:
         self.search.sent += sharers
         return Ticket(call, now, self.search.sent, tokens)
 
-    def accepted(self) -> None:
+    def accepted(self, refusals: int) -> None:
         self.refusing_since = None
+        self.knocking.accepted(refusals)
 
-    def refused(self, ticket: Ticket, now: float, retry_after: float) -> None:
+    def refused(self, ticket: Ticket, now: float, retry_after: float, refusals: int) -> None:
         if self.refusing_since is None:
             self.refusing_since = now
         self.recent_calls.take_back(ticket.sent_at, 1)
         self.recent_tokens.take_back(ticket.sent_at, ticket.tokens)
+        if self.knocking.refused(refusals):
+            self.search.start_again(now)
+        if self.knocking.expects(refusals):
+            return
         pause = self.search.refused(
             now, ticket.number, ticket.sent_at, retry_after, self.recent_calls
         )
