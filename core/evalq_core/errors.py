@@ -43,6 +43,10 @@ class PassingFailure(EvalqError):
         self.retry_after = retry_after
 
 
+class NoReply(PassingFailure):
+    """A request was sent and nothing came back, so it may have been billed unseen."""
+
+
 class RunBlocked(EvalqError):
     """No case can succeed until a person acts: no credit, a wrong key or model. The run pauses."""
 

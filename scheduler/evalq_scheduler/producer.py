@@ -77,7 +77,7 @@ class Producer:
         )
         holders = recovery.holders(self.database, run.id)
         if dead := holders - {worker.id for worker in live_workers(self.database)}:
-            recovery.free_leases(self.database, run.id, dead, blame=False)
+            recovery.free_leases(self.database, run.id, dead)
         self.start(run.id)
         return run
 

@@ -44,7 +44,7 @@ class Sweeper:
             return
         alive = live_workers(self._database, trust_heartbeats=trust_heartbeats)
         if dead := holders - {worker.id for worker in alive}:
-            freed = recovery.free_leases(self._database, run.id, dead, blame=True)
+            freed = recovery.free_leases(self._database, run.id, dead)
             log.warning("Took %d tasks back from %s.", freed, sorted(dead), extra={"run": run.id})
 
     def _requeue_lost(self, run: Run) -> None:

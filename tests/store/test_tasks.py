@@ -72,7 +72,7 @@ def test_a_commit_that_is_repeated_counts_once(database):
 def test_a_worker_that_wakes_late_adds_its_cost_but_not_its_result(database):
     run = new_run(database)
     frozen = claim(database, "a", run, *send(database, run))
-    recovery.free_leases(database, run.id, {"a"}, blame=True)
+    recovery.free_leases(database, run.id, {"a"})
     commit(database, "b", paid(run, claim(database, "b", run, *send(database, run)), 1.0, "c1"))
     assert store_record(database, run, summarise(database, run))
     assert not store_record(database, run, summarise(database, run))
@@ -88,7 +88,7 @@ def test_a_worker_that_wakes_late_adds_its_cost_but_not_its_result(database):
 def test_a_late_failure_does_not_disturb_the_new_holder(database, late):
     run = new_run(database)
     frozen = claim(database, "a", run, *send(database, run))
-    recovery.free_leases(database, run.id, {"a"}, blame=True)
+    recovery.free_leases(database, run.id, {"a"})
     claim(database, "b", run, *send(database, run))
     commit(database, "a", Slip(run.id, frozen, result=late))
     assert recovery.holders(database, run.id) == {"b"}
@@ -133,7 +133,7 @@ def test_suspects_run_one_at_a_time_and_a_killer_becomes_an_error(database):
         sent_each_time.append(len(sent))
         for task_id in sent:
             claim(database, "a", run, task_id)
-        recovery.free_leases(database, run.id, {"a"}, blame=True)
+        recovery.free_leases(database, run.id, {"a"})
     assert sent_each_time == [3, 3, 1, 1]
     assert get_run(database, run.id).tasks_failed == 1
     assert len(send(database, run)) == 1
@@ -157,5 +157,5 @@ def test_a_dead_workers_holds_are_freed(database):
     commit(database, "a", Slip(run.id, hold=HoldRequest("first", target_limit=1)))
     second = Slip(run.id, hold=HoldRequest("second", target_limit=1))
     assert commit(database, "b", second).waiting
-    recovery.free_leases(database, run.id, recovery.holders(database, run.id), blame=True)
+    recovery.free_leases(database, run.id, recovery.holders(database, run.id))
     assert not commit(database, "b", second).waiting

@@ -10,9 +10,8 @@ from evalq_core.store.runs import active_runs, get_run
 from evalq_core.store.tables import ANSWER, Run
 from evalq_core.targets.base import Target
 from evalq_scheduler.steps import load_metric, load_target
+from evalq_workers.breaker import Breaker
 from evalq_workers.reservation import Forecast
-
-SAME_REJECTIONS_TO_PAUSE = 10
 
 
 class LoadedRun:
@@ -22,9 +21,10 @@ class LoadedRun:
         self.run = run
         self.active = True
         self.forecasts: dict[str, Forecast] = defaultdict(Forecast)
+        self.breakers: dict[str, Breaker] = defaultdict(lambda: Breaker(run.cases))
+        self.servers: set[tuple[str, str]] = set()
         self.noted = set(run.notes)
         self._steps: dict[str, Target | Metric | str] = {}
-        self._rejections: dict[str, tuple[str, int]] = {}
         self._lock = threading.Lock()
 
     def step(self, name: str) -> Target | Metric:
@@ -37,23 +37,10 @@ class LoadedRun:
                     self._steps[name] = step
                 except InputError as error:
                     self._steps[name] = str(error)
-                except ValueError:
-                    self._steps[name] = "The run was started by a later release of evalq."
             found = self._steps[name]
         if isinstance(found, str):
             raise InputError(found)
         return found
-
-    def note_success(self, step: str) -> None:
-        self._rejections.pop(step, None)
-
-    def note_rejection(self, step: str, message: str) -> bool:
-        """Whether case after case has now had this very rejection, with no success in between."""
-        with self._lock:
-            last, count = self._rejections.get(step, (message, 0))
-            count = count + 1 if last == message else 1
-            self._rejections[step] = (message, count)
-        return count >= max(2, min(SAME_REJECTIONS_TO_PAUSE, self.run.cases))
 
 
 class LoadedRuns:

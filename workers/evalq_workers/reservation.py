@@ -27,6 +27,10 @@ class Forecast:
             ratio = charge.usage.input_tokens / call.input_tokens
             self._input_ratio = max(self._input_ratio, ratio)
 
+    def observe_application(self) -> None:
+        """An answer tells what the application costs even when it reports nothing."""
+        self._replies = max(self._replies, 1)
+
     def costs(self, call: Call, cap: float) -> tuple[float, float]:
         """A cautious cost, to reserve, and a likely one."""
         if call.model is None:

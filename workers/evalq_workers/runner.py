@@ -8,17 +8,21 @@ from evalq_core.errors import (
     CaseFailed,
     InputError,
     Interrupted,
+    NoReply,
     PassingFailure,
     Rejected,
     RunBlocked,
     Unavailable,
 )
-from evalq_core.metrics.base import Metric, Skip
+from evalq_core.metrics.base import Metric, Skip, cause_of
 from evalq_core.providers.scrub import scrub
+from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.slips import Claimed, Ending, PutBack, Slip
+from evalq_core.store.tables import ANSWER
 from evalq_core.targets.base import Target
 from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
-from evalq_workers.retries import backoff
+from evalq_workers.rate_limit.limiter import Postponed
+from evalq_workers.retries import backoff, outage_wait
 from evalq_workers.task_meter import Shared, TaskMeter
 
 log = logging.getLogger(__name__)
@@ -85,13 +89,16 @@ class Runner:
                 if isinstance(step, Metric)
                 else _answer(step, task, meter)
             )
+        except Postponed as postponed:
+            return PutBack(postponed.delay), None
         except Interrupted:
             return PutBack(), None
         except RunBlocked as error:
             return PutBack(), str(error)
         except (Exception, SystemExit) as error:
             return _after_failure(loaded, task, error)
-        loaded.note_success(task.step)
+        if meter.has_called:
+            loaded.breakers[task.step].succeeded()
         return ending, None
 
 
@@ -112,7 +119,8 @@ def _score(metric: Metric, task: Claimed, meter: TaskMeter) -> Ending:
         return Ending("error", cause="target", reason="the case has no recorded output")
     outcome = metric.score(task.case, task.answer, meter)
     if isinstance(outcome, Skip):
-        return Ending("skipped", reason=outcome.reason, details=outcome.details or None)
+        cause, details = cause_of(outcome), outcome.details or None
+        return Ending("skipped", cause=cause, reason=outcome.reason, details=details)
     if not all(0 <= value <= 1 for value in (outcome.value, *outcome.parts.values())):
         raise CaseFailed("the metric gave a value that is not between 0 and 1")
     return Ending("scored", outcome.value, details=outcome.details, parts=outcome.parts or None)
@@ -121,7 +129,10 @@ def _score(metric: Metric, task: Claimed, meter: TaskMeter) -> Ending:
 def _after_failure(
     loaded: LoadedRun, task: Claimed, error: BaseException
 ) -> tuple[Ending | PutBack, str | None]:
+    breaker = loaded.breakers[task.step]
     if isinstance(error, PassingFailure):
+        if _may_wait_out(loaded, task, error) and breaker.is_outage(task.failed_before):
+            return PutBack(outage_wait(error.retry_after), failed=True, is_attempt=False), None
         failures = task.attempts + 1
         if failures < loaded.run.protocol.max_attempts:
             return PutBack(backoff(failures, error.retry_after), failed=True), None
@@ -129,7 +140,7 @@ def _after_failure(
     if isinstance(error, Rejected):
         ending = Ending("error", cause="rejected", reason=str(error), details=error.details or None)
         # A case that was rejected before proves nothing new, and must not pause every resume.
-        if not task.failed_before and loaded.note_rejection(task.step, str(error)):
+        if not task.failed_before and breaker.is_same_rejection_again(str(error)):
             return (
                 ending,
                 f"Case after case gets the same rejection. Check the key and the balance. {error}",
@@ -138,6 +149,13 @@ def _after_failure(
     if isinstance(error, CaseFailed):
         return Ending("error", reason=str(error), details=error.details or None), None
     return Ending("error", reason=scrub(f"unexpected {type(error).__name__}: {error}")), None
+
+
+def _may_wait_out(loaded: LoadedRun, task: Claimed, error: PassingFailure) -> bool:
+    """Not for the application, whose failures are the finding, nor for calls that may be billed."""
+    protocol = loaded.run.protocol
+    is_application = task.step == ANSWER and isinstance(protocol.target, ApplicationTarget)
+    return protocol.max_attempts > 1 and not is_application and not isinstance(error, NoReply)
 
 
 def _log(run_id: str, task: Claimed, result: Ending | PutBack, pause: str | None) -> None:

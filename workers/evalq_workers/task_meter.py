@@ -2,14 +2,15 @@
 
 import secrets
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from evalq_core.errors import Interrupted, RunBlocked
 from evalq_core.jsontext import digest
 from evalq_core.providers.meter import Call, Charge
-from evalq_core.spec.target import ApplicationTarget
+from evalq_core.settings import address_of
 from evalq_core.store.slips import Claimed, Ending, HoldRequest, PutBack, Receipt, Slip
 from evalq_core.store.tables import ANSWER
 from evalq_scheduler.names import URGENT, priority_of
@@ -43,10 +44,11 @@ class TaskMeter:
         self._task = task
         self._claimed_at = claimed_at
         self._slip = Slip(loaded.run.id, task)
+        self.has_called = False
         self._has_slot = False
         self._was_refused = False
         self._has_remembered = False
-        self._reserved = 0.0
+        self._hold: HoldRequest | None = None
         self._current: tuple[Call, Turn] | None = None
 
     @property
@@ -72,14 +74,20 @@ class TaskMeter:
         # A refused call keeps its slot and its hold, and so its place ahead of newer calls.
         if not (self._was_refused and self._has_slot):
             self._take_slot(call)
-        turn = self._shared.limiter.wait_turn(call, self.check)
+        # Later calls would start their task over, and other tasks wait for a shared request.
+        may_postpone = not (self.has_called or call.embedding)
+        turn = self._shared.limiter.wait_turn(call, self.check, may_postpone=may_postpone)
         self._current = call, turn
+        self.has_called = True
         self._slip.calls += 1
+        self._note_server(call)
         try:
-            yield _CountedTurn(turn, self._slip)
+            yield _CountedTurn(turn, self._slip, partial(self._presume_billed, call))
         finally:
             self._current = None
             self._was_refused = turn.retry_at is not None
+        if call.model is None:
+            self._loaded.forecasts[self._task.step].observe_application()
         if turn.refused_for > REFUSED_SECONDS_TO_PAUSE:
             raise RunBlocked(
                 f"{call.model.model if call.model else 'The target'} has refused every call for "
@@ -94,8 +102,10 @@ class TaskMeter:
         if not call.embedding:  # Its charge is only this task's share of the request.
             turn.used(charge.usage)
         self._loaded.forecasts[self._task.step].observe(call, charge)
-        if charge.cost is None:
-            self._slip.presumed += self._reserved
+        if charge.cost is None and call.model is not None:
+            self._slip.presumed += self._hold.amount if self._hold else 0
+        elif charge.cost is None and self._loaded.run.max_cost is not None:
+            self.note(f"{charge.model} has no known price, so what it spends is outside the cap.")
 
     def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
         if not (self._loaded.run.protocol.cache or self._has_remembered) and self._task.first_claim:
@@ -140,9 +150,21 @@ class TaskMeter:
             receipt = self._submit(Slip(self.scope, hold=hold))
             if receipt.waiting or not receipt.active:
                 raise Interrupted
-            self._slip.release, self._reserved = hold.id, hold.amount
+            self._slip.release, self._hold = hold.id, hold
         self._shared.slots.acquire(priority_of(self._loaded.run.tasks_total) == URGENT, self.check)
         self._has_slot = True
+
+    def _note_server(self, call: Call) -> None:
+        if call.model and (seen := (self._task.step, call.provider)) not in self._loaded.servers:
+            self._loaded.servers.add(seen)
+            self._slip.server = call.model.model, address_of(call.provider)
+
+    def _presume_billed(self, call: Call) -> None:
+        self._slip.presumed += self._hold.likely if self._hold else 0
+        self.note(
+            f"Some calls to {call.model.model if call.model else 'the target'} got no reply. "
+            "If they were billed, that is not in the cost."
+        )
 
     def _store(self) -> Receipt:
         try:
@@ -178,8 +200,7 @@ class TaskMeter:
             for limit in (run.concurrency, target.concurrency if target else None)
         )
         amount = likely = 0.0
-        is_free = isinstance(target, ApplicationTarget) and target.price is None
-        if run.max_cost is not None and not is_free:
+        if run.max_cost is not None:
             amount, likely = self._loaded.forecasts[self._task.step].costs(call, run.max_cost)
         elif run_limit is None and target_limit is None:
             return None
@@ -190,6 +211,7 @@ class TaskMeter:
 class _CountedTurn:
     turn: Turn
     slip: Slip
+    unanswered: Callable[[], None]
 
     def accepted(self, headers: Mapping[str, str]) -> None:
         self.turn.accepted(headers)

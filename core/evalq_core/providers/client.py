@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 import httpx2
 import openai
 
-from evalq_core.errors import PassingFailure
+from evalq_core.errors import NoReply, PassingFailure
 from evalq_core.jsontext import to_json
 from evalq_core.providers.endpoint import Endpoint, custom_headers
 from evalq_core.providers.scrub import excerpt
@@ -56,10 +56,12 @@ class Client:
         if isinstance(error, openai.APIStatusError):
             return error.response
         url = self._endpoint.base_url
+        unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
+        failure = PassingFailure if unsent else NoReply
         if isinstance(error, openai.APITimeoutError):
-            raise PassingFailure(f"{url} timed out after {self._timeout:g} s.") from None
+            raise failure(f"{url} timed out after {self._timeout:g} s.") from None
         cause = excerpt(str(error.__cause__ or error), self._endpoint.secrets)
-        raise PassingFailure(f"The connection to {url} failed: {cause}") from None
+        raise failure(f"The connection to {url} failed: {cause}") from None
 
 
 def _only_this_key(key: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from evalq_core.errors import PassingFailure, RunBlocked
+from evalq_core.errors import NoReply, PassingFailure, RunBlocked
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.meter import Turn
@@ -39,7 +39,11 @@ def attempt(
     """None means that the provider said to slow down, and that a new turn is needed."""
     client = _client(endpoint, timeout)
     started = time.perf_counter()
-    response = client.post(path, body)
+    try:
+        response = client.post(path, body)
+    except NoReply:
+        turn.unanswered()
+        raise
     latency = time.perf_counter() - started
     status = response.status_code
     reply = _json_object(response.content) if response.is_success else None

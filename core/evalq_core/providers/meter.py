@@ -49,6 +49,9 @@ class Turn(Protocol):
     def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
         """The provider said to slow down. Take a new turn, which waits as long as is needed."""
 
+    def unanswered(self) -> None:
+        """The request was sent and no reply came, so what it cost is not known."""
+
 
 class Meter(Protocol):
     """One task's account. Call `charge` and `remember` inside the turn that paid for them."""

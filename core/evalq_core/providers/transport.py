@@ -71,7 +71,7 @@ class _Transport(httpx2.BaseTransport):
         self, connection: http.client.HTTPConnection, request: httpx2.Request, deadline: float
     ) -> httpx2.Response:
         if connection.sock is None:
-            connection.connect()
+            _connect(connection)
         sock = connection.sock
         sock.settimeout(_left(deadline))
         target = request.url.raw_path.decode()
@@ -116,6 +116,15 @@ class _Transport(httpx2.BaseTransport):
                 host, port or 443, timeout=self._timeout, context=self._tls
             )
         return http.client.HTTPConnection(host, port or 80, timeout=self._timeout)
+
+
+def _connect(connection: http.client.HTTPConnection) -> None:
+    try:
+        connection.connect()
+    except TimeoutError:
+        raise httpx2.ConnectTimeout("timed out") from None
+    except OSError as error:
+        raise httpx2.ConnectError(str(error) or type(error).__name__) from None
 
 
 def _left(deadline: float) -> float:

@@ -12,11 +12,10 @@ from sqlalchemy import Connection, bindparam, select
 from evalq_core.store import holds, transitions
 from evalq_core.store.columns import AnyRow, Now, upsert
 from evalq_core.store.database import Database
+from evalq_core.store.notes import add_notes, add_servers
 from evalq_core.store.records import TOKEN_KINDS, refresh_cost
 from evalq_core.store.slips import Receipt, Slip
 from evalq_core.store.tables import ACTIVE, CACHE, CHARGES, RUNS
-
-MAX_NOTES = 50
 
 _LOCK_RUNS = (
     select(RUNS.c.id, RUNS.c.status, RUNS.c.owner, RUNS.c.resumes)
@@ -68,7 +67,8 @@ class Committer:
     ) -> None:
         slips = [slip for slip, _ in pairs]
         spent = self._settle(connection, run, slips, again)
-        _add_notes(connection, run.id, [note for slip in slips for note in slip.notes])
+        add_notes(connection, run.id, [note for slip in slips for note in slip.notes])
+        add_servers(connection, run.id, slips)
         holds.release(connection, run.id, slips, again)
         if run.status not in ACTIVE or run.owner != self.owner:
             return
@@ -137,13 +137,6 @@ def _record_charges(
     if rows:
         connection.execute(_CHARGE, list(rows.values()))
     return [row["cost"] for row in rows.values()]
-
-
-def _add_notes(connection: Connection, run_id: str, notes: list[str]) -> None:
-    if notes:
-        known = connection.execute(select(RUNS.c.notes).where(RUNS.c.id == run_id)).scalar_one()
-        merged = list(dict.fromkeys([*known, *notes]))[:MAX_NOTES]
-        connection.execute(RUNS.update().where(RUNS.c.id == run_id).values(notes=merged))
 
 
 def _use_cache(connection: Connection, slips: Sequence[Slip], receipts: list[Receipt]) -> None:

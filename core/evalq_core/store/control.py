@@ -42,6 +42,8 @@ def reopen_run(
         )
         # Rejected calls were not billed, and were probably what paused the run.
         failed = TASKS.c.status == "error"
+        if run.rescored_from is not None:
+            failed &= TASKS.c.step != ANSWER
         _reopen(
             connection, run.id, failed if retry_errors else failed & (TASKS.c.cause == "rejected")
         )

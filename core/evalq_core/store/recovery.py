@@ -7,12 +7,16 @@ from sqlalchemy import Connection, select, union
 from evalq_core.store import transitions
 from evalq_core.store.columns import Now
 from evalq_core.store.database import Database
+from evalq_core.store.notes import add_notes
 from evalq_core.store.runs import lock_run
 from evalq_core.store.slips import Ending
 from evalq_core.store.tables import HOLDS, RUNS, TASKS
 from evalq_core.store.transitions import READY_AGAIN
 
 MAX_LOSSES = 4
+LOST_CALLS = (
+    "A worker was lost. If calls that it had in flight were billed, the cost may lack them."
+)
 
 
 def take_sweep(database: Database, run_id: str, interval: float) -> bool:
@@ -32,17 +36,18 @@ def holders(database: Database, run_id: str) -> set[str]:
         return set(connection.scalars(query))
 
 
-def free_leases(database: Database, run_id: str, dead: Collection[str], *, blame: bool) -> int:
-    """With `blame`, each task is one step nearer to being taken for the cause of the deaths."""
+def free_leases(database: Database, run_id: str, dead: Collection[str]) -> int:
+    """Each task is one step nearer to being taken for the cause of the deaths."""
     held = TASKS.c.run_id == run_id, TASKS.c.status == "running", TASKS.c.worker_id.in_(dead)
     with database.write() as connection:
         lock_run(connection, run_id)
         connection.execute(
             HOLDS.delete().where(HOLDS.c.run_id == run_id, HOLDS.c.worker_id.in_(dead))
         )
-        if blame:
-            connection.execute(TASKS.update().where(*held).values(losses=TASKS.c.losses + 1))
-            _fail_killers(connection, run_id)
+        connection.execute(TASKS.update().where(*held).values(losses=TASKS.c.losses + 1))
+        if connection.scalar(select(TASKS.c.id).where(*held, TASKS.c.lane != "compute").limit(1)):
+            add_notes(connection, run_id, [LOST_CALLS])
+        _fail_killers(connection, run_id)
         return connection.execute(TASKS.update().where(*held).values(status=READY_AGAIN)).rowcount
 
 

@@ -40,10 +40,14 @@ class Ending:
 
 @dataclass(frozen=True, slots=True)
 class PutBack:
-    """Gives a task up. With a `delay`, Celery itself sends it again after that many seconds."""
+    """Gives a task up. With a `delay`, Celery itself sends it again after that many seconds.
+
+    A failure uses up one of the task's attempts, unless `is_attempt` is false.
+    """
 
     delay: float | None = None
     failed: bool = False
+    is_attempt: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +66,10 @@ class HoldRequest:
 
 @dataclass(slots=True)
 class Slip:
-    """Everything on one slip is stored together or not at all. Charges are keyed by unique ids."""
+    """Everything on one slip is stored together or not at all. Charges are keyed by unique ids.
+
+    `server` is a model and the address at which the task called it.
+    """
 
     run_id: str
     task: Claimed | None = None
@@ -76,6 +83,7 @@ class Slip:
     refusals: int = 0
     cache: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    server: tuple[str, str] | None = None
     pause: str | None = None
     result: Ending | PutBack | None = None
 

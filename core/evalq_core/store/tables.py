@@ -4,10 +4,12 @@ import json
 from functools import lru_cache
 from typing import Any
 
+from pydantic import ValidationError
 from sqlalchemy import CheckConstraint, Double, Index, LargeBinary, Table, Text
 from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
+from evalq_core.errors import InputError
 from evalq_core.spec.protocol import RunProtocol
 from evalq_core.store.columns import JsonText, Label, Serial
 
@@ -66,7 +68,8 @@ class Run(Stored, table=True):
     """`owner` is the embedded worker that runs it, or None for a cluster.
 
     Whoever changes a run's tasks locks this row first, which keeps its counters exact and rules
-    out deadlocks. `presumed` is what replies of unknown cost count against the cap.
+    out deadlocks. `presumed` is what replies of unknown cost count against the cap. `servers` is
+    the address at which each step first called its model.
     """
 
     __tablename__ = "evalq_run"
@@ -95,6 +98,7 @@ class Run(Stored, table=True):
     status: str = column(Label, "queued")
     reason: str | None = column(Label, None)
     notes: list[str] = Field(default_factory=list, sa_type=JsonText)
+    servers: dict[str, str] = Field(default_factory=dict, sa_type=JsonText)
     owner: str | None = column(Label, None)
     concurrency: int | None = None
     max_cost: float | None = column(Double, None)
@@ -122,7 +126,10 @@ class Run(Stored, table=True):
 
 @lru_cache(maxsize=256)
 def _parse_protocol(text: str) -> RunProtocol:
-    return RunProtocol.model_validate(json.loads(text))
+    try:
+        return RunProtocol.model_validate(json.loads(text))
+    except ValidationError:
+        raise InputError("A run was stored by a later release of evalq. Upgrade evalq.") from None
 
 
 class Task(Stored, table=True):
@@ -130,8 +137,9 @@ class Task(Stored, table=True):
 
     It goes from waiting (for its answer) to ready, queued and running, and ends as answered,
     scored, skipped or error. A suspect is ready, but workers have died holding it (`losses`).
-    `cause` marks the skips and errors that are told apart: unsampled, target (there was no answer
-    to score) and rejected (an unexplained 400).
+    `cause` marks the skips and errors that are told apart: unsampled, inapplicable (the metric is
+    not meant for the case), no_context, target (there was no answer to score) and rejected (an
+    unexplained 400).
     """
 
     __tablename__ = "evalq_task"

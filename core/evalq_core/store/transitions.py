@@ -123,7 +123,8 @@ def fail(
 
 
 def _give_up(connection: Connection, task: Claimed, worker_id: str, how: PutBack) -> None:
-    values = {"task": task.id, "me": worker_id, "failures": int(how.failed), "failed": how.failed}
+    failures = int(how.failed and how.is_attempt)
+    values = {"task": task.id, "me": worker_id, "failures": failures, "failed": how.failed}
     if how.delay is None:
         connection.execute(_RELEASE, values)
     else:

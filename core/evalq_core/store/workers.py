@@ -1,6 +1,7 @@
 """Which workers are alive. A task's lease lasts as long as the worker that claimed it."""
 
 import socket
+from contextlib import suppress
 from pathlib import Path
 
 from sqlalchemy import select as select_columns
@@ -24,8 +25,12 @@ def beat(database: Database, worker: Worker) -> None:
 
 def retire(database: Database, worker_id: str) -> None:
     long_gone = WORKERS.c.seen_at < Now() - _FORGOTTEN_AFTER_SECONDS
-    with database.write() as connection:
+    with database.write() as connection, session_on(connection) as session:
+        forgotten = session.exec(select(Worker).where(long_gone)).all()
         connection.execute(WORKERS.delete().where((WORKERS.c.id == worker_id) | long_gone))
+    for worker in filter(_has_died, forgotten):
+        with suppress(OSError):
+            Path(worker.lock_path).unlink()
 
 
 def live_workers(database: Database, *, trust_heartbeats: bool = True) -> list[Worker]:

@@ -1,6 +1,7 @@
 """Makes the threads of a worker wait, in order, for their turn at a model."""
 
 import hashlib
+import random
 import threading
 import time
 from collections import deque
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
+from evalq_core.errors import Interrupted
 from evalq_core.providers.meter import Call, Usage
 from evalq_workers.rate_limit.headers import read_announcement
 from evalq_workers.rate_limit.pace import Pace, Ticket
@@ -20,6 +22,16 @@ if TYPE_CHECKING:
 
 KEY_PREFIX = "evalq:rate:"
 _CHECK_SECONDS = 0.15
+_LONGEST_LINE_SECONDS = 2.0
+_LONGEST_POSTPONEMENT = 10.0
+_STANDSTILL_SECONDS = 10.0
+
+
+class Postponed(Interrupted):
+    """The line is long. Its task comes back later, and leaves its slot and thread to other work."""
+
+    def __init__(self, delay: float) -> None:
+        self.delay = delay
 
 
 class Turn:
@@ -83,6 +95,19 @@ class _Line:
         self._lock = threading.Lock()
         self._waiters: deque[threading.Event] = deque()
         self._this_thread = threading.local()
+        self._postponed_until = 0.0
+
+    def postpone_if_long(self, call: Call) -> None:
+        """Postponed calls come back spaced as their turns would be."""
+        pace, now = self._replica.pace, time.monotonic()
+        each = pace.cost(call, pace.expected_tokens(call))
+        if pace.refusing_since and self._replica.now() - pace.refusing_since > _STANDSTILL_SECONDS:
+            each = max(each, _LONGEST_LINE_SECONDS)
+        if len(self._waiters) < max(2, _LONGEST_LINE_SECONDS / each):
+            return
+        back_at = max(self._postponed_until + each, now + _LONGEST_LINE_SECONDS / 2)
+        self._postponed_until = min(back_at, now + _LONGEST_POSTPONEMENT)
+        raise Postponed(random.uniform(0.5, 1) * (self._postponed_until - now))
 
     def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
         check()
@@ -122,13 +147,17 @@ class RateLimiter:
         self._lock = threading.Lock()
         self._lines: dict[tuple[str, str], _Line] = {}
 
-    def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
+    def wait_turn(
+        self, call: Call, check: Callable[[], None], *, may_postpone: bool = False
+    ) -> Turn:
         """Blocks until the request may go. `check` is called often, and raises to give up."""
         name = (call.provider.rstrip("/"), call.model.model if call.model else "")
         with self._lock:
             if name not in self._lines:
                 self._lines[name] = self._new_line(name)
             line = self._lines[name]
+        if may_postpone:
+            line.postpone_if_long(call)
         return line.wait_turn(call, check)
 
     def _new_line(self, name: tuple[str, str]) -> _Line:

@@ -85,6 +85,7 @@ def upgrade() -> None:
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("reason", sa.Text(), nullable=True),
         sa.Column("notes", sa.Text(), nullable=False),
+        sa.Column("servers", sa.Text(), nullable=False),
         sa.Column("owner", sa.Text(), nullable=True),
         sa.Column("concurrency", sa.Integer(), nullable=True),
         sa.Column("max_cost", sa.Double(), nullable=True),

@@ -1,0 +1,42 @@
+"""Tells one case's failure from a fault that every case of a step is meeting."""
+
+import re
+import time
+
+SAME_REJECTIONS_TO_PAUSE = 10
+FAILURES_OF_AN_OUTAGE = 16
+OUTAGE_PATIENCE_SECONDS = 120
+
+_IDS_AND_NUMBERS = re.compile(r"\S*\d\S*")
+
+
+class Breaker:
+    """For one step of one run. Threads share it, and a count that a race loses does no harm."""
+
+    def __init__(self, cases: int) -> None:
+        self._rejections_to_pause = max(2, min(SAME_REJECTIONS_TO_PAUSE, cases))
+        self._rejection = ""
+        self._rejections = 0
+        self._has_worked = False
+        self._new_failures = 0
+        self._outage_began: float | None = None
+
+    def succeeded(self) -> None:
+        self._has_worked = True
+        self._rejections = self._new_failures = 0
+        self._outage_began = None
+
+    def is_same_rejection_again(self, message: str) -> bool:
+        """Whether case after case has now had this rejection, with no success in between."""
+        rejection = _IDS_AND_NUMBERS.sub("", message)
+        self._rejections = self._rejections + 1 if rejection == self._rejection else 1
+        self._rejection = rejection
+        return self._rejections >= self._rejections_to_pause
+
+    def is_outage(self, failed_before: bool) -> bool:
+        """Whether a provider that was working has lately failed case after case."""
+        self._new_failures += not failed_before
+        if not self._has_worked or self._new_failures < FAILURES_OF_AN_OUTAGE:
+            return False
+        self._outage_began = began = self._outage_began or time.monotonic()
+        return time.monotonic() - began < OUTAGE_PATIENCE_SECONDS
