@@ -110,9 +110,23 @@ def difference_covered(pair, truth):
     return trial
 
 
-def wrongly_tolerated(kind):
+def with_rare_falls(gain, rate):
+    """Most cases gain a little and a few fall from 0.9 to 0. Gives the pair, and the true change."""
+
+    def pair(random, n):
+        return np.full(n, 0.9), np.where(random.random(n) < rate, 0.0, 0.9 + gain)
+
+    return pair, gain * (1 - rate) - 0.9 * rate
+
+
+def wrongly_tolerated(pair, truth):
+    """The real gate, with a `max_drop` of just the true drop."""
+    rules = GateSpec.model_validate({METRICS[0]: {"max_drop": -truth}})
+
     def trial(random, n):
-        return paired_difference(*breaking(kind, TOLERATED)(random, n)).ci95[0] >= -TOLERATED
+        before, after = (_run(random, [scores], skipping=0) for scores in pair(random, n))
+        checks = judge(after, Pairing.of(before, after), rules, 0.05).checks
+        return next(check.verdict for check in checks if check.rule == "max_drop") == "pass"
 
     return trial
 
@@ -143,12 +157,12 @@ def gate_fails(kind, baseline_repeats=1):
     return trial
 
 
-def _run(random, values):
+def _run(random, values, skipping=0.05):
     n = values[0].size
     none, every = np.zeros(n), np.ones(n, dtype=bool)
     metrics = {}
-    for name, value in zip(METRICS, values, strict=True):
-        skips = 1.0 * (random.random(n) < 0.05)
+    for name, value in zip(METRICS, values, strict=False):
+        skips = 1.0 * (random.random(n) < skipping)
         metrics[name] = MetricScores(value, 1 - skips, skips, none, none, every, every)
     record = RunRecord(
         id="simulated",
@@ -161,8 +175,8 @@ def _run(random, values):
         repeats=1,
         group="simulated",
         progress=Progress(done=n, total=n, errors=0, spent=0),
-        scores=dict.fromkeys(METRICS, MetricSummary()),
-        scorers={name: {"fingerprint": name} for name in METRICS},
+        scores=dict.fromkeys(metrics, MetricSummary()),
+        scorers={name: {"fingerprint": name} for name in metrics},
     )
     ids = list(map(str, range(n)))
     failures = TargetFailures(none, 1.0 * (random.random(n) < 0.1))
@@ -174,7 +188,14 @@ FALSE_ALARMS = {
     **{name: gate_fails(kind) for name, kind in KINDS.items()},
     "binary, against a baseline of 3 repeats": gate_fails(BINARY, baseline_repeats=3),
 }
-WRONGLY_TOLERATED = {name: wrongly_tolerated(kind) for name, kind in KINDS.items()}
+WRONGLY_TOLERATED = {
+    **{
+        name: wrongly_tolerated(breaking(kind, TOLERATED), -TOLERATED)
+        for name, kind in KINDS.items()
+    },
+    "98% gain 0.005 and 2% lose 0.9": wrongly_tolerated(*with_rare_falls(0.005, 0.02)),
+    "95% gain 0.03 and 5% lose 0.9": wrongly_tolerated(*with_rare_falls(0.03, 0.05)),
+}
 COVERAGE = {
     **{f"mean, {name}": mean_covered(kind) for name, kind in KINDS.items()},
     **{
@@ -185,6 +206,7 @@ COVERAGE = {
     "difference, only 2% of the cases move": difference_covered(breaking(STILL, 0.016), -0.016),
     "difference, every case slips": difference_covered(slipping, -0.02),
     "difference, 98% lose 0.03 and 2% gain 0.9": covered_with_rare_gains(0.02),
+    "difference, 98% gain 0.005 and 2% lose 0.9": difference_covered(*with_rare_falls(0.005, 0.02)),
 }
 POWER = {
     **{

@@ -8,24 +8,13 @@ import numpy as np
 
 from evalq_core.analysis.summary import slice_label
 from evalq_core.record import RunRecord
+from evalq_core.spec.target import ApplicationTarget
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
+from evalq_core.store.datasets import get_dataset
 from evalq_core.store.numbers import part_rows, score_pages, troubled_answers, unscored_rows
 from evalq_core.store.results import case_keys
 from evalq_core.store.tables import Run
-
-# Skips that say the metric is not meant for the case. Any other skip is the answer's doing.
-NOT_APPLICABLE = frozenset(
-    {
-        "no context",
-        "no input",
-        "no expected answer",
-        "no expected context",
-        "the metric returned None",
-        "the expected answer is not one number",
-        "the expected answer is not JSON",
-    }
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +22,7 @@ class MetricScores:
     """By position. `value` is the mean of a case's scored repeats, and means nothing with none.
 
     `scores`, `skips` and the errors count repeats. `applies` is false for a case outside the
-    sample, or one for which the dataset lacks what the metric needs.
+    sample, or one that the metric is not meant for, as when the dataset lacks what it needs.
     """
 
     value: Floats
@@ -112,12 +101,13 @@ def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
         positions = np.array([row[0] for row in page], dtype=np.intp)
         np.add.at(totals, positions, [row[1] for row in page])
         np.add.at(scores, positions, 1.0)
-    for position, status, cause, reason in unscored_rows(database, run, metric):
+    excused = _excused_causes(database, run)
+    for position, status, cause in unscored_rows(database, run, metric):
         if cause == "unsampled":
             sampled[position] = applies[position] = False
         elif status == "skipped":
             skips[position] += 1
-            applies[position] &= reason not in NOT_APPLICABLE
+            applies[position] &= cause not in excused
         else:
             (target_errors if cause == "target" else scoring_errors)[position] += 1
     return MetricScores(
@@ -129,6 +119,14 @@ def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
         sampled=sampled,
         applies=applies | (scores > 0),
     )
+
+
+def _excused_causes(database: Database, run: Run) -> set[str]:
+    """A missing context is the target's doing when the dataset has none to fall back on."""
+    may_retrieve = isinstance(run.protocol.target, ApplicationTarget)
+    if may_retrieve and "context" not in get_dataset(database, run.dataset_id).columns:
+        return {"inapplicable"}
+    return {"inapplicable", "no_context"}
 
 
 def _contradicted(database: Database, run: Run, metric: str) -> Floats:

@@ -27,7 +27,8 @@ class CaseChange(Figures):
 class Difference(Figures):
     """A run's mean minus the reference's, over the cases that both scored. None with no pairs.
 
-    `p` is corrected for the tests made beside it. `ci95` is not, and agrees with `p_uncorrected`.
+    `p` is corrected for the tests made beside it. `ci95` is not. It agrees with `p_uncorrected`,
+    except for a trivially small change and under a gate's `max_drop`.
     """
 
     pairs: int = 0

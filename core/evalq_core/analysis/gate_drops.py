@@ -34,15 +34,15 @@ _RATES = {
 def check_drops(pairing: Pairing, rules: GateSpec) -> tuple[dict[str, Difference], list[Check]]:
     """Each metric's difference from the baseline, and the checks."""
     metrics = {name: pairing.scores(name) for name in pairing.metrics}
-    differences = compare_family(metrics)
-    checks = []
-    for name, difference in differences.items():
-        test = _drop_test(name, None, rules.metrics.get(name, MetricRule()).max_drop)
-        fell = difference.delta is not None and difference.delta < 0
-        if fell and test.max_drop is None and difference.pairs < fewest_pairs(len(metrics)):
-            checks.append(_too_few(name, difference))
-        else:
-            checks.append(_drop(pairing, test, metrics[name], difference))
+    tests = {
+        name: _drop_test(name, None, rules.metrics.get(name, MetricRule()).max_drop)
+        for name in metrics
+    }
+    differences = compare_family(metrics, {name for name in tests if tests[name].max_drop})
+    checks = [
+        _drop(pairing, test, metrics[name], differences[name], len(metrics))
+        for name, test in tests.items()
+    ]
 
     rates = dict(_rates(pairing))
     # A rate that moved in no case cannot raise an alarm, so it takes no share of the allowance.
@@ -53,9 +53,11 @@ def check_drops(pairing: Pairing, rules: GateSpec) -> tuple[dict[str, Difference
             slices[test] = pairs
         else:
             checks.append(_unpaired(test, f"only {pairs.positions.size:,} of {cases(wanted)} pair"))
-    others = compare_family(moved | slices)
+    others = compare_family(moved | slices, {test for test in slices if test.max_drop})
     checks += [_rise(pairing, test, pairs, others[test]) for test, pairs in moved.items()]
-    checks += [_drop(pairing, test, pairs, others[test]) for test, pairs in slices.items()]
+    checks += [
+        _drop(pairing, test, pairs, others[test], len(others)) for test, pairs in slices.items()
+    ]
     return differences, checks
 
 
@@ -98,7 +100,9 @@ def _drop_test(metric: str, where: str | None, max_drop: float | None) -> _Test:
     return _Test("drop" if max_drop is None else "max_drop", metric, where, max_drop)
 
 
-def _drop(pairing: Pairing, test: _Test, pairs: Pairs, difference: Difference) -> Check:
+def _drop(
+    pairing: Pairing, test: _Test, pairs: Pairs, difference: Difference, family: int
+) -> Check:
     if difference.delta is None or difference.ci95 is None:
         return _unpaired(test, "no case pairs")
     delta, (low, high) = difference.delta, difference.ci95
@@ -108,6 +112,10 @@ def _drop(pairing: Pairing, test: _Test, pairs: Pairs, difference: Difference) -
         failed = difference.significant and delta < 0
         if failed:
             reason = f"{name} fell by {-delta:.3g} ({figures})."
+            if high >= 0:
+                reason += " The interval allows for rare large gains on other cases."
+        elif delta < 0 and difference.pairs < fewest_pairs(family):
+            return _too_few(test, difference)
         else:
             reason = (
                 f"{name} shows no significant drop ({delta:+.3f}; {figures}). "
@@ -165,13 +173,16 @@ def _unpaired(test: _Test, how_few: str) -> Check:
     )
 
 
-def _too_few(metric: str, difference: Difference) -> Check:
+def _too_few(test: _Test, difference: Difference) -> Check:
+    fix = "Add cases, or give the slice a `min`." if test.slice else "Add cases."
     return Check(
         rule="drop",
         verdict="incomplete",
-        reason=f"{metric} went from {difference.before:.3f} to {difference.after:.3f}, but with "
-        f"{cases(difference.pairs)} no drop can be significant. Add cases.",
-        metric=metric,
+        reason=f"{subject(test.metric or '', test.slice)} went from {difference.before:.3f} to "
+        f"{difference.after:.3f}, but with {cases(difference.pairs)} no drop can be significant. "
+        + fix,
+        metric=test.metric,
+        slice=test.slice,
         value=difference.delta,
     )
 

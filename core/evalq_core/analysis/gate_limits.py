@@ -92,7 +92,10 @@ def _floor(
     below = scored[scores.value[scored] < floor]
     worst = lowest_first(below, scores.value[below], CASES_NAMED)
     relation = "reaches" if mean >= floor else "is below"
-    reason = f"{subject(name, where)}: {apart(mean, floor)} {relation} the floor of {floor:g}."
+    part = f", on {scored.size:,} of {cases(members.size)}" if scored.size < members.size else ""
+    reason = (
+        f"{subject(name, where)}: {apart(mean, floor)} {relation} the floor of {floor:g}{part}."
+    )
     return _decided(check, mean >= floor, reason, mean, [run.ids[position] for position in worst])
 
 

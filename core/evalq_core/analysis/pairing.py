@@ -1,6 +1,6 @@
 """Two runs, lined up case by case."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -85,8 +85,13 @@ class Pairing:
         return [f"Left out of the pairs: {'; '.join(found)}."] if found else []
 
 
-def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
-    """Tests that share one allowance of false alarms, so that each `p` is corrected for all."""
+def compare_family(
+    family: Mapping[Key, Pairs], bounding: Container[Key] = ()
+) -> dict[Key, Difference]:
+    """Tests that share one allowance of false alarms, so that each `p` is corrected for all.
+
+    Those in `bounding` are to rule out a drop of some size, and get the unadjusted interval.
+    """
     tested = {
         key: paired_difference(pairs.before, pairs.after)
         for key, pairs in family.items()
@@ -100,7 +105,7 @@ def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
             before=mean_of(pairs.before),
             after=mean_of(pairs.after),
             delta=round(test.delta, 12) + 0.0,
-            ci95=test.ci95,
+            ci95=test.unadjusted_ci95 if key in bounding else test.ci95,
             p=p,
             p_uncorrected=test.p,
             significant=p < ALPHA,

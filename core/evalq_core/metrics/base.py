@@ -22,10 +22,28 @@ class Score:
 
 @dataclass(frozen=True, slots=True)
 class Skip:
-    """The metric does not apply to this case. It is counted, and is no part of the mean."""
+    """No score for this case. It is counted, and is no part of the mean.
+
+    A gate holds it against the run, unless `applies=False` says that the metric is not meant for
+    the case, whatever the answer.
+    """
 
     reason: str
     details: dict[str, Any] = field(default_factory=dict)
+    applies: bool = field(default=True, kw_only=True)
+
+
+NO_INPUT = Skip("no input", applies=False)
+NO_EXPECTED = Skip("no expected answer", applies=False)
+# The dataset's gap or the target's, which only the whole run tells. Look for other gaps first.
+NO_CONTEXT = Skip("no context", applies=False)
+
+
+def cause_of(skip: Skip) -> str | None:
+    """As it is stored with the task."""
+    if skip is NO_CONTEXT:
+        return "no_context"
+    return None if skip.applies else "inapplicable"
 
 
 class Metric(ABC):

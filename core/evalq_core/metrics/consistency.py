@@ -3,7 +3,7 @@
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import Metric, Score, Skip
+from evalq_core.metrics.base import NO_EXPECTED, Metric, Score, Skip
 from evalq_core.metrics.entailment.sentences import sentence_spans
 from evalq_core.metrics.entailment.source import Finding, Source, is_short, short_parts
 from evalq_core.metrics.expected import acceptable
@@ -30,7 +30,7 @@ class Consistency(Metric):
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         expected = acceptable(case)
         if not expected:
-            return Skip("no expected answer")
+            return NO_EXPECTED
         # It contradicts nothing, but a perfect score would reward a broken target.
         if not answer.text.strip():
             return Skip("empty answer")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_CONTEXT, NO_INPUT, Score, Skip
 from evalq_core.metrics.judged import TEXT, Judged, JudgeOptions, Prompt, one_of, record
 from evalq_core.metrics.quoting import QUOTING_RULE, quoted, quoted_input
 from evalq_core.metrics.sections import sections, smaller_sections
@@ -39,10 +39,10 @@ class ContextRelevance(Judged[JudgeOptions]):
     options_type = JudgeOptions
 
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
-        if answer.context is None:
-            return Skip("no context")
         if not case.input:
-            return Skip("no input")
+            return NO_INPUT
+        if answer.context is None:
+            return NO_CONTEXT
         if not answer.context:
             return Score(0.0, {"passages": [], "reason": "Nothing was retrieved."})
         votes = [self._vote(case, answer.context, meter, vote) for vote in self.votes]

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.judged import TEXT, Judged, JudgeOptions, Prompt, one_of, record
 from evalq_core.metrics.quoting import QUOTING_RULE, quoted, quoted_input
@@ -33,7 +33,7 @@ class Correctness(Judged[JudgeOptions]):
 
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         if not acceptable(case):
-            return Skip("no expected answer")
+            return NO_EXPECTED
         if not answer.text.strip():
             return Score(0.0, {"verdict": "incorrect", "reason": "The answer is empty."})
         prompt = _prompt(case, answer)

@@ -20,7 +20,7 @@ from evalq_core.metrics.base import Metric, Score, Skip
 from evalq_core.metrics.options import validated
 from evalq_core.metrics.parameters import (
     PROVIDED,
-    SKIP_REASONS,
+    SKIPS,
     Parameters,
     arguments,
     checked_options,
@@ -61,7 +61,7 @@ class CustomMetric(Metric):
 
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         required = {name for name, each in self._parameters.items() if each.default is each.empty}
-        return sorted((required & SKIP_REASONS.keys()) - set(columns))
+        return sorted((required & SKIPS.keys()) - set(columns))
 
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         calls = arguments(self._parameters, case, answer)
@@ -119,7 +119,8 @@ def _result(returned: Any) -> Score | Skip:
     if returned is None:
         return Skip("the metric returned None")
     if isinstance(returned, Skip):
-        return Skip(excerpt(str(returned.reason)), _details(returned.details))
+        reason, details = excerpt(str(returned.reason)), _details(returned.details)
+        return Skip(reason, details, applies=bool(returned.applies))
     score = returned if isinstance(returned, Score) else Score(returned)
     if len(score.parts) > _MOST_PARTS:
         raise CaseFailed(f"a score may have at most {_MOST_PARTS} parts.")

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.options import BuiltIn, OptionsT
 from evalq_core.providers.meter import Meter
 
@@ -25,4 +25,4 @@ class Comparison(BuiltIn[OptionsT]):
         results = [self.compare(answer.text, expected) for expected in acceptable(case)]
         if scores := [result for result in results if isinstance(result, Score)]:
             return max(scores, key=lambda score: score.value)
-        return results[0] if results else Skip("no expected answer")
+        return results[0] if results else NO_EXPECTED

@@ -8,7 +8,7 @@ from typing import Any
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
 from evalq_core.metrics import claim_prompts
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
 from evalq_core.metrics.evidence import Source
 from evalq_core.metrics.judged import Judged, JudgeOptions
 from evalq_core.metrics.quoting import joined
@@ -47,7 +47,7 @@ class Faithfulness(Judged[JudgeOptions]):
 
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         if answer.context is None:
-            return Skip("no context")
+            return NO_CONTEXT
         context = joined(answer.context)
         claims, votes = self._first_reading(case, answer.text, context, meter)
         if not claims:

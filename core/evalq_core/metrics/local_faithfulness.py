@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import Metric, Score, Skip
+from evalq_core.metrics.base import NO_CONTEXT, Metric, Score, Skip
 from evalq_core.metrics.entailment.claims import claims_in
 from evalq_core.metrics.entailment.source import Finding, Source, short_parts
 from evalq_core.providers.local.nli import nli_model
@@ -29,7 +29,7 @@ class LocalFaithfulness(Metric):
 
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         if answer.context is None:
-            return Skip("no context")
+            return NO_CONTEXT
         sentences, set_aside = claims_in(answer.text)
         details: dict[str, Any] = {"not_claims": set_aside} if set_aside else {}
         if not sentences:

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import Comparison, acceptable
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
 from evalq_core.metrics.words import essence, folded, holds_words
@@ -56,7 +56,7 @@ class Contains(BuiltIn[ContainsOptions]):
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         wanted = self.options.text or acceptable(case)
         if not wanted:
-            return Skip("no expected answer")
+            return NO_EXPECTED
         output = folded(answer.text, case_sensitive=self.options.case_sensitive)
         found = [text for text in wanted if self._occurs(text, output)]
         missing = [text for text in wanted if text not in found]

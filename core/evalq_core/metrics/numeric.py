@@ -51,7 +51,7 @@ class Numeric(Comparison[NumericOptions]):
         # A numeric cell arrives as "1.234" whatever the language, so there a point is decimal.
         wanted = list(numbers(expected, thousands="" if options.decimal_comma else ","))
         if len(wanted) != 1:
-            return Skip("the expected answer is not one number")
+            return Skip("the expected answer is not one number", applies=False)
         given = list(numbers(output, thousands="." if options.decimal_comma else ","))
         if not given or (options.pick == "only" and len(given) > 1):
             return Score(0.0, {"reason": f"The answer holds {len(given)} numbers."})

@@ -12,13 +12,13 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import InputError
-from evalq_core.metrics.base import Skip
+from evalq_core.metrics.base import NO_CONTEXT, NO_EXPECTED, NO_INPUT, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.options import unknown_option
 from evalq_core.metrics.quoting import joined
 
 PROVIDED = ("output", "expected", "input", "context", "metadata", "case", "answer")
-SKIP_REASONS = {"expected": "no expected answer", "input": "no input", "context": "no context"}
+SKIPS = {"expected": NO_EXPECTED, "input": NO_INPUT, "context": NO_CONTEXT}
 
 _A_LIST = re.compile(r"(?:Optional\[)?(?:[\w.]+\.)?(?:list|List|Sequence|Iterable|Collection)\b")
 _A_TEXT = re.compile(r"str|str \| None|Optional\[str\]")
@@ -70,12 +70,13 @@ def arguments(parameters: Parameters, case: Case, answer: Answer) -> list[dict[s
         "case": case,
         "answer": answer,
     }
-    given: dict[str, Any] = {}
-    for name, parameter in parameters.items():
-        if available.get(name) is not None:
-            given[name] = deepcopy(available[name])
-        elif name in available and parameter.default is Parameter.empty:
-            return Skip(SKIP_REASONS[name])
+    for name, skip in SKIPS.items():
+        is_required = name in parameters and parameters[name].default is Parameter.empty
+        if is_required and available[name] is None:
+            return skip
+    given: dict[str, Any] = {
+        name: deepcopy(available[name]) for name in parameters if available.get(name) is not None
+    }
     if "answer" in given and _A_TEXT.fullmatch(_annotation(parameters["answer"])):
         given["answer"] = answer.text
     if "context" in given and _A_TEXT.fullmatch(_annotation(parameters["context"])):

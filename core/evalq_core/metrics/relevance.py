@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_INPUT, Score, Skip
 from evalq_core.metrics.criteria import (
     TOKENS_PER_RATING,
     Criterion,
@@ -44,7 +44,7 @@ class Relevance(Judged[JudgeOptions]):
 
     def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
         if not case.input:
-            return Skip("no input")
+            return NO_INPUT
         if not answer.text.strip():
             nothing = {"score": 0, "reason": "The answer is empty."}
             return tally(CRITERIA, [dict.fromkeys(_DESCRIPTIONS, nothing)])

@@ -13,7 +13,7 @@ from evalq_core.cases.columns import plain_name
 from evalq_core.cases.list_cells import parse_list
 from evalq_core.cases.source import BadValue
 from evalq_core.errors import CaseFailed, InputError
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
 from evalq_core.metrics.options import BuiltIn, Options, suggest
 from evalq_core.metrics.words import folded, holds_words
 from evalq_core.providers.meter import Meter
@@ -49,10 +49,10 @@ class Retrieval(BuiltIn[RetrievalOptions]):
         column = self._column(case.metadata)
         passages = [] if column is None else _passages(case.metadata[column], column)
         wanted = {folded(passage) for passage in passages} - {""}
-        if answer.context is None:
-            return Skip("no context")
         if not wanted:
-            return Skip("no expected context")
+            return Skip("no expected context", applies=False)
+        if answer.context is None:
+            return NO_CONTEXT
         hits, seen = [], set()
         for passage in map(folded, answer.context[: self.options.k]):
             # A passage that is retrieved twice wastes a place.

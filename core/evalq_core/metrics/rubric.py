@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_CONTEXT, NO_EXPECTED, Score, Skip
 from evalq_core.metrics.criteria import (
     TOKENS_PER_RATING,
     Criterion,
@@ -72,14 +72,14 @@ class Rubric(Judged[RubricOptions]):
 
     def _prompt(self, case: Case, answer: Answer) -> Prompt | Skip:
         blocks = quoted_input(case)
-        if "context" in self.options.show:
-            if answer.context is None:
-                return Skip("no context")
-            blocks.insert(0, quoted("context", joined(answer.context)))
         if "expected" in self.options.show:
             if not acceptable(case):
-                return Skip("no expected answer")
+                return NO_EXPECTED
             blocks += [quoted("expected", text) for text in acceptable(case)]
+        if "context" in self.options.show:
+            if answer.context is None:
+                return NO_CONTEXT
+            blocks.insert(0, quoted("context", joined(answer.context)))
         criteria = self.options.criteria
         return Prompt(
             "rubric",

@@ -5,7 +5,7 @@ from typing import Any
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed, InputError
-from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.options import BuiltIn, Options
 from evalq_core.providers.embedder import Embedder, embedder_for
@@ -47,7 +47,7 @@ class Similarity(BuiltIn[SimilarityOptions]):
 
         expected = acceptable(case)
         if not expected:
-            return Skip("no expected answer")
+            return NO_EXPECTED
         if not answer.text.strip():
             return Score(0.0, {"reason": "The answer is empty."})
         given, *wanted = self.embedder.embed([answer.text, *expected], meter)

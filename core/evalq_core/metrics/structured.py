@@ -109,7 +109,7 @@ class JsonMatch(Comparison[JsonMatchOptions]):
         try:
             wanted = _parse(expected, allow_fence=True)
         except NotJson:
-            return Skip("the expected answer is not JSON")
+            return Skip("the expected answer is not JSON", applies=False)
         try:
             given = _parse(output, self.options.allow_fence)
         except NotJson as error:

@@ -15,15 +15,21 @@ ALPHA = 0.05
 POWER = 0.8
 # A local model's score for one text varies by about 1e-6 with the batch that it was part of.
 NOISE = 1e-5
+# Changes that add up to less than this could be undone by one case that the sample missed.
+MATERIAL_TOTAL = 0.5
 
 
 @dataclass(frozen=True, slots=True)
 class PairedDifference:
-    """`ci95` leaves out 0 exactly when the two-sided `p` is below ALPHA."""
+    """`ci95` follows the two-sided `p` in leaving out 0, unless the change is trivially small.
+
+    `unadjusted_ci95` does not, and is the one that says how large a change can be ruled out.
+    """
 
     pairs: int
     delta: float
     ci95: tuple[float, float]
+    unadjusted_ci95: tuple[float, float]
     p: float
     spread: float
 
@@ -52,7 +58,8 @@ def paired_difference(before: Floats, after: Floats) -> PairedDifference:
     p = sign_flip_p(change)
     low = max(delta - margin_towards_bound(pairs, 1 + delta, spread), -1.0)
     high = min(delta + margin_towards_bound(pairs, 1 - delta, spread), 1.0)
-    return PairedDifference(pairs, delta, _agreeing(low, high, delta, p), p, spread)
+    ci95 = _agreeing(low, high, delta, p, pairs)
+    return PairedDifference(pairs, delta, ci95, (low, high), p, spread)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -70,15 +77,17 @@ def fewest_pairs(tests: int) -> int:
     return math.floor(math.log2(2 * tests / ALPHA)) + 1
 
 
-def _agreeing(low: float, high: float, delta: float, p: float) -> tuple[float, float]:
+def _agreeing(low: float, high: float, delta: float, p: float, pairs: int) -> tuple[float, float]:
     """The test settles the sign, and the interval follows it.
 
     The margins allow for rare large moves that the sample missed, so they can reach past 0 even
-    when every case fell. That end then stops just short of 0, at a tenth of the limit that
-    `p` implies, which keeps nearly all of the allowance.
+    when every case fell. If the change is material, that end then stops just short of 0, at a
+    tenth of the limit that `p` implies.
     """
     if p >= ALPHA or delta == 0:
         return min(low, 0.0), max(high, 0.0)
+    if abs(delta) * pairs < MATERIAL_TOTAL:
+        return low, high
     limit = delta * (1 - Z95 / _z_of(p)) / 10
     return (low, min(high, limit)) if delta < 0 else (max(low, limit), high)
 

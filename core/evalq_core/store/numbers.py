@@ -18,9 +18,9 @@ def score_pages(database: Database, run: Run, metric: str) -> Iterator[Sequence[
 
 
 def unscored_rows(database: Database, run: Run, metric: str) -> Iterator[_Row]:
-    """The position, status, cause and reason of each repeat that was skipped or failed."""
+    """The position, status and cause of each repeat that was skipped or failed."""
     ended = or_(TASKS.c.status == "skipped", TASKS.c.status == "error")
-    for page in _pages(database, run, metric, ended, "status", "cause", "reason"):
+    for page in _pages(database, run, metric, ended, "status", "cause"):
         yield from page
 
 
