@@ -4,7 +4,14 @@ from contextlib import contextmanager
 
 import pytest
 
-from evalq_core.errors import CaseFailed, ContextTooLong, PassingFailure, Rejected, RunBlocked
+from evalq_core.errors import (
+    CaseFailed,
+    ContextTooLong,
+    NoReply,
+    PassingFailure,
+    Rejected,
+    RunBlocked,
+)
 from evalq_core.providers.direct import DirectMeter
 from evalq_core.providers.judge import Judge, Question
 from evalq_core.spec.model import ModelSpec
@@ -152,8 +159,8 @@ GEMINI_BAD_KEY = [{"error": {"code": 400, "message": "API key not valid. Pass an
         (Raw("<html>Sign in</html>"), PassingFailure, "no JSON"),
         (Raw({"error": {"code": 503, "message": "Upstream"}}), PassingFailure, "Upstream"),
         (Say(None, extra={"status": "failed", "error": {"message": "Oh"}}), PassingFailure, "Oh"),
-        (Raw("{}", headers={"content-length": 9, "connection": "close"}), PassingFailure, "broke"),
-        (DROP, PassingFailure, "connection"),
+        (Raw("{}", headers={"content-length": 9, "connection": "close"}), NoReply, "broke"),
+        (DROP, NoReply, "connection"),
     ],
 )
 def test_each_fault_has_its_response_after_one_request(provider, meter, reply, raised, words):

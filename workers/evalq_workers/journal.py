@@ -3,11 +3,13 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from itertools import islice
 from queue import Empty, SimpleQueue
 
 from evalq_core.errors import Unavailable
 from evalq_core.store.commit import Committer
-from evalq_core.store.slips import Receipt, Slip
+from evalq_core.store.slips import HoldRequest, Receipt, Slip
 
 log = logging.getLogger(__name__)
 
@@ -15,11 +17,15 @@ log = logging.getLogger(__name__)
 COMMIT_INTERVAL = 0.006
 _HOLD_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
+_PRICED_A_COMMIT = 8
+
+Price = Callable[[], HoldRequest | None]
 
 
 class _Entry:
-    def __init__(self, slip: Slip) -> None:
+    def __init__(self, slip: Slip, price: Price | None) -> None:
         self.slip = slip
+        self.price = price
         self.outcome: Receipt | Exception | None = None
         self.done = threading.Lock()
         self.done.acquire()
@@ -39,9 +45,12 @@ class Journal:
         self._thread = threading.Thread(target=self._write, name="evalq-journal", daemon=True)
         self._thread.start()
 
-    def submit(self, slip: Slip) -> Receipt:
-        """Returns once the slip is stored and its hold, if any, is granted or never will be."""
-        entry = _Entry(slip)
+    def submit(self, slip: Slip, price: Price | None = None) -> Receipt:
+        """Returns once the slip is stored and its hold, if any, is granted or never will be.
+
+        `price` gives the slip its hold anew while it waits, as replies teach what a call costs.
+        """
+        entry = _Entry(slip, price)
         self._inbox.put(entry)
         entry.done.acquire()
         if isinstance(entry.outcome, Receipt):
@@ -66,6 +75,7 @@ class Journal:
             next_commit = time.monotonic() + COMMIT_INTERVAL
             arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
             if batch := waiting + [entry for entry in arrived if entry]:
+                _price_the_first(batch)
                 waiting = self._commit(batch)
             if None in arrived:
                 return
@@ -83,7 +93,6 @@ class Journal:
         waiting = []
         for entry, receipt in zip(batch, receipts, strict=True):
             if receipt.waiting and receipt.active and not self._stopping.is_set():
-                entry.slip = Slip(entry.slip.run_id, hold=entry.slip.hold)
                 waiting.append(entry)
             else:
                 entry.resolve(receipt)
@@ -99,3 +108,10 @@ class Journal:
                     log.warning("%s Results wait in memory until it is back.", error)
                 again = True
                 time.sleep(_RETRY_SECONDS)
+
+
+def _price_the_first(batch: list[_Entry]) -> None:
+    """Holds are granted in order, and pricing the whole line for each commit would be dear."""
+    asking = ((entry.slip, entry.price) for entry in batch if entry.price)
+    for slip, price in islice(asking, _PRICED_A_COMMIT):
+        slip.hold = price()

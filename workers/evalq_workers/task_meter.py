@@ -14,7 +14,7 @@ from evalq_core.settings import address_of
 from evalq_core.store.slips import Claimed, Ending, HoldRequest, PutBack, Receipt, Slip
 from evalq_core.store.tables import ANSWER
 from evalq_scheduler.names import URGENT, priority_of
-from evalq_workers.journal import Journal
+from evalq_workers.journal import Journal, Price
 from evalq_workers.loaded_runs import LoadedRun
 from evalq_workers.presence import Presence
 from evalq_workers.rate_limit.limiter import RateLimiter, Turn
@@ -147,10 +147,11 @@ class TaskMeter:
         self.settle()
         self.check()
         if hold := self._hold_for(call):
-            receipt = self._submit(Slip(self.scope, hold=hold))
-            if receipt.waiting or not receipt.active:
+            asking = Slip(self.scope, hold=hold)
+            receipt = self._submit(asking, partial(self._hold_for, call))
+            if receipt.waiting or not receipt.active or asking.hold is None:
                 raise Interrupted
-            self._slip.release, self._hold = hold.id, hold
+            self._slip.release, self._hold = asking.hold.id, asking.hold
         self._shared.slots.acquire(priority_of(self._loaded.run.tasks_total) == URGENT, self.check)
         self._has_slot = True
 
@@ -174,8 +175,8 @@ class TaskMeter:
         self._slip = Slip(self.scope, self._task)
         return receipt
 
-    def _submit(self, slip: Slip) -> Receipt:
-        receipt = self._shared.journal.submit(slip)
+    def _submit(self, slip: Slip, price: Price | None = None) -> Receipt:
+        receipt = self._shared.journal.submit(slip, price)
         if not receipt.active:
             self._loaded.active = False
         return receipt
