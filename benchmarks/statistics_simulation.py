@@ -111,7 +111,7 @@ def difference_covered(pair, truth):
 
 
 def with_rare_falls(gain, rate):
-    """Most cases gain a little and a few fall from 0.9 to 0. Gives the pair, and the true change."""
+    """Most cases gain a little and a few fall to 0. Gives the pair, and the true change."""
 
     def pair(random, n):
         return np.full(n, 0.9), np.where(random.random(n) < rate, 0.0, 0.9 + gain)

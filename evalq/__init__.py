@@ -14,6 +14,8 @@ if TYPE_CHECKING:
         score_relevance,
         semantic_similarity,
     )
+    from evalq_core.analysis.comparison_result import Comparison
+    from evalq_core.analysis.gate_result import GateResult
     from evalq_core.cases.case import Answer, Case
     from evalq_core.errors import (
         CaseFailed,
@@ -36,6 +38,8 @@ _HOMES = {
         "score_relevance",
         "semantic_similarity",
     ),
+    "evalq_core.analysis.comparison_result": ("Comparison",),
+    "evalq_core.analysis.gate_result": ("GateResult",),
     "evalq_core.cases.case": ("Answer", "Case"),
     "evalq_core.errors": (
         "CaseFailed",
@@ -56,7 +60,9 @@ __all__ = [
     "Benchmark",
     "Case",
     "CaseFailed",
+    "Comparison",
     "EvalqError",
+    "GateResult",
     "InputError",
     "Measurement",
     "NotFound",

@@ -51,7 +51,8 @@ class Cost(Figures):
     """US dollars; None when a model's price is unknown.
 
     `spent` is what this run itself paid: a rescored run keeps the cost of the answers it reuses.
-    `unmetered_answers` came from an application that reported no usage, and are outside the cost.
+    `unmetered_answers` came from an application that reported no usage. With any, `answers` is
+    None, and `total` and `spent` are only what was metered.
     """
 
     total: float | None = 0.0
@@ -102,7 +103,10 @@ class Progress(Figures):
 
 
 class RunRecord(Results):
-    """`problems` says why the figures cannot be trusted, and is empty when they can."""
+    """`problems` says why the figures cannot be trusted, and is empty when they can.
+
+    `limited_from` is the size of the whole dataset, when the run holds only its first cases.
+    """
 
     id: str
     benchmark: str
@@ -118,6 +122,7 @@ class RunRecord(Results):
     commit: str | None = None
     environment: str | None = None
     rescored_from: str | None = None
+    limited_from: int | None = None
     max_cost: float | None = None
     reason: str | None = None
     notes: list[str] = Field(default_factory=list)

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from evalq.api.execution import existing_database, finish, new_engine, printed_record
-from evalq.api.printed import PrintedComparison, PrintedGate
+from evalq.api.printed import PrintedComparison, PrintedGate, PrintedGroupGate
 from evalq.api.targets import Target, target_entries
 from evalq.preparation import prepare
 from evalq.reports.json_lines import line_of
-from evalq.workspace import has_database, run_named
+from evalq.workspace import has_database
 from evalq_core.analysis.comparison import compare_runs
 from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_group import gate_group, noting_ungated
 from evalq_core.analysis.gate_result import GateResult
 from evalq_core.cases.dataset import Dataset, read_dataset
 from evalq_core.errors import InputError, NotFound
@@ -27,7 +28,7 @@ from evalq_core.spec.target import ModelTarget
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.database import Database
 from evalq_core.store.results import case_results
-from evalq_core.store.runs import Run, list_runs
+from evalq_core.store.runs import Run, find_run, list_runs
 from evalq_scheduler.planning import Plan
 
 # A record, or what the command line takes: an id, a prefix of one, `latest` or `latest~1`.
@@ -153,8 +154,13 @@ class Benchmark:
         with existing_database() as database:
             pin_baseline(database, self._find(database, run), environment)
 
-    def gate(self, run: RunName = "latest", baseline: RunName | None = None) -> GateResult:
-        """Against `baseline`, or else the pinned one. The result is true only for a pass."""
+    def gate(
+        self, run: RunName = "latest", baseline: RunName | None = None, *, group: bool = False
+    ) -> GateResult:
+        """Against `baseline`, or else the pinned one. The result is true only for a pass.
+
+        With `group`, the worst of the runs that were started with it.
+        """
         with existing_database() as database:
             found = self._find(database, run)
             against = (
@@ -162,10 +168,12 @@ class Benchmark:
                 if baseline is None
                 else self._find(database, baseline)
             )
-            return PrintedGate(**dict(gate_run(database, found, against)))
+            if group:
+                return PrintedGroupGate(**dict(gate_group(database, found, against)))
+            return PrintedGate(**dict(noting_ungated(database, gate_run(database, found, against))))
 
     def _find(self, database: Database, run: RunName) -> Run:
-        return run_named(database, run if isinstance(run, str) else run.id, self.name)
+        return find_run(database, run if isinstance(run, str) else run.id, self.name)
 
     def _plan(self, options: RunOptions) -> tuple[Plan, Dataset]:
         _check_options(options, RunOptions.__optional_keys__)

@@ -8,6 +8,7 @@ from evalq.views.gate import gate_page
 from evalq.views.page import Page
 from evalq.views.summary import summary_page
 from evalq_core.analysis.comparison_result import Comparison
+from evalq_core.analysis.gate_group import GroupGate
 from evalq_core.analysis.gate_result import GateResult
 from evalq_core.record import RunRecord
 
@@ -51,3 +52,7 @@ class PrintedGate(_Printed, GateResult):
     def __bool__(self) -> bool:
         """So that `assert benchmark.gate()` is a check that can fail."""
         return self.verdict == "pass"
+
+
+class PrintedGroupGate(PrintedGate, GroupGate):
+    pass

@@ -17,7 +17,8 @@ from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.loader import load_benchmark
-from evalq_core.spec.overrides import Overrides, apply_overrides
+from evalq_core.spec.overrides import Overrides, impose_overrides
+from evalq_core.store.creation import NewRun
 from evalq_core.store.datasets import StoredCases
 from evalq_core.store.labels import labels_of
 from evalq_core.store.runs import Run
@@ -46,7 +47,8 @@ def _of_file(
     spec = spec.model_copy(update={"name": name, "targets": [], "gate": GateSpec(), "slices": []})
     dataset = read_dataset(path) if limit is None else read_dataset(path).head(limit)
     check_labels(dataset)
-    planned = [plan(apply_overrides(spec, scoring), dataset).runs[0] for scoring in scorings]
+    planned = [plan(impose_overrides(spec, scoring), dataset).runs[0] for scoring in scorings]
+    _require_use_of_judges(planned, scorings)
     return _calibrated(session, lambda: session.engine.start(Plan(planned, []), dataset))
 
 
@@ -64,12 +66,27 @@ def _of_run(
     else:
         require_variety(labels)
     has_metric = any(frozen.name == metric for frozen in run.protocol.metrics)
-    if has_metric and not any(each.judge or each.embedder or each.nli for each in scorings):
+    if has_metric and not any(each.models for each in scorings):
         return [calibrate_run(session.database, run, metric, labels)]
     engine = session.engine
-    for scoring in scorings:
-        engine.check(plan_rescore(session.database, run, scoring).protocol, generates=False)
+    planned = [plan_rescore(session.database, run, scoring) for scoring in scorings]
+    _require_use_of_judges(planned, scorings)
+    for new in planned:
+        engine.check(new.protocol, generates=False)
     return _calibrated(session, lambda: [engine.rescore(run, each) for each in scorings], labels)
+
+
+def _require_use_of_judges(planned: Sequence[NewRun], scorings: Sequence[Overrides]) -> None:
+    """Otherwise one model's figures would be taken for another's, or set beside themselves."""
+    for new, scoring in zip(planned, scorings, strict=True):
+        (metric,), judge = new.protocol.metrics, new.protocol.judge
+        could_mislead = len(scorings) > 1 or (judge.is_local and metric.lane == "judge")
+        if scoring.judge and could_mislead and judge.model not in metric.models:
+            used = " + ".join(metric.models) or "no model"
+            raise InputError(
+                f"--judge {judge.model} would change nothing: {metric.name} is scored with {used}. "
+                "Leave it out, or name the metric's model with --embedder or --nli."
+            )
 
 
 def _calibrated(

@@ -24,7 +24,7 @@ def compare(
     """Compare runs with the first, case by case.
 
     One RUN stands for all the runs that were started with it. Exits with 2 if the runs have other
-    cases or were scored differently.
+    cases or were scored differently, and with 3 if one is not complete.
     """
     from evalq.views.comparison import comparison_page
     from evalq_core.analysis.comparison import compare_runs
@@ -47,6 +47,10 @@ def compare(
         reasons = [] if is_explained else comparison.reasons
         session.console.say(" ".join(["Error: the runs are not comparable.", *reasons]), "red")
         raise Exit(BAD_INPUT)
+    if unfinished := [record for record in comparison.runs if record.status != "complete"]:
+        for record in unfinished:
+            session.console.warn(f"run {record.id} is {record.status}, so results are missing.")
+        raise Exit(UNTRUSTWORTHY)
 
 
 def gate(
@@ -57,6 +61,10 @@ def gate(
         Path | None,
         Option(metavar="FILE", help="Use this benchmark file's `gate:` in place of the run's."),
     ] = None,
+    group: Annotated[
+        bool,
+        Option("--group", help="Gate all the runs that were started with it. The worst decides."),
+    ] = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Decide whether a run may ship.
@@ -65,13 +73,22 @@ def gate(
     """
     from evalq.views.gate import gate_page
     from evalq_core.analysis.gate import gate_run
+    from evalq_core.analysis.gate_group import gate_group, noting_ungated
     from evalq_core.store.baselines import baseline_for
 
     session = Session.of(context, as_json)
     run = session.find(name)
     against = baseline_for(session.database, run) if baseline is None else session.find(baseline)
-    spec = None if rules is None else _rules_in(rules, session, run)
-    result = gate_run(session.database, run, against, spec)
+
+    def rules_for(each: "Run") -> "GateSpec | None":
+        return None if rules is None else _rules_in(rules, session, each)
+
+    database = session.database
+    result = (
+        gate_group(database, run, against, rules_for)
+        if group
+        else noting_ungated(database, gate_run(database, run, against, rules_for(run)))
+    )
     session.report(result, gate_page)
     raise Exit(result.exit_code)
 
@@ -128,10 +145,12 @@ def _rules_in(file: Path, session: Session, run: "Run") -> "GateSpec":
     from evalq_core.spec.loader import BENCHMARK_SUFFIXES, load_benchmark
     from evalq_core.store.datasets import StoredCases
 
-    if file.suffix.lower() not in BENCHMARK_SUFFIXES:
+    spec = load_benchmark(file)[0] if file.suffix.lower() in BENCHMARK_SUFFIXES else None
+    if spec is None or "gate" not in spec.model_fields_set:
         raise InputError(f"{file}: --rules takes a benchmark file (.yaml) that has a `gate:`.")
-    rules = load_benchmark(file)[0].gate
-    cases = StoredCases(session.database, run.dataset_id)
-    metrics = [metric.name for metric in run.protocol.metrics]
-    rules.check(metrics, (case.id for case in cases), cases.metadata_columns)
-    return rules
+    # What only this run lacks is no mistake in the file, and makes the gate incomplete.
+    rules = spec.gate_for(run.protocol.metric_names)
+    if run.limited_from is None:
+        cases = StoredCases(session.database, run.dataset_id)
+        rules.check(run.protocol.metric_names, (case.id for case in cases), cases.metadata_columns)
+    return spec.gate

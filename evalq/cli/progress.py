@@ -11,6 +11,7 @@ from evalq.engine import Engine
 from evalq.reports.wording import count, money, seconds
 from evalq.views.labels import title_of
 from evalq_core.errors import Unavailable
+from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.runs import Run
 
 _REDRAW_SECONDS = 0.25
@@ -70,10 +71,12 @@ class Watcher:
         done, total = sum(r.tasks_done for r in runs), sum(r.tasks_total for r in runs)
         share = done / total if total else 1.0
         unpriced = any(run.unpriced_calls for run in runs)
+        # Whether an application reports its usage is known only from its answers.
+        metered = " metered" * any(isinstance(r.protocol.target, ApplicationTarget) for r in runs)
         facts = [
             f"{done:,}/{total:,} tasks",
             count(sum(run.tasks_failed for run in runs), "error"),
-            "cost unknown" if unpriced else money(sum(run.spent for run in runs)),
+            "cost unknown" if unpriced else money(sum(run.spent for run in runs)) + metered,
         ]
         if (left := self._seconds_left(now, done, total)) is not None:
             facts.append(f"{seconds(left) if left >= 60 else f'{ceil(left)} s'} left")

@@ -67,14 +67,14 @@ class Session(ExitStack):
         return has_database(self.settings)
 
     def find(self, name: str) -> "Run":
-        from evalq.workspace import run_named
+        from evalq_core.store.runs import find_run
 
         if not self.has_database:
             raise NotFound(
                 f"There is no run {name!r}: this folder has no runs yet. Start one with "
                 "`evalq run`, or set EVALQ_DATABASE_URL to the database that holds it."
             )
-        return run_named(self.database, name)
+        return find_run(self.database, name)
 
     def report(self, result: Result, view: Callable[[Result], Page]) -> None:
         if not self.as_json:

@@ -12,6 +12,7 @@ from evalq.reports import wording
 from evalq.reports.findings import erred_cases, movement, texts_of
 from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_group import noting_ungated
 from evalq_core.analysis.gate_result import GateResult
 from evalq_core.store.database import Database
 from evalq_core.store.tables import Run
@@ -22,7 +23,7 @@ _OUTCOMES = {"fail": "failure", "incomplete": "error"}
 
 
 def write_junit(database: Database, run: Run, out: BinaryIO, baseline: Run | None) -> None:
-    result = gate_run(database, run, baseline)
+    result = noting_ungated(database, gate_run(database, run, baseline))
     root = Element("testsuites", name="evalq")
     suite = _add(root, "testsuite", name=run.benchmark)
     suite.set("timestamp", result.run.date.strftime("%Y-%m-%dT%H:%M:%S"))
@@ -35,7 +36,8 @@ def write_junit(database: Database, run: Run, out: BinaryIO, baseline: Run | Non
         for change in result.broken:
             _add_case(suite, run, change, "failure")
     _add_errors(suite, database, run, result)
-    _add(suite, "system-out", "\n".join([*result.reasons, *result.notes, *result.run.notes]))
+    said = dict.fromkeys([*result.reasons, *result.notes, *result.run.notes])
+    _add(suite, "system-out", "\n".join(said))
     for element in (root, suite):
         element.attrib |= _totals(suite) | {"time": f"{result.run.duration or 0:.3f}"}
     indent(root)
@@ -54,7 +56,7 @@ def _properties(result: GateResult) -> dict[str, object]:
         "commit": record.commit,
         "environment": record.environment,
         "cases": record.cases,
-        "cost": wording.money(record.cost.total),
+        "cost": "; ".join([wording.money(record.cost.total), *wording.unmetered(record.cost)]),
     }
     for metric, summary in record.scores.items():
         for figure in ("mean", "scored", "skipped", "errors"):

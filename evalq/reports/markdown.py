@@ -8,6 +8,7 @@ from evalq.reports.findings import erred_cases, movement, texts_of
 from evalq.reports.inert_markdown import code, sentence
 from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate_group import noting_ungated
 from evalq_core.analysis.gate_result import GateResult
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
@@ -23,7 +24,7 @@ _VERDICTS = {"pass": "✅ passed", "fail": "❌ failed", "incomplete": "⚠️ i
 
 
 def write_markdown(database: Database, run: Run, out: BinaryIO, baseline: Run | None) -> None:
-    result = gate_run(database, run, baseline)
+    result = noting_ungated(database, gate_run(database, run, baseline))
     erred = list(erred_cases(database, run, result.run, _ERRORS_SHOWN))
     cut = f"\n\nThis report was cut short. `evalq gate {run.id}` gives the rest.\n".encode()
     room = MAX_BYTES - len(cut)
@@ -59,7 +60,7 @@ def _lines(result: GateResult, erred: list[CaseChange]) -> Iterator[str]:
         yield "### Other checks\n"
         others.sort(key=lambda check: check.verdict == "pass")
         yield from _bullets([f"{check.verdict.capitalize()}: {check.reason}" for check in others])
-    if notes := [*result.notes, *record.notes]:
+    if notes := list(dict.fromkeys([*result.notes, *record.notes])):
         yield "### Notes\n"
         yield from _bullets(notes)
 
@@ -106,8 +107,7 @@ def _described(record: RunRecord) -> str:
     if record.latency:
         facts.append(f"p95 latency {wording.seconds(record.latency.p95)}")
     facts.append(f"cost {code(wording.money(record.cost.total))}")
-    if record.cost.unmetered_answers:
-        facts.append("not counting the answers that came with no usage")
+    facts += wording.unmetered(record.cost)
     return f"{code(wording.run_label(record), 140)}: {', '.join(facts)}"
 
 

@@ -3,7 +3,7 @@
 import math
 import re
 
-from evalq_core.record import RunRecord
+from evalq_core.record import Cost, RunRecord
 
 MISSING = "n/a"
 SHORT_ID = 8
@@ -48,6 +48,18 @@ def money(dollars: float | None) -> str:
         return "$0"
     sign, amount = "-" if dollars < 0 else "", abs(dollars)
     return f"{sign}${amount:,.{max(2, _decimals(amount, digits=2))}f}"
+
+
+def total_cost(cost: Cost) -> str:
+    """For a table: `$0.53`, or `$0.53+` when that is only what was metered."""
+    return money(cost.total) + ("+" if cost.unmetered_answers and cost.total is not None else "")
+
+
+def unmetered(cost: Cost) -> list[str]:
+    """What must be said beside the total, if anything."""
+    if not cost.unmetered_answers:
+        return []
+    return [f"not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"]
 
 
 def seconds(value: float | None) -> str:

@@ -1,10 +1,11 @@
 """A gate's verdict, and the grounds for it."""
 
-from evalq.reports.wording import run_label
+from evalq.reports.wording import SHORT_ID, run_label
 from evalq.views.advice import next_command
 from evalq.views.comparison import add_cases, add_differences
 from evalq.views.labels import margin
 from evalq.views.page import Page
+from evalq_core.analysis.gate_group import GroupGate
 from evalq_core.analysis.gate_result import GateResult
 
 _STYLES = {"pass": "green", "fail": "red", "incomplete": "yellow"}
@@ -16,6 +17,9 @@ def gate_page(result: GateResult) -> Page:
     against = f" against {run_label(result.baseline)}" if result.baseline else ""
     subject = f"{result.run.benchmark} {run_label(result.run)}{against}"
     page.text(f"{result.verdict.upper()}: {subject}", _STYLES[result.verdict])
+    if isinstance(result, GroupGate) and len(result.verdicts) > 1:
+        each = (f"{run_id[:SHORT_ID]} {verdict}" for run_id, verdict in result.verdicts.items())
+        page.text(f"It is the worst of {len(result.verdicts)} runs: {', '.join(each)}.")
     if any(metric.pairs for metric in result.metrics.values()):
         page.gap()
         add_differences(page, result.metrics)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from evalq.reports.wording import MISSING, SHORT_ID, money, score, seconds
+from evalq.reports.wording import MISSING, SHORT_ID, money, score, seconds, total_cost
 from evalq.views.labels import target_of
 from evalq.views.page import Page
 from evalq.views.table import Row
@@ -10,6 +10,7 @@ from evalq.views.text import Cell
 from evalq_core.record import RunRecord
 
 _UNSOUND = "! unfinished, or too many errors to trust: see `evalq show`"
+_UNMETERED = "+ and what the target spent, for which it reported no usage"
 _UNBEATEN = "* unbeaten on scores, p95 latency and the answers' cost taken together"
 
 
@@ -28,6 +29,7 @@ def listing_page(records: Sequence[RunRecord]) -> Page:
         header = ["", "run", "date (UTC)", "target", "cases", *metrics, "cost"]
         rows = [row for record in runs for row in _listed(record, metrics)]
         page.table(rows, "<<<=>" + ">" * len(metrics) + ">", header)
+    _explain_totals(page, records)
     return page
 
 
@@ -45,7 +47,7 @@ def add_standings(
             target_of(record),
             *_means(record, metrics),
             *([_p95(record), _answers_cost(record)] if has_target else []),
-            money(record.cost.total),
+            total_cost(record.cost),
         ]
         for record in records
     ]
@@ -55,6 +57,12 @@ def add_standings(
         page.text(_UNBEATEN, "dim")
     if not all(record.trustworthy for record in records):
         page.text(_UNSOUND, "dim")
+    _explain_totals(page, records)
+
+
+def _explain_totals(page: Page, records: Sequence[RunRecord]) -> None:
+    if any(total_cost(record.cost).endswith("+") for record in records):
+        page.text(_UNMETERED, "dim")
 
 
 def _listed(record: RunRecord, metrics: list[str]) -> list[Row]:
@@ -65,7 +73,7 @@ def _listed(record: RunRecord, metrics: list[str]) -> list[Row]:
         target_of(record),
         f"{record.cases:,}",
         *_means(record, metrics),
-        money(record.cost.total),
+        total_cost(record.cost),
     ]
     if record.trustworthy:
         return [row]
@@ -92,6 +100,4 @@ def _p95(record: RunRecord) -> str:
 
 
 def _answers_cost(record: RunRecord) -> str:
-    if record.model is None:
-        return MISSING
-    return money(None if record.cost.unmetered_answers else record.cost.answers)
+    return MISSING if record.model is None else money(record.cost.answers)

@@ -1,6 +1,6 @@
 """What a command that changes something says when it has."""
 
-from evalq.reports.wording import count, money
+from evalq.reports.wording import count, money, unmetered
 from evalq.views.page import Page
 from evalq_core.record import RunRecord
 from evalq_core.store.retention import Pruned
@@ -16,9 +16,10 @@ def cancellation_page(record: RunRecord) -> Page:
     if record.status != "cancelled":
         return sentence(f"Run {record.id} is already {record.status}. Nothing was changed.")
     progress = record.progress
+    cost = "; ".join([f"cost {money(progress.spent)}", *unmetered(record.cost)])
     page = sentence(
         f"Run {record.id} is cancelled: {progress.done:,} of {count(progress.total, 'task')} "
-        f"done, cost {money(progress.spent)}."
+        f"done, {cost}."
     )
     page.verbatim(f"To take it up again: evalq resume {record.id}", "dim")
     return page

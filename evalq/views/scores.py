@@ -1,17 +1,19 @@
 """Means, each with its interval and its counts."""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 
 from evalq.reports.wording import SHORT_ID, interval, score
-from evalq.views.labels import target_of, title_of
+from evalq.views.labels import margin, target_of, title_of
 from evalq.views.page import Page
 from evalq.views.table import Row
 from evalq.views.text import Cell
 from evalq_core.record import MetricSummary, RunRecord
 
 _TITLES = ("mean", "95% interval", "scored", "skipped", "errors")
-_SLICES_IN_BRIEF = 6
+# A gap and a header.
+_TABLE_LINES = 2
 
 
 def add_scores(page: Page, record: RunRecord) -> None:
@@ -38,17 +40,25 @@ def add_scores_of_each(page: Page, records: Sequence[RunRecord]) -> None:
     page.table(rows, "<=><>>>", ["metric", "run", *_TITLES])
 
 
-def add_slices_in_brief(page: Page, record: RunRecord) -> None:
-    for column, by_value in record.slices.items():
+def add_slices_in_brief(page: Page, record: RunRecord, room: int) -> None:
+    """In at most `room` lines, or else in only the one that says where the rest is."""
+    slices = {column: by_value for column, by_value in record.slices.items() if by_value}
+    all_fit = sum(_TABLE_LINES + len(by_value) for by_value in slices.values()) <= room
+    left = room if all_fit else room - 1
+    hidden: list[str] = []
+    for column, by_value in slices.items():
         rows: list[Row] = [
             [value, *(_mean_and_count(scores, name) for name in record.scores)]
-            for value, scores in islice(by_value.items(), _SLICES_IN_BRIEF)
+            for value, scores in islice(by_value.items(), max(left - _TABLE_LINES, 0))
         ]
-        if len(by_value) > _SLICES_IN_BRIEF:
-            rows.append(f"and {len(by_value) - _SLICES_IN_BRIEF} more: see `evalq show --slice`")
         if rows:
             page.gap()
             page.table(rows, "=" + ">" * len(record.scores), [column, *record.scores])
+            left -= _TABLE_LINES + len(rows)
+        if len(rows) < len(by_value):
+            hidden += ["--slice", column]
+    if hidden:
+        page.verbatim(shlex.join(["evalq", "show", record.id, *hidden]), "cyan", margin("More"))
 
 
 def slices_page(record: RunRecord) -> Page:

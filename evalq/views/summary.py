@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 
-from evalq.reports.wording import count, excerpt, money, score, seconds
+from evalq.reports.wording import count, excerpt, money, score, seconds, unmetered
 from evalq.views.advice import next_command
 from evalq.views.labels import margin, title_of
 from evalq.views.listing import add_standings
@@ -15,13 +15,21 @@ from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
 from evalq_core.store.creation import NOT_SAMPLED
 from evalq_core.store.tables import NO_ANSWER
 
+_SCREEN_LINES = 24
+_SLICE_LINES_OF_EACH = 9
 _WORST_SHOWN = 3
 _REASONS_SHOWN = 2
 
 
 def summary_page(record: RunRecord) -> Page:
+    """The slices get the lines that the rest leaves."""
+    rest = _summary_page(record.model_copy(update={"slices": {}}), 0)
+    return _summary_page(record, _SCREEN_LINES - len(rest.render().splitlines()))
+
+
+def _summary_page(record: RunRecord, room_for_slices: int) -> Page:
     page = Page()
-    _add_figures(page, record)
+    _add_figures(page, record, room_for_slices)
     if worst := _worst(record):
         page.table(map(_worst_row, worst), "<<>~", label=margin("Worst"))
     _add_verdict(page, record)
@@ -36,7 +44,7 @@ def summaries_page(records: Sequence[RunRecord]) -> Page:
         return summary_page(records[0])
     page = Page()
     for record in records:
-        _add_figures(page, record)
+        _add_figures(page, record, _SLICE_LINES_OF_EACH)
         _add_verdict(page, record)
         if not record.trustworthy and (command := next_command(record)):
             page.verbatim(command, "cyan", margin("Next"))
@@ -48,15 +56,16 @@ def summaries_page(records: Sequence[RunRecord]) -> Page:
     return page
 
 
-def _add_figures(page: Page, record: RunRecord) -> None:
+def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
     page.excerpt(f"{title_of(record)}: {record.status}", "bold")
     page.text(", ".join(_particulars(record)), "dim")
     if not record.progress.done and record.status != "complete":
         return
     page.gap()
     add_scores(page, record)
-    add_slices_in_brief(page, record)
-    page.gap()
+    add_slices_in_brief(page, record, room_for_slices)
+    if room_for_slices > 0 or not record.slices:
+        page.gap()
     if latency := record.latency:
         times = ", ".join(f"{name} {seconds(value)}" for name, value in latency)
         page.text(times, label=margin("Latency"))
@@ -97,7 +106,7 @@ def _particulars(record: RunRecord) -> Iterator[str]:
 def _cost(record: RunRecord) -> str:
     cost = record.cost
     text = money(cost.total)
-    if record.model and not (cost.unmetered_answers and cost.answers == 0):
+    if record.model and not (cost.answers is None and cost.total == cost.scoring):
         text += f" (answers {money(cost.answers)}, scoring {money(cost.scoring)})"
     elif cost.total != 0 or record.model:
         text += " for scoring"
@@ -109,8 +118,7 @@ def _cost(record: RunRecord) -> str:
 def uncounted(cost: Cost) -> Iterator[str]:
     if cost.unpriced:
         yield f"no price for {', '.join(cost.unpriced)}"
-    if cost.unmetered_answers:
-        yield f"not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"
+    yield from unmetered(cost)
 
 
 def target_trouble(health: TargetHealth) -> str:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from evalq.web.access import came_by_tls
 from evalq.web.bodies import Name, RawBody, read_object
-from evalq.web.gates import GateAnswer, gate_of_deploy, gate_of_runs
+from evalq.web.gates import GateAnswer, gate_of_deploy, gate_of_run
 from evalq.web.responses import Json, Problem
 from evalq.web.service import Service
 from evalq_core.analysis.records import record_of, records_of
@@ -110,13 +110,13 @@ def _add_run_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/runs/{run}", response_model=RunRecord)
     def get_run(run: str) -> Json:
-        """By its id, a unique prefix of one, or `latest`."""
+        """By its id, a unique prefix of one, `latest`, or `latest~1` for the one before."""
         return Json(record_of(database, service.find(run)).to_dict())
 
     @router.get("/runs/{run}/gate", response_model=GateAnswer)
     def get_run_gate(run: str) -> Json:
         """200, whatever the verdict."""
-        return Json(gate_of_runs(service, [service.find(run)]).to_dict())
+        return Json(gate_of_run(service, service.find(run)).to_dict())
 
     @router.post("/runs/{run}/cancel", response_model=RunRecord)
     def cancel_run(run: str) -> Json:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts
+from evalq_core.analysis.gate_group import GroupGate, noting_ungated, worst_of
 from evalq_core.analysis.gate_result import Check, MetricVerdict, Verdict
 from evalq_core.errors import InputError
 from evalq_core.record import Figures, RunRecord, RunStatus
@@ -39,23 +40,15 @@ class GateAnswer(Figures):
     baseline: RunRecord | None = None
 
 
-def gate_of_runs(service: Service, runs: list[Run], superseded: bool = False) -> GateAnswer:
-    gates = [service.gate(run) for run in runs]
-    worst = min(
-        gates,
-        key=lambda gate: (
-            ("fail", "incomplete", "pass").index(gate.verdict),
-            gate.run.status not in ("queued", "running"),
-        ),
-    )
-    verdicts = {gate.run.id: gate.verdict for gate in gates}
-    return GateAnswer(
-        **dict(worst), status=worst.run.status, superseded=superseded, verdicts=verdicts
-    )
+def gate_of_run(service: Service, run: Run) -> GateAnswer:
+    return _answer(worst_of([noting_ungated(service.database, service.gate(run))]))
 
 
 def gate_of_deploy(service: Service, name: str, commit: str, environment: str | None) -> GateAnswer:
-    """Of the commit's latest deploy, or of a run that was requested for it since."""
+    """Of the commit's latest deploy, or of a run that was requested of a server since.
+
+    A run from the command line may have other cases or rules, and answers only if there is neither.
+    """
     service.benchmark(name)
     place = _place(service, name, commit, environment)
     if place is None:
@@ -69,7 +62,7 @@ def gate_of_deploy(service: Service, name: str, commit: str, environment: str | 
     if deploy and deploy.problem and group == deploy.group_id:
         return _no_run("refused", deploy.problem, superseded)
     if runs:
-        return gate_of_runs(service, runs, superseded)
+        return _answer(worst_of([service.gate(run) for run in runs]), superseded)
     if superseded:
         return _no_run("cancelled", SUPERSEDED, superseded)
     return _no_run("unknown", "The deploy's run has been deleted.")
@@ -78,14 +71,20 @@ def gate_of_deploy(service: Service, name: str, commit: str, environment: str | 
 def _place(
     service: Service, name: str, commit: str, environment: str | None
 ) -> tuple[str, str] | None:
-    places = places_of(service.database, name, commit)
-    if environment:
-        places = [place for place in places if place[1].casefold() == environment.casefold()]
-    if len({where for _, where in places}) > 1 and not environment:
+    for served in (True, False):
+        found = places_of(service.database, name, commit, served=served)
+        by_key = {(id_, where.casefold()): (id_, where) for id_, where in found}
+        places = [
+            place
+            for (_, where), place in by_key.items()
+            if not environment or where == environment.casefold()
+        ]
+        if places:
+            break
+    if len({where.casefold() for _, where in places}) > 1:
         choices = ", ".join(sorted({where or "(none)" for _, where in places}))
         raise InputError(f"That commit ran in several environments: {choices}. Give `environment`.")
     places = [place for place in places if place[0] == commit] or places
-    places = [place for place in places if place[1] == environment] or places
     if len(places) > 1:
         raise InputError(f"Several deploys match the commit {commit!r}. Give more of it.")
     return places[0] if places else None
@@ -95,13 +94,22 @@ def _group(
     service: Service, name: str, place: tuple[str, str], deploy: Deploy | None
 ) -> str | None:
     commit, environment = place
-    for run in list_runs(service.database, benchmark=name, commit=commit):
-        if deploy and run.created_at < deploy.received_at:
-            break
-        is_a_deploys = (run.trigger_key or "").startswith("deploy:")
-        if (run.environment or "") == environment and not (run.rescored_from or is_a_deploys):
+    runs = [
+        run
+        for run in list_runs(service.database, benchmark=name, commit=commit)
+        if (run.environment or "").casefold() == environment.casefold() and not run.rescored_from
+    ]
+    for run in runs:
+        is_requested = (run.trigger_key or "").startswith("request:")
+        if is_requested and not (deploy and run.created_at < deploy.received_at):
             return run.group_id
-    return deploy.group_id if deploy else None
+    if deploy:
+        return deploy.group_id
+    return runs[0].group_id if runs else None
+
+
+def _answer(gate: GroupGate, superseded: bool = False) -> GateAnswer:
+    return GateAnswer(**dict(gate), status=gate.run.status, superseded=superseded)
 
 
 def _no_run(status: GateStatus, reason: str, superseded: bool = False) -> GateAnswer:

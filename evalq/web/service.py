@@ -12,7 +12,7 @@ from evalq_core.jsontext import digest
 from evalq_core.settings import Settings
 from evalq_core.spec.protocol import RunProtocol
 from evalq_core.spec.target import UrlTarget
-from evalq_core.store.benchmarks import get_benchmark, list_benchmarks, spec_of
+from evalq_core.store.benchmarks import get_benchmark, spec_of
 from evalq_core.store.creation import new_id
 from evalq_core.store.deploys import deploy_of_group
 from evalq_core.store.runs import find_run, list_runs
@@ -41,14 +41,11 @@ class Service:
         self.launcher = Launcher(self.database, self.producer.owner, self._check)
         self._verdicts = Verdicts(self.database)
 
-    def benchmarks(self) -> list[StoredBenchmark]:
-        return list_benchmarks(self.database)
-
     def benchmark(self, name: str) -> StoredBenchmark:
         return get_benchmark(self.database, name)
 
     def find(self, reference: str) -> Run:
-        """By its id, a unique prefix of one, or `latest`. A miss does not name the database."""
+        """As `find_run`, but a miss does not name the database."""
         try:
             return find_run(self.database, reference)
         except NotFound:
@@ -74,7 +71,8 @@ class Service:
         group_id = digest([name, idempotency_key])[:16] if idempotency_key else new_id()
         trigger = Trigger("request", group_id, name, commit, listed)
         runs = list_runs(self.database, group=group_id)[::-1] or self.launcher.launch(trigger)
-        if (runs[0].commit, runs[0].environment) != (commit, listed):
+        same_place = (runs[0].environment or "").casefold() == (listed or "").casefold()
+        if runs[0].commit != commit or not same_place:
             raise Conflict(
                 f"That Idempotency-Key started run {runs[0].id}, for another commit or "
                 "environment. Use a new key."

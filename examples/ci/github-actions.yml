@@ -70,7 +70,7 @@ jobs:
           key: evalq-baseline-${{ github.run_id }}-${{ github.run_attempt }}
 
       - name: Gate
-        run: evalq gate latest
+        run: evalq gate latest --group
 
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

@@ -42,7 +42,7 @@ evalq:
         evalq export latest --format archive > next.evalq
         mv next.evalq baseline.evalq
       fi
-    - evalq gate latest
+    - evalq gate latest --group
   artifacts:
     when: always
     paths: [evalq-report.md, evalq-report.html]

@@ -9,6 +9,7 @@ from evalq_core.providers.meter import Usage
 from evalq_core.providers.prices import cost_of
 from evalq_core.record import Cost, Figures
 from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.creation import NewRun
 from evalq_core.store.tables import ANSWER
 from evalq_scheduler.steps import load_metric, load_target
@@ -49,6 +50,9 @@ def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
             tally.add(
                 name, metric.estimate(case, Answer(text or "", case.context)), weight * scored[name]
             )
+    cost = tally.cost()
+    if isinstance(protocol.target, ApplicationTarget):
+        cost = cost.model_copy(update={"answers": None})
     return Estimate(
         benchmark=new.benchmark,
         model=new.model,
@@ -57,7 +61,7 @@ def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
         metrics=list(metrics),
         tasks=protocol.repeats * (sum(scored.values()) + (size if target else 0)),
         calls={model: round(count) for model, count in tally.calls.items()},
-        cost=tally.cost(),
+        cost=cost,
     )
 
 

@@ -11,6 +11,7 @@ from evalq_core.errors import InputError
 from evalq_core.metrics.registry import build_metric, check_metrics, default_metrics, freeze_metric
 from evalq_core.providers.prices import is_priced
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
+from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.protocol import RunProtocol
 from evalq_core.spec.target import ApplicationTarget, ModelTarget, PythonTarget, TargetSpec
@@ -65,6 +66,17 @@ def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
         for run in runs:
             require_prices(run.protocol)
     return Plan(runs, warnings)
+
+
+def with_gate(run: NewRun, gate: GateSpec) -> NewRun:
+    """For rules that the plan could not check, as when it was asked for other metrics."""
+    notes = run.notes
+    if idle := [name for name in gate.metrics if name not in run.protocol.metric_names]:
+        notes += (
+            f"The gate has rules for {', '.join(idle)}, which this run does not score, "
+            "so it cannot pass.",
+        )
+    return replace(run, protocol=run.protocol.model_copy(update={"gate": gate}), notes=notes)
 
 
 def require_prices(protocol: RunProtocol) -> None:

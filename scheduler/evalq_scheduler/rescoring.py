@@ -5,13 +5,13 @@ from dataclasses import replace
 from evalq_core.errors import InputError
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
 from evalq_core.spec.gate import GateSpec
-from evalq_core.spec.overrides import Overrides, apply_overrides
+from evalq_core.spec.overrides import Overrides, impose_overrides
 from evalq_core.store.creation import NewRun
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
 from evalq_core.store.results import step_rows
 from evalq_core.store.tables import ANSWER, FINAL, Run
-from evalq_scheduler.planning import plan_benchmark
+from evalq_scheduler.planning import plan_benchmark, with_gate
 
 
 def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRun:
@@ -27,21 +27,21 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRu
         metrics=[metric.spec for metric in protocol.metrics],
         concurrency=source.concurrency,
     )
-    spec = apply_overrides(spec, replace(overrides, model=None, system=None, repeats=None))
-    dropped = set(spec.gate.metrics) - {metric.name for metric in spec.metrics}
-    gate = GateSpec.model_validate(spec.gate.model_dump(exclude=dropped))
+    spec = impose_overrides(spec, replace(overrides, model=None, system=None, repeats=None))
     cases = StoredCases(database, source.dataset_id)
     # The rules were checked against the whole dataset, of which a limited run holds only a part.
     (new,) = plan_benchmark(spec.model_copy(update={"gate": GateSpec()}), cases).runs
     target = {"target": protocol.target, "target_version": protocol.target_version}
-    return replace(
+    rescored = replace(
         new,
-        protocol=new.protocol.model_copy(update=target | {"gate": gate}),
+        protocol=new.protocol.model_copy(update=target),
         model=source.model,
         prompt_version=source.prompt_version,
         commit=source.commit,
         environment=source.environment,
         rescored_from=source.id,
+        limited_from=source.limited_from,
         # The planner saw no target, so its warnings may not hold for answers that had one.
         notes=() if protocol.target else new.notes,
     )
+    return with_gate(rescored, spec.gate)

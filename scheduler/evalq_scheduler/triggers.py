@@ -111,7 +111,7 @@ class Launcher:
 
 
 def aimed_at(spec: BenchmarkSpec, environment: str | None) -> BenchmarkSpec:
-    listed = spec.environments.get(environment or "")
+    listed = spec.environments.get(listed_environment(spec, environment or "") or "")
     if listed is None or listed.url is None:
         return spec
     targets = [

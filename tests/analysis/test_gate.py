@@ -1,11 +1,8 @@
-from pathlib import Path
-
 import pytest
 
-from evalq_core import metrics
-from evalq_core.analysis.case_scores import NOT_APPLICABLE
 from evalq_core.analysis.gate import gate_run
 from evalq_core.spec.gate import GateSpec
+from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.control import cancel_run
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
@@ -14,7 +11,7 @@ from evalq_core.store.tables import ANSWER, TASKS
 from tests.support.stored import ERROR, SKIP, store_run
 
 DOWN = Ending("error", reason="HTTP 500")
-NO_CONTEXT = Ending("skipped", reason="no context")
+NO_CONTEXT = Ending("skipped", cause="no_context", reason="no context")
 GOOD = [0.9] * 20
 LANGUAGES = [
     {"id": f"case-{n}", "input": f"{n}?", "output": "Yes.", "language": "fr" if n < 10 else "en"}
@@ -248,11 +245,39 @@ def test_slice_rules_find_what_the_mean_hides(gate, rule, verdict, failed):
     assert [check.name for check in result.checks if check.verdict == "fail"] == failed
 
 
-def test_the_gate_knows_skip_reasons_as_the_metrics_word_them():
-    sources = "".join(
-        path.read_text("utf-8") for path in Path(metrics.__file__).parent.rglob("*.py")
-    )
-    assert {reason for reason in NOT_APPLICABLE if f'"{reason}"' not in sources} == set()
+@pytest.mark.parametrize(
+    "rule", [{"max_drop": 0.01}, {"slices": [{"by": "language", "max_drop": 0.01}]}]
+)
+def test_a_small_rise_in_every_case_does_not_rule_out_rare_falls(gate, rule):
+    result = gate([0.9] * 20, [0.96] * 20, {"m": rule}, both={"rows": LANGUAGES})
+    assert (result.verdict, set(rules_that(result, "fail"))) == ("fail", {"max_drop"})
+    assert "cannot be ruled out" in result.reasons[0]
+    assert (result.metrics["m"].ci95[0] < -0.01) == ("max_drop" in rule)
+
+
+def test_a_slice_too_small_to_test_is_no_pass_when_it_falls(gate):
+    rows = [row | {"language": "fr" if n < 5 else "en"} for n, row in enumerate(LANGUAGES)]
+    rules = {"m": {"slices": [{"by": "language"}]}}
+    result = gate([1] * 20, [0] * 5 + [1] * 15, rules, both={"rows": rows})
+    assert result.verdict == "incomplete"
+    assert result.reasons[0].startswith("m for language=fr went from 1.000 to 0.000")
+    assert gate([1] * 20, [1] * 20, rules, both={"rows": rows}).verdict == "pass"
+
+
+@pytest.mark.parametrize(("kept", "verdict"), [(9, "incomplete"), (10, "pass")])
+def test_half_of_the_baselines_cases_must_pair_too(gate, kept, verdict):
+    assert gate(GOOD, GOOD[:kept]).verdict == verdict
+
+
+def test_an_environment_matches_in_any_case_and_other_baselines_are_named(database):
+    first, good = (store_run(database, {"m": GOOD}) for _ in range(2))
+    pin_baseline(database, first, "PRÉPROD")
+    pin_baseline(database, good, "Préprod")
+    run = store_run(database, {"m": GOOD}, environment="préprod")
+    assert baseline_for(database, run).id == good.id
+    assert gate_run(database, store_run(database, {"m": GOOD}, environment="dev"), None).notes[
+        1
+    ] == ("Baselines are pinned only for PRÉPROD, and this run is in dev.")
 
 
 def test_both_databases_give_the_gate_every_kind_of_row(database_url):

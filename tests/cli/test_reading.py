@@ -84,8 +84,8 @@ def test_the_gate_exits_by_its_verdict(evalq, laptop, good_then_bad):
     assert "No idea." in evalq("gate", bad, expect=1).out
     strict = laptop.benchmark(ROWS, gate={"relevance": {"min": 0.95}})
     assert evalq("gate", good, "--rules", strict, "--json", expect=1).json["verdict"] == "fail"
-    wrong = laptop.benchmark(ROWS, gate={"similarity": {"min": 0.5}})
-    assert "similarity" in evalq("gate", good, "--rules", wrong, expect=2).err
+    wrong = laptop.benchmark(ROWS, metrics=["relevance"], gate={"relevence": {"min": 0.5}})
+    assert "'relevance'?" in evalq("gate", good, "--rules", wrong, expect=2).err
 
 
 def test_an_archive_carries_a_baseline_past_pruning(evalq, laptop, good_then_bad):
@@ -146,6 +146,17 @@ def test_calibrate_scores_a_file_with_one_judge_or_several(evalq, laptop):
     priced, unpriced = evalq("calibrate", file, *judges, "--json").json
     assert priced["cost"] > 0 and (unpriced["judge"], unpriced["cost"]) == ("house-model", None)
     assert "Side by side" in evalq("calibrate", "latest", *judges).out
+    cached = evalq("calibrate", file, *judges[:4], "--json").json
+    assert cached["cost"] is None and "from the cache" in cached["notes"][-1]
+    assert evalq("calibrate", file, *judges[:4], "--no-cache", "--json").json["cost"] > 0
+
+
+def test_calibrate_never_sets_a_judge_beside_itself(evalq, laptop):
+    file = laptop.benchmark(LABELLED, metrics=[{"relevance": {"judge": "own"}}, "token_f1"])
+    judges = ("--judge", "own", "--judge", "other", "--json")
+    found = evalq("calibrate", file, "--metric", "relevance", *judges).json
+    assert [each["judge"] for each in found] == ["own", "other"]
+    assert "no model" in evalq("calibrate", file, "--metric", "token_f1", *judges, expect=2).err
 
 
 def test_calibrate_prefers_the_labels_that_people_gave_a_run(evalq, database, good_then_bad):

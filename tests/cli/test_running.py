@@ -59,6 +59,7 @@ def test_a_paused_run_names_the_command_that_finishes_it(evalq, laptop, provider
     assert "Paused" in paused.out
     assert "evalq resume" in evalq("wait", "latest", "--json", expect=3).err
     assert "paused, 0 of 3 tasks done" in evalq("list").out
+    assert "is paused" in evalq("compare", "latest", "latest", "--json", expect=3).err
     assert evalq("cancel", "latest", "--json").json["status"] == "cancelled"
     provider.script = None
     assert evalq(*next_command(paused), "--json").json["scores"]["relevance"]["scored"] == 3
@@ -79,6 +80,13 @@ def test_unknown_costs_samples_and_unmetered_targets_are_said(evalq, laptop):
     assert "Cost unknown" in out and "no price for house-model" in out
     assert "6 answers with no usage reported" in out
     assert "judged on a sample of 2 of 6" in out
+    run = ("run", file, "--metric", "token_f1", "--json")
+    for cost in (evalq(*run).json["cost"], evalq(*run, "--dry-run").json["cost"]):
+        assert (cost["answers"], cost["total"]) == (None, 0)
+    listed = evalq("list").out
+    assert "$0+" in listed and "reported no usage" in listed
+    for report in ("markdown", "junit"):
+        assert "6 answers with no usage" in evalq("export", "latest", "--format", report).out
 
 
 def test_several_targets_give_an_array_and_compare_as_a_group(evalq, laptop):
@@ -144,10 +152,36 @@ def test_rescore_keeps_the_answers_and_the_cache_can_be_left_out(evalq, laptop, 
     assert len(provider.ledger) == 6
 
 
-def test_choosing_metrics_sets_aside_the_rules_of_the_others(evalq, laptop):
-    file = laptop.benchmark(2, metrics=["relevance"], gate={"relevance": {"min": 0.5}})
-    notes = evalq("run", file, "--metric", "token_f1", "--json").json["notes"]
-    assert notes == ["The gate's rules for relevance do not apply to this run."]
+def test_a_summary_with_slices_fits_one_screen_and_points_to_the_rest(evalq, laptop):
+    rows = [
+        {"input": f"{n}?", "expected": "At noon.", "topic": f"t{n % 6}", "the tone": f"s{n % 5}"}
+        for n in range(12)
+    ]
+    slices = ("--slice", "topic", "--slice", "the tone")
+    lines = evalq("run", laptop.dataset(rows), *MODEL, *slices).out.splitlines()
+    assert len(lines) <= 24 and any(line.startswith("t0 ") for line in lines), lines
+    (more,) = (line for line in lines if line.startswith("More"))
+    assert "s4" in evalq(*shlex.split(more)[2:]).out
+
+
+def test_a_replaced_system_prompt_is_not_passed_off_as_the_files(evalq, laptop):
+    target = {"model": "gpt-5.6-terra", "system": "One.", "prompt_version": "v2"}
+    run = ("run", laptop.benchmark(1, target=target, metrics=["token_f1"]), "--json")
+    assert "not the benchmark's v2" in evalq(*run, "--system", "Two.").json["notes"][0]
+    assert evalq(*run, "--system", "Two.", "--prompt-version", "v3").json["notes"] == []
+    assert evalq(*run, "--system", "One.").json["notes"] == []
+
+
+def test_a_metrics_own_judge_is_kept_by_run_and_replaced_by_rescore(evalq, laptop, provider):
+    own = {"name": "strict", "kind": "relevance", "judge": "own-model"}
+    file = laptop.benchmark(1, metrics=[own, "relevance"])
+    refused = evalq("run", file, "--metric", "strict", "--judge", "other", expect=2)
+    assert "strict (own-model)" in refused.err and not provider.ledger
+    run = evalq("run", file, "--judge", "other", "--json").json
+    assert [scorer["models"] for scorer in run["scorers"].values()] == [["own-model"], ["other"]]
+    assert "strict (own-model)" in run["notes"][0]
+    again = evalq("rescore", "latest", "--judge", "third", "--json").json
+    assert [scorer["models"] for scorer in again["scorers"].values()] == [["third"], ["third"]]
 
 
 def test_an_environment_brings_its_own_url(evalq, laptop, provider):

@@ -106,10 +106,10 @@ def test_an_empty_context_supports_nothing(faithfulness, context):
 
 
 def test_what_cannot_be_checked_is_skipped(faithfulness, consistency):
-    assert faithfulness("The cat sleeps.", None) == Skip("no context")
+    assert faithfulness("The cat sleeps.", None) == Skip("no context", applies=False)
     assert faithfulness("", ["The cat sleeps."]).reason == "no claims"
     assert faithfulness("I cannot tell from these notes.", []).reason == "no claims"
-    assert consistency("The cat sleeps.", [" "]) == Skip("no expected answer")
+    assert consistency("The cat sleeps.", [" "]) == Skip("no expected answer", applies=False)
     assert consistency(" ", "The cat sleeps.") == Skip("empty answer")
 
 

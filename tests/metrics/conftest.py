@@ -4,15 +4,7 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.registry import build_metric, parse_metric
 from evalq_core.providers.direct import DirectMeter
 from evalq_core.spec.benchmark import RunSettings
-from tests.support.provider import FakeProvider
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    with FakeProvider() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
-        yield provider
+from tests.support.direct import provider  # noqa: F401
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_fields_follow_their_annotations_and_are_copies(score, write):
 def test_the_best_expected_answer_counts_and_a_missing_one_skips(score, write, tmp_path):
     reference = write("def metric(output, expected, context=None): return output == expected")
     assert score(reference, "b", expected=["a", "b"]).value == 1
-    assert score(reference, "b") == Skip("no expected answer")
+    assert score(reference, "b") == Skip("no expected answer", applies=False)
     settings = RunSettings(code_root=str(tmp_path))
     [warning] = check_metrics([parse_metric(reference)], settings, {"output"})
     assert "no `expected` column" in warning
@@ -76,6 +76,7 @@ def test_the_best_expected_answer_counts_and_a_missing_one_skips(score, write, t
     [
         ("None", Skip("the metric returned None")),
         ("Skip('not French')", Skip("not French")),
+        ("Skip('not French', applies=False)", Skip("not French", applies=False)),
         ("numpy.float32(0.5)", Score(0.5)),
         ("numpy.bool_(True)", Score(1)),
     ],

@@ -81,7 +81,7 @@ def test_only_spacing_case_and_quote_marks_are_forgiven(quote, found):
 
 
 def test_no_context_and_no_claims_are_skips(provider, score):
-    assert score("faithfulness", "Six.") == Skip("no context")
+    assert score("faithfulness", "Six.") == Skip("no context", applies=False)
     assert score("faithfulness", " ", context=["Six."]).reason == "no claims"
     assert provider.ledger == []
     provider.script = lambda request: {"claims": []}

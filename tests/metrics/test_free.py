@@ -127,9 +127,13 @@ def test_any_text_gives_finite_numbers(text, thousands):
 
 
 def test_an_unusable_expected_answer_is_a_skip(score):
-    assert score("exact_match", "", expected=" ") == Skip("no expected answer")
-    assert score("numeric", "3", expected="3 or 4") == Skip("the expected answer is not one number")
-    assert score("json_match", "{}", expected="tea") == Skip("the expected answer is not JSON")
+    assert score("exact_match", "", expected=" ") == Skip("no expected answer", applies=False)
+    assert score("numeric", "3", expected="3 or 4") == Skip(
+        "the expected answer is not one number", applies=False
+    )
+    assert score("json_match", "{}", expected="tea") == Skip(
+        "the expected answer is not JSON", applies=False
+    )
 
 
 def test_a_pattern_that_backtracks_for_ever_is_an_error(score):
@@ -190,4 +194,6 @@ def test_retrieval_precision_recall_and_mrr(score, options, context, wanted):
 def test_expected_passages_in_any_form(score, cell):
     entry = {"retrieval_recall": {"column": "ids"}}
     assert score(entry, "", context=["7"], metadata={"IDs": cell}).value == 1
-    assert score(entry, "", context=["7"], metadata={"IDs": ""}) == Skip("no expected context")
+    assert score(entry, "", context=["7"], metadata={"IDs": ""}) == Skip(
+        "no expected context", applies=False
+    )

@@ -56,10 +56,10 @@ def test_an_empty_answer_scores_zero_without_a_call(provider, score, metric):
 
 
 def test_a_missing_field_is_a_skip(provider, score):
-    assert score("relevance", "Six.") == Skip("no input")
-    assert score("correctness", "Six.") == Skip("no expected answer")
-    assert score("context_relevance", "Six.", input="When?") == Skip("no context")
-    assert score({**TONE, "show": ["context"]}, "Six.") == Skip("no context")
+    assert score("relevance", "Six.") == Skip("no input", applies=False)
+    assert score("correctness", "Six.") == Skip("no expected answer", applies=False)
+    assert score("context_relevance", "Six.", input="When?") == Skip("no context", applies=False)
+    assert score({**TONE, "show": ["context"]}, "Six.") == Skip("no context", applies=False)
     assert provider.ledger == []
 
 

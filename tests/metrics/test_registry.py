@@ -14,7 +14,7 @@ from evalq_core.metrics.registry import (
     freeze_metric,
     parse_metric,
 )
-from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.benchmark import DEFAULT_NLI, RunSettings
 
 POLITE = {"description": "The answer is polite.", "direction": "higher_is_better"}
 LOCAL = RunSettings(judge="local/some/nli")
@@ -119,7 +119,9 @@ def test_a_local_judge_serves_faithfulness_and_consistency_only():
     for kind, built in [("faithfulness", "LocalFaithfulness"), ("consistency", "Consistency")]:
         metric = build_metric(parse_metric(kind), LOCAL)
         assert (type(metric).__name__, metric.models) == (built, [LOCAL.judge])
-    assert build_metric(parse_metric("consistency"), RunSettings()).models == [LOCAL.nli]
+    assert freeze_metric(parse_metric("consistency"), RunSettings()).models == [DEFAULT_NLI]
+    both = RunSettings(judge="local/some/judge", nli="local/some/nli")
+    assert freeze_metric(parse_metric("consistency"), both).models == ["local/some/nli"]
     with pytest.raises(InputError, match="needs a language model"):
         freeze_metric(parse_metric("relevance"), LOCAL)
     with pytest.raises(InputError, match="Remove `votes`"):
@@ -158,3 +160,12 @@ def test_a_metric_that_can_score_nothing_is_found_before_the_run():
 def test_the_manual_lists_every_metric():
     manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
     assert [kind for kind in BUILT_IN if f"| `{kind}` |" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{"name": "target", "kind": "chrf"}, {"name": "max_cost", "kind": "chrf"}, "checks:max_words"],
+)
+def test_the_names_that_a_gate_uses_are_reserved(entry):
+    with pytest.raises(InputError, match=r"reserved.*another `name`"):
+        parse_metric(entry)

@@ -68,5 +68,5 @@ def test_a_text_embedded_in_pieces_says_so(provider, score):
 
 def test_nothing_to_compare_costs_nothing(provider, score):
     assert score("similarity", " \n", expected="At six.").value == 0
-    assert score("similarity", "At six.") == Skip("no expected answer")
+    assert score("similarity", "At six.") == Skip("no expected answer", applies=False)
     assert provider.ledger == []

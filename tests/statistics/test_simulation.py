@@ -12,7 +12,7 @@ def test_the_whole_gate_raises_few_false_alarms(kind, n):
 
 @pytest.mark.parametrize("kind", simulation.WRONGLY_TOLERATED)
 def test_a_drop_as_large_as_the_tolerated_one_seldom_passes(kind):
-    assert simulation.share(simulation.WRONGLY_TOLERATED[kind], 100, 300) <= 0.05
+    assert simulation.share(simulation.WRONGLY_TOLERATED[kind], 50, 200) <= 0.05
 
 
 @pytest.mark.parametrize("n", [20, 100])

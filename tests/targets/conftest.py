@@ -1,17 +1,1 @@
-import pytest
-
-from evalq_core.providers.direct import DirectMeter
-from tests.support.provider import FakeProvider
-
-
-@pytest.fixture
-def provider(monkeypatch):
-    with FakeProvider() as provider:
-        for name, value in provider.env.items():
-            monkeypatch.setenv(name, value)
-        yield provider
-
-
-@pytest.fixture
-def meter():
-    return DirectMeter()
+from tests.support.direct import meter, provider  # noqa: F401

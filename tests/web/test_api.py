@@ -4,6 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from evalq_core.errors import InputError
+from evalq_core.store.benchmarks import list_benchmarks
 from evalq_core.store.runs import get_run
 from evalq_core.store.tables import RUNS
 from tests.support.deploys import TOKEN
@@ -156,10 +157,10 @@ def test_adding_again_changes_later_runs_only(idle):
     ],
 )
 def test_a_bad_benchmark_is_not_stored(idle, settings, message):
-    before = idle.service.benchmarks()
+    before = list_benchmarks(idle.database)
     with pytest.raises(InputError, match=message):
         idle.add(**settings)
-    assert idle.service.benchmarks() == before
+    assert list_benchmarks(idle.database) == before
 
 
 def test_openapi_describes_the_answers_and_no_page_loads_from_elsewhere(idle):

@@ -107,3 +107,36 @@ def test_reopening_either_run_withdraws_a_pass(idle, reopened):
     reopen_run(idle.database, runs[reopened], None, retry_errors=True)
     assert idle.service.gate(runs[1]).verdict == "incomplete"
     assert idle.service.verdict(get_run(idle.database, runs[1].id)) != "pass"
+
+
+@pytest.mark.parametrize(
+    ("commit", "environment"), [(SHA, "staging"), (SHA[:7], "Staging"), (SHA, "laptop")]
+)
+def test_only_a_request_replaces_a_deploys_verdict(idle, commit, environment):
+    github(idle, github_body(1, SHA))
+    deployed = gate(idle, SHA)["run"]["id"]
+    store_run(idle.database, GOOD, commit=commit, environment=environment)
+    assert gate(idle, commit)["run"]["id"] == deployed
+    asked = {"benchmark": "support", "commit": SHA, "environment": "STAGING"}
+    requested = idle.post("/api/runs", json=asked).json()["id"]
+    store_run(idle.database, GOOD, commit=commit, environment=environment)
+    assert gate(idle, commit, environment="staging")["run"]["id"] == requested
+
+
+def test_deploys_and_lists_take_an_environment_in_any_case(serving, database_url):
+    server = serving(database_url=database_url)
+    server.add()
+    github(server, github_body(1, "old", "Préprod"))
+    github(server, github_body(2, "new", "PRÉPROD"))
+    assert server.runs() == [("old", "cancelled"), ("new", "queued")]
+    assert len(server.get("/api/runs", params={"environment": "préprod"}).json()) == 2
+    assert server.get("/api/runs/latest~1").json()["commit"] == "old"
+
+
+def test_a_limited_run_is_not_published_as_the_latest(idle):
+    store_run(idle.database, BAD)
+    limited = store_run(idle.database, GOOD)
+    with idle.database.write() as connection:
+        connection.execute(RUNS.update().where(RUNS.c.id == limited.id).values(limited_from=400))
+    lines = idle.get("/metrics").text.splitlines()
+    assert [line.split()[-1] for line in lines if line.startswith("evalq_score{")] == ["0.5"]

@@ -19,9 +19,11 @@ from evalq_core.analysis.pairing import cases, lowest_first
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.record import RunRecord
+from evalq_core.spec.model import LOCAL_PREFIX
 from evalq_core.statistics import agreement
 from evalq_core.statistics.arrays import Floats, Indices
 from evalq_core.store.database import Database
+from evalq_core.store.records import may_have_used_cache
 from evalq_core.store.results import CaseResult, case_keys
 from evalq_core.store.tables import Run
 
@@ -53,11 +55,19 @@ def calibrate_run(
     gaps = _gaps(values, marks, figures.get("threshold"))
     worst = lowest_first(positions[gaps > 0], -gaps[gaps > 0], DISAGREEMENTS_SHOWN)
     repeats = repeats_at(database, run, worst)
+    cost, notes = record.cost.scoring, _notes(record, values, marks)
+    is_remote = not all(name.startswith(LOCAL_PREFIX) for name in record.scorers[metric]["models"])
+    if cost is not None and is_remote and may_have_used_cache(database, run, metric):
+        notes.append(
+            f"Some scores came from the cache or needed no call, so the {cost:.2g} USD that this "
+            "run paid is not the model's cost. Measure that with --no-cache."
+        )
+        cost = None
     return Calibration(
         run=run.id,
         metric=metric,
         judge=" + ".join(record.scorers[metric]["models"]) or None,
-        cost=record.cost.scoring,
+        cost=cost,
         cases=len(truth),
         scored=positions.size,
         skipped=int((labelled & skipped).sum()),
@@ -74,7 +84,7 @@ def calibrate_run(
             )
             for at in worst
         ],
-        notes=_notes(record, values, marks),
+        notes=notes,
         problems=_problems(record, metric, marks),
     )
 

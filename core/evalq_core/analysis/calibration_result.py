@@ -23,7 +23,8 @@ class Calibration(Figures):
     `cases` counts the labelled cases: `scored + skipped + errors`. Only the scored ones are in the
     figures. `ci95` goes by figure. `threshold` is the pass mark to use from now on;
     `balanced_accuracy` and `kappa` judge each case by a threshold chosen without it.
-    `judge` names the metric's models, and `cost` is the run's scoring cost in US dollars.
+    `judge` names the metric's models, and `cost` is the run's scoring cost in US dollars: None if
+    a price is unknown, or if the cache paid for part of it.
     `problems` says why the figures cannot be trusted, and is empty when they can.
     """
 

@@ -10,9 +10,10 @@ from evalq_core.analysis.gate_limits import check_limits
 from evalq_core.analysis.gate_result import Check, GateResult, MetricVerdict, Verdict
 from evalq_core.analysis.gate_trust import check_finished, check_pairing, check_run
 from evalq_core.analysis.pairing import Pairing
-from evalq_core.analysis.records import record_of
+from evalq_core.analysis.records import limit_notes, record_of
 from evalq_core.record import RunRecord
 from evalq_core.spec.gate import GateSpec
+from evalq_core.store.baselines import baseline_for, pinned_baselines
 from evalq_core.store.database import Database
 from evalq_core.store.tables import Run
 
@@ -44,7 +45,9 @@ def gate_run(
         pairing = Pairing.of(load_scores(database, baseline, earlier), scores)
     result = judge(scores, pairing, rules, run.protocol.max_error_rate, is_own_baseline)
     broken = _broken(database, run, baseline, scores, pairing, result.checks)
-    return result.model_copy(update={"broken": broken})
+    notes = [*result.notes, *limit_notes(run)]
+    notes += limit_notes(baseline, "The baseline") if baseline else _pinned_elsewhere(database, run)
+    return result.model_copy(update={"broken": broken, "notes": notes})
 
 
 def judge(
@@ -111,6 +114,14 @@ def _pairing_notes(pairing: Pairing) -> list[str]:
     if dropped := [name for name in pairing.before.metrics if name not in pairing.after.metrics]:
         notes.append(f"Only the baseline was scored for {', '.join(dropped)}, so it is not gated.")
     return notes
+
+
+def _pinned_elsewhere(database: Database, run: Run) -> list[str]:
+    places = sorted(pinned_baselines(database, run.benchmark))
+    if not places or baseline_for(database, run):
+        return []
+    where = f"is in {run.environment}" if run.environment else "has no environment"
+    return [f"Baselines are pinned only for {', '.join(places)}, and this run {where}."]
 
 
 def _unfinished(record: RunRecord, baseline: RunRecord | None, checks: list[Check]) -> GateResult:

@@ -9,6 +9,7 @@ from evalq_core.analysis.gate_result import CASES_NAMED, Check, Rule, Verdict
 from evalq_core.analysis.pairing import cases, lowest_first, mean_of
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.analysis.summary import NO_VALUE
+from evalq_core.metrics.registry import BUILT_IN
 from evalq_core.record import RunRecord
 from evalq_core.spec.gate import GateSpec, MetricRule, SliceRule
 from evalq_core.statistics.arrays import Indices
@@ -20,10 +21,7 @@ def check_limits(run: RunScores, rules: GateSpec) -> Iterator[Check]:
         if name in run.metrics:
             yield from _check_metric(run, name, rule)
         else:
-            reason = (
-                f"The gate has rules for {name}, but the run was not scored for it. "
-                f"Add it with `evalq rescore {run.record.id} --metric {name}`."
-            )
+            reason = _not_scored(run, name)
             yield Check(rule="tested", verdict="incomplete", metric=name, reason=reason)
     if rules.max_p95_latency is not None:
         yield _latency(run.record, rules.max_p95_latency)
@@ -46,6 +44,15 @@ def apart(value: float, limit: float) -> str:
     """The value with enough digits to tell it from its limit."""
     digits = next((n for n in range(3, 13) if round(value, n) != round(limit, n)), 3)
     return f"{value:.{digits}f}"
+
+
+def _not_scored(run: RunScores, name: str) -> str:
+    reason = f"The gate has rules for {name}, but the run was not scored for it. "
+    if name not in BUILT_IN:
+        return f"{reason}Run the benchmark with that metric."
+    # `rescore` replaces the list, so the run's own metrics must be named again.
+    flags = " ".join(f"--metric {each}" for each in (*run.metrics, name))
+    return f"{reason}Run the benchmark with it, or `evalq rescore {run.record.id} {flags}`."
 
 
 def _check_metric(run: RunScores, name: str, rule: MetricRule) -> Iterator[Check]:

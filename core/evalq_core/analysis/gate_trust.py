@@ -55,16 +55,25 @@ def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
             continue
         if errors := _scoring_errors(pairing.before, name, max_error_rate):
             yield errors
-        pairs, wanted = pairing.scores(name).positions.size, int(scores.applies.sum())
         # A run that itself scored too few was reported as such, and its baseline is not to blame.
-        if 2 * pairs < wanted and _mostly_scored(scores):
-            yield Check(
-                rule="pairs",
-                verdict="incomplete",
-                metric=name,
-                reason=f"{name}: only {pairs:,} of {cases(wanted)} pair with the baseline, which "
-                "is under half. Run the baseline's version on these cases, and pin that run.",
-            )
+        if _mostly_scored(scores) and (reason := _too_few_pairs(pairing, name)):
+            yield Check(rule="pairs", verdict="incomplete", metric=name, reason=reason)
+
+
+def _too_few_pairs(pairing: Pairing, name: str) -> str | None:
+    pairs = pairing.scores(name).positions.size
+    ours, theirs = (int(run.metrics[name].applies.sum()) for run in (pairing.after, pairing.before))
+    if 2 * pairs < ours:
+        return (
+            f"{name}: only {pairs:,} of {cases(ours)} pair with the baseline, which is under "
+            "half. Run the baseline's version on these cases, and pin that run."
+        )
+    if 2 * pairs < theirs:
+        return (
+            f"{name}: only {pairs:,} of the baseline's {cases(theirs)} pair with the run, which "
+            "is under half. Run all the cases, or pin a baseline of these ones."
+        )
+    return None
 
 
 def _scoring_errors(run: RunScores, name: str, max_error_rate: float) -> Check | None:

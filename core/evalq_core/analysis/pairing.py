@@ -1,6 +1,6 @@
 """Two runs, lined up case by case."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -75,6 +75,23 @@ class Pairing:
         return Pairs(positions, before[self.partner[positions]], after[positions])
 
     def notes(self) -> list[str]:
+        return [*self._left_out(), *self._served_elsewhere()]
+
+    def _served_elsewhere(self) -> Iterator[str]:
+        before, after = self.before.record, self.after.record
+        for name in self.metrics:
+            old, new = (
+                " + ".join(record.scorers[name].get("base_urls", ())) or "the default address"
+                for record in (before, after)
+            )
+            if old != new:
+                yield (
+                    f"{name} was scored by {' + '.join(after.scorers[name]['models'])} at {old} in "
+                    f"run {before.id}, and at {new} in run {after.id}. The scores compare only "
+                    "if both serve the same model."
+                )
+
+    def _left_out(self) -> list[str]:
         counts, first, second = self.counts, self.before.record.id, self.after.record.id
         left_out = {
             "whose input or expected answer changed": counts.changed,

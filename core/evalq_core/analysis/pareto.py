@@ -27,9 +27,7 @@ def pareto_front(records: Sequence[RunRecord]) -> list[str]:
 
 def answer_cost(record: RunRecord) -> float | None:
     """What the answers cost, if that is known. The cost of scoring depends on the cache."""
-    if record.target is None or record.cost.unmetered_answers:
-        return None
-    return record.cost.answers
+    return record.cost.answers if record.target else None
 
 
 def _merits(record: RunRecord) -> list[float]:

@@ -38,6 +38,12 @@ def progress_of(run: Run) -> Progress:
     )
 
 
+def limit_notes(run: Run | RunRecord, role: str = "The run") -> list[str]:
+    if run.limited_from is None:
+        return []
+    return [f"{role} was limited to the first {run.cases:,} of {run.limited_from:,} cases."]
+
+
 def is_orphaned(database: Database, run: Run) -> bool:
     """Whether it was left unfinished by an embedded worker that is gone."""
     if not run.is_active or run.owner is None:
@@ -72,15 +78,17 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         commit=run.commit,
         environment=run.environment,
         rescored_from=run.rescored_from,
+        limited_from=run.limited_from,
         max_cost=run.max_cost,
         reason=reason,
-        notes=[well_formed(note) for note in run.notes],
+        notes=[*limit_notes(run), *map(well_formed, run.notes)],
         problems=problems,
         scorers={
             metric.name: {
                 "kind": metric.spec.kind,
                 "version": metric.version,
                 "models": metric.models,
+                "base_urls": metric.base_urls,
                 "fingerprint": metric.fingerprint,
             }
             for metric in protocol.metrics

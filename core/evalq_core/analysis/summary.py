@@ -49,7 +49,7 @@ def summarise(database: Database, run: Run) -> Results:
     return Results(
         scores=scores,
         latency=answers.latency(),
-        cost=cost_so_far(database, run.id, answers.unmetered),
+        cost=cost_so_far(database, run.id),
         target=answers.health(),
         slices=slices,
         worst=worst,
@@ -146,7 +146,7 @@ class _Answers:
     def __init__(self, rows: Iterable[StepRow]) -> None:
         self.latencies: list[float] = []
         self.reasons: Counter[str] = Counter()
-        self.ended = self.failures = self.first_failures = self.cut_off = self.unmetered = 0
+        self.ended = self.failures = self.first_failures = self.cut_off = 0
         for row in rows:
             if row.status not in FINAL:
                 continue
@@ -156,7 +156,6 @@ class _Answers:
                 _count_reason(self.reasons, row)
             self.first_failures += row.status == "error" or row.failed_before
             self.cut_off += "cut_off" in (row.parts or ())
-            self.unmetered += "unmetered" in (row.parts or ())
             if row.latency is not None:
                 self.latencies.append(row.latency)
 

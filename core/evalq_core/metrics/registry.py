@@ -9,7 +9,7 @@ from evalq_core.jsontext import digest
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.entries import read_entry
 from evalq_core.metrics.options import BuiltIn, Options, naming, suggest, validated
-from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.benchmark import DEFAULT_NLI, RunSettings
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.protocol import FrozenMetric
@@ -77,6 +77,7 @@ def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
         version=metric.version,
         lane=metric.lane,
         models=[model.model for model in metric.models],
+        base_urls=[model.base_url.rstrip("/") for model in metric.models if model.base_url],
         fingerprint=digest([spec.kind, options, metric.version, models]),
     )
 
@@ -176,7 +177,8 @@ def _entry_point(name: str) -> str:
 def _consistency(options: ConsistencyOptions, settings: RunSettings) -> Metric:
     from evalq_core.metrics.consistency import Consistency
 
-    model = options.nli or (settings.judge if settings.judge.is_local else settings.nli)
+    usual = settings.judge if settings.judge.is_local else ModelSpec(model=DEFAULT_NLI)
+    model = options.nli or settings.nli or usual
     if not model.is_local:
         raise InputError(f"it needs an `nli` model named local/..., not {model.model!r}.")
     return Consistency(model)

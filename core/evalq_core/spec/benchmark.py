@@ -1,5 +1,7 @@
 """A whole benchmark, with every file that it names already read, except the dataset."""
 
+from collections.abc import Collection
+
 from pydantic import Field
 
 from evalq_core.spec.base import Spec
@@ -18,11 +20,12 @@ class RunSettings(Spec):
     """What a benchmark hands down to each of its runs.
 
     `code_root` is a folder that is searched first for the user's Python targets and metrics.
+    With no `nli`, a local judge takes its place, or else the default.
     """
 
     judge: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_JUDGE))
     embedder: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_EMBEDDER))
-    nli: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_NLI))
+    nli: ModelSpec | None = None
     repeats: int = Field(default=1, ge=1, le=100)
     cache: bool = True
     max_attempts: int = Field(default=6, ge=1, le=50)
@@ -46,3 +49,11 @@ class BenchmarkSpec(RunSettings):
     max_cost: float | None = Field(default=None, gt=0)
     environments: Environments = Field(default_factory=dict)
     schedule: Schedule | None = None
+
+    def gate_for(self, scored: Collection[str]) -> GateSpec:
+        """The rules that can be checked against a run of other metrics than the benchmark's.
+
+        A rule for a metric that neither has stays, so that it is refused as a mistake.
+        """
+        own = {metric.name for metric in self.metrics} or set(self.gate.metrics)
+        return GateSpec.model_validate(self.gate.model_dump(exclude=own.difference(scored)))

@@ -40,6 +40,12 @@ class MetricSpec(Spec):
     @field_validator("name")
     @classmethod
     def _is_safe(cls, name: str) -> str:
+        # A gate's results blame the target by this name, and its own rules start so.
+        if name == "target" or name.startswith("max_"):
+            raise ValueError(
+                "`target` and names that start with `max_` are reserved. "
+                "Give the metric another `name`"
+            )
         return safe_name(name)
 
     @field_validator("options")

@@ -40,6 +40,12 @@ class Overrides:
     cache: bool | None = None
     slices: Sequence[str] | None = None
 
+    @property
+    def models(self) -> dict[str, str | Mapping[str, Any] | ModelSpec]:
+        """Those that were given, by role."""
+        given = {"judge": self.judge, "embedder": self.embedder, "nli": self.nli}
+        return {role: model for role, model in given.items() if model is not None}
+
 
 NO_OVERRIDES = Overrides()
 
@@ -50,12 +56,9 @@ def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
         for name in ("prompt_version", "concurrency", "repeats", "max_cost", "cache")
         if getattr(overrides, name) is not None
     }
-    for name in ("judge", "embedder", "nli"):
-        model = getattr(overrides, name)
-        if model is not None:
-            changes[name] = (
-                _renamed(getattr(spec, name), model) if isinstance(model, str) else model
-            )
+    for role, model in overrides.models.items():
+        current = getattr(spec, role)
+        changes[role] = _renamed(current, model) if current and isinstance(model, str) else model
     if overrides.slices:
         changes["slices"] = _several(overrides.slices)
     if overrides.metrics:
@@ -68,6 +71,28 @@ def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
     if overrides.system is not None:
         targets = _with_system(targets, overrides.system)
     return _changed(spec, targets=targets, **changes)
+
+
+def impose_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
+    """As `apply_overrides`, but a model that is given also replaces a metric's own."""
+    spec = apply_overrides(spec, overrides)
+    metrics = []
+    for metric in spec.metrics:
+        # One that is only named, and is the metric's own already, keeps its address and settings.
+        replaced = {
+            role
+            for role, model in overrides.models.items()
+            if own_model(metric, role) not in (None, model)
+        }
+        options = {key: value for key, value in metric.options.items() if key not in replaced}
+        metrics.append(metric.model_copy(update={"options": options}))
+    return spec.model_copy(update={"metrics": metrics})
+
+
+def own_model(metric: MetricSpec, role: str) -> str | None:
+    """The name of the judge, embedder or nli that a built-in metric sets for itself."""
+    given = None if metric.is_custom else metric.options.get(role)
+    return None if given is None else ModelSpec.model_validate(given).model
 
 
 def _several(given: Sequence[Any]) -> list[Any]:

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from evalq_core.jsontext import digest
 from evalq_core.spec.base import Spec
 from evalq_core.spec.benchmark import RunSettings
@@ -13,12 +15,17 @@ Lane = Literal["generate", "judge", "embed", "compute"]
 
 
 class FrozenMetric(Spec):
-    """Scores are comparable when `fingerprint` is the same: kind, options, version and models."""
+    """Scores are comparable when `fingerprint` is the same: kind, options, version and models.
+
+    `base_urls` are those that the models were given. They are no part of the fingerprint, since
+    one model may be served from several places.
+    """
 
     spec: MetricSpec
     version: str
     lane: Lane
     models: list[str]
+    base_urls: list[str] = Field(default_factory=list)
     fingerprint: str
 
     @property
@@ -43,6 +50,10 @@ class RunProtocol(RunSettings):
     @property
     def fingerprint(self) -> str:
         return digest({metric.name: metric.fingerprint for metric in self.metrics})
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [metric.name for metric in self.metrics]
 
     def metric(self, name: str) -> FrozenMetric:
         return next(metric for metric in self.metrics if metric.name == name)

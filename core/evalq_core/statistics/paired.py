@@ -15,13 +15,13 @@ ALPHA = 0.05
 POWER = 0.8
 # A local model's score for one text varies by about 1e-6 with the batch that it was part of.
 NOISE = 1e-5
-# Changes that add up to less than this could be undone by one case that the sample missed.
-MATERIAL_TOTAL = 0.5
+# Moves smaller than this on average, however consistent, are easily undone by a rare large one.
+MATERIAL_MOVE = 0.02
 
 
 @dataclass(frozen=True, slots=True)
 class PairedDifference:
-    """`ci95` follows the two-sided `p` in leaving out 0, unless the change is trivially small.
+    """`ci95` follows the two-sided `p` in leaving out 0, unless the moves are trivially small.
 
     `unadjusted_ci95` does not, and is the one that says how large a change can be ruled out.
     """
@@ -58,7 +58,8 @@ def paired_difference(before: Floats, after: Floats) -> PairedDifference:
     p = sign_flip_p(change)
     low = max(delta - margin_towards_bound(pairs, 1 + delta, spread), -1.0)
     high = min(delta + margin_towards_bound(pairs, 1 - delta, spread), 1.0)
-    ci95 = _agreeing(low, high, delta, p, pairs)
+    is_material = np.abs(change).sum() >= (MATERIAL_MOVE - NOISE) * np.count_nonzero(change)
+    ci95 = _agreeing(low, high, delta, p, bool(is_material))
     return PairedDifference(pairs, delta, ci95, (low, high), p, spread)
 
 
@@ -77,7 +78,9 @@ def fewest_pairs(tests: int) -> int:
     return math.floor(math.log2(2 * tests / ALPHA)) + 1
 
 
-def _agreeing(low: float, high: float, delta: float, p: float, pairs: int) -> tuple[float, float]:
+def _agreeing(
+    low: float, high: float, delta: float, p: float, is_material: bool
+) -> tuple[float, float]:
     """The test settles the sign, and the interval follows it.
 
     The margins allow for rare large moves that the sample missed, so they can reach past 0 even
@@ -86,7 +89,7 @@ def _agreeing(low: float, high: float, delta: float, p: float, pairs: int) -> tu
     """
     if p >= ALPHA or delta == 0:
         return min(low, 0.0), max(high, 0.0)
-    if abs(delta) * pairs < MATERIAL_TOTAL:
+    if not is_material:
         return low, high
     limit = delta * (1 - Z95 / _z_of(p)) / 10
     return (low, min(high, limit)) if delta < 0 else (max(low, limit), high)

@@ -1,5 +1,7 @@
 """The run that each benchmark is gated against, in each environment."""
 
+from collections.abc import Iterable
+
 from sqlalchemy import select
 
 from evalq_core.errors import InputError
@@ -13,14 +15,13 @@ def pin_baseline(database: Database, run: Run, environment: str | None = None) -
     """For the run's own environment, unless another is named."""
     if run.status != "complete":
         raise InputError(f"Run {run.id} is {run.status}. Only a complete run can be a baseline.")
+    place = environment or run.environment or ""
+    # One that is pinned already keeps its spelling, so that it is replaced.
+    place = _spelling(pinned_baselines(database, run.benchmark), place)
     with database.write() as connection:
         connection.execute(
             upsert(connection, BASELINES)
-            .values(
-                benchmark=run.benchmark,
-                environment=environment or run.environment or "",
-                run_id=run.id,
-            )
+            .values(benchmark=run.benchmark, environment=place, run_id=run.id)
             .on_conflict_do_update(
                 index_elements=["benchmark", "environment"], set_={"run_id": run.id}
             )
@@ -37,5 +38,9 @@ def pinned_baselines(database: Database, benchmark: str) -> dict[str, str]:
 def baseline_for(database: Database, run: Run) -> Run | None:
     """The baseline of the run's environment, or else the benchmark's general one."""
     pinned = pinned_baselines(database, run.benchmark)
-    run_id = pinned.get(run.environment or "") or pinned.get("")
+    run_id = pinned.get(_spelling(pinned, run.environment or "")) or pinned.get("")
     return get_run(database, run_id) if run_id else None
+
+
+def _spelling(known: Iterable[str], environment: str) -> str:
+    return next((own for own in known if own.casefold() == environment.casefold()), environment)

@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Double, Integer, Row, Table, Text, TypeDecorator
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Double,
+    Integer,
+    Row,
+    Table,
+    Text,
+    TypeDecorator,
+    select,
+)
 from sqlalchemy.dialects.sqlite import Insert
 from sqlalchemy.engine import Dialect
 from sqlalchemy.ext.compiler import compiles
@@ -53,6 +64,14 @@ def _sqlite_now(*_: Any, **__: Any) -> str:
 @compiles(Now, "postgresql")
 def _postgresql_now(*_: Any, **__: Any) -> str:
     return "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS DOUBLE PRECISION)"
+
+
+def in_any_case(
+    connection: Connection, column: ColumnElement[str], name: str, *among: ColumnElement[bool]
+) -> ColumnElement[bool]:
+    """For a column of few values. Folded here, because SQLite knows the case of ASCII alone."""
+    stored = connection.scalars(select(column).where(*among).distinct())
+    return column.in_([name, *(s for s in stored if s and s.casefold() == name.casefold())])
 
 
 def upsert(connection: Connection, table: Table) -> Insert:

@@ -42,6 +42,7 @@ class NewRun:
     group_id: str | None = None
     trigger_key: str | None = None
     rescored_from: str | None = None
+    limited_from: int | None = None
     notes: tuple[str, ...] = ()
 
 
@@ -106,6 +107,7 @@ def _insert_run(
         dataset_id=dataset.id,
         dataset_fingerprint=dataset.fingerprint,
         cases=dataset.size,
+        limited_from=new.limited_from,
         protocol_json=to_json(new.protocol.model_dump(mode="json")),
         notes=list(new.notes),
         owner=owner,

@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, Connection, func, literal, select, true, u
 from sqlmodel import select as select_rows
 
 from evalq_core.jsontext import digest
-from evalq_core.store.columns import Now, upsert
+from evalq_core.store.columns import Now, in_any_case, upsert
 from evalq_core.store.creation import new_id
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.service_tables import DELIVERIES, DEPLOYS, Deploy
@@ -34,10 +34,10 @@ class DeployEvent:
 
 def accept_deploy(database: Database, benchmark: str, event: DeployEvent) -> tuple[Deploy, bool]:
     """The deploy, and whether it is new. The newest in an environment cancels the one before."""
-    key = digest([benchmark, event.environment, event.commit, event.delivery])
-    here = _in_environment(benchmark, event.environment)
+    key = digest([benchmark, event.environment.casefold(), event.commit, event.delivery])
     with database.write() as connection:
         _take_turn(connection, benchmark)
+        here = _in_environment(connection, benchmark, event.environment)
         delivered = select(DELIVERIES.c.deploy).where(DELIVERIES.c.key == key)
         if seen := _latest(connection, DEPLOYS.c.number.in_(delivered)):
             return _given_another_try(connection, seen), False
@@ -78,15 +78,21 @@ def deploy_of_group(database: Database, group_id: str) -> Deploy | None:
 
 def find_deploy(database: Database, benchmark: str, commit: str, environment: str) -> Deploy | None:
     """The live deploy if it is of that commit, and otherwise the commit's latest."""
-    wanted = _in_environment(benchmark, environment), DEPLOYS.c.commit == commit
     with database.read() as connection:
+        wanted = _in_environment(connection, benchmark, environment), DEPLOYS.c.commit == commit
         return _latest(connection, *wanted, ~DEPLOYS.c.superseded) or _latest(connection, *wanted)
 
 
-def places_of(database: Database, benchmark: str, commit: str) -> list[tuple[str, str]]:
-    """The commits and environments of deploys and runs, where either id shortens the other."""
+def places_of(
+    database: Database, benchmark: str, commit: str, *, served: bool
+) -> list[tuple[str, str]]:
+    """The commits and environments of deploys and runs, where either id shortens the other.
+
+    With `served`, only of the runs that a server started.
+    """
     queries = []
-    for table in (DEPLOYS, RUNS):
+    runs = RUNS.c.trigger_key.is_not(None) if served else true()
+    for table, wanted in ((DEPLOYS, true()), (RUNS, runs)):
         stored = func.lower(table.c.commit)
         matches = table.c.commit == commit
         # Only a hash has a short form: the tag v1.2 is not the start of v1.20.
@@ -96,7 +102,7 @@ def places_of(database: Database, benchmark: str, commit: str) -> list[tuple[str
                 (func.length(stored) >= _SHORT_SHA) & (stored == start_of_given)
             )
         place = select(table.c.commit, func.coalesce(table.c.environment, ""))
-        queries.append(place.where(table.c.benchmark == benchmark, matches))
+        queries.append(place.where(table.c.benchmark == benchmark, matches, wanted))
     with database.read() as connection:
         return sorted((found, where) for found, where in connection.execute(union(*queries)))
 
@@ -167,8 +173,9 @@ def _take_turn(connection: Connection, benchmark: str) -> None:
     connection.execute(row.with_for_update())
 
 
-def _in_environment(benchmark: str, environment: str) -> ColumnElement[bool]:
-    return (DEPLOYS.c.benchmark == benchmark) & (DEPLOYS.c.environment == environment)
+def _in_environment(connection: Connection, benchmark: str, name: str) -> ColumnElement[bool]:
+    its_own = DEPLOYS.c.benchmark == benchmark
+    return its_own & in_any_case(connection, DEPLOYS.c.environment, name, its_own)
 
 
 def _latest(connection: Connection, *conditions: ColumnElement[bool]) -> Deploy | None:

@@ -3,14 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import fields
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, Text, func, select, type_coerce
 
 from evalq_core.providers.meter import Usage
 from evalq_core.record import Cost, Results
 from evalq_core.store.columns import Now
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.runs import lock_run
-from evalq_core.store.tables import ANSWER, CHARGES, RECORDS, RUNS, BenchmarkRecord, Run
+from evalq_core.store.tables import (
+    ANSWER,
+    CACHE,
+    CHARGES,
+    RECORDS,
+    RUNS,
+    TASKS,
+    BenchmarkRecord,
+    Run,
+)
 
 TOKEN_KINDS = [kind.name for kind in fields(Usage)]
 
@@ -21,7 +30,7 @@ def store_record(database: Database, run: Run, results: Results) -> bool:
         current = lock_run(connection, run.id)
         if not current.is_active or current.resumes != run.resumes:
             return False
-        cost = _cost(connection, run.id, results.cost.unmetered_answers)
+        cost = _cost(connection, run.id)
         with session_on(connection) as session:
             session.add(
                 BenchmarkRecord(
@@ -53,20 +62,31 @@ def stored_results(database: Database, run_ids: Sequence[str]) -> dict[str, Resu
     return found
 
 
-def cost_so_far(database: Database, run_id: str, unmetered_answers: int = 0) -> Cost:
+def cost_so_far(database: Database, run_id: str) -> Cost:
     with database.read() as connection:
-        return _cost(connection, run_id, unmetered_answers)
+        return _cost(connection, run_id)
+
+
+def may_have_used_cache(database: Database, run: Run, metric: str) -> bool:
+    """Whether fewer replies were billed than answers were scored, with a cache to explain it."""
+    with database.read() as connection:
+        older = select(CACHE.c.key).where(CACHE.c.created_at < run.created_at).limit(1)
+        if not run.protocol.cache or connection.scalar(older) is None:
+            return False
+        billed = _count(connection, CHARGES.c.run_id == run.id, CHARGES.c.step == metric)
+        scores = TASKS.c.run_id == run.id, TASKS.c.step == metric, TASKS.c.status == "scored"
+        return billed < _count(connection, *scores)
 
 
 def refresh_cost(connection: Connection, run_id: str) -> None:
     """For a charge that arrives after the record, from a worker that was frozen or cut off."""
     this_record = RECORDS.c.run_id == run_id
     results = connection.execute(select(RECORDS.c.results).where(this_record)).scalar_one()
-    results["cost"] = _cost(connection, run_id, results["cost"]["unmetered_answers"]).to_dict()
+    results["cost"] = _cost(connection, run_id).to_dict()
     connection.execute(RECORDS.update().where(this_record).values(results=results))
 
 
-def _cost(connection: Connection, run_id: str, unmetered_answers: int) -> Cost:
+def _cost(connection: Connection, run_id: str) -> Cost:
     keys = (CHARGES.c.step, CHARGES.c.model, CHARGES.c.inherited)
     groups = connection.execute(
         select(
@@ -79,6 +99,13 @@ def _cost(connection: Connection, run_id: str, unmetered_answers: int) -> Cost:
         .group_by(*keys)
     ).all()
 
+    unmetered_answers = _count(
+        connection,
+        TASKS.c.run_id == run_id,
+        TASKS.c.step == ANSWER,
+        type_coerce(TASKS.c.parts, Text).contains('"unmetered"'),
+    )
+
     def total(wanted: list[bool]) -> float | None:
         chosen = [group for group, keep in zip(groups, wanted, strict=True) if keep]
         if any(group.unpriced for group in chosen):
@@ -88,10 +115,14 @@ def _cost(connection: Connection, run_id: str, unmetered_answers: int) -> Cost:
 
     return Cost(
         total=total([True for _ in groups]),
-        answers=total([group.step == ANSWER for group in groups]),
+        answers=None if unmetered_answers else total([group.step == ANSWER for group in groups]),
         scoring=total([group.step != ANSWER for group in groups]),
         spent=total([not group.inherited for group in groups]),
         unpriced=sorted({group.model for group in groups if group.unpriced}),
         unmetered_answers=unmetered_answers,
         tokens={kind: int(sum(getattr(group, kind) for group in groups)) for kind in TOKEN_KINDS},
     )
+
+
+def _count(connection: Connection, *conditions: ColumnElement[bool]) -> int:
+    return connection.execute(select(func.count()).where(*conditions)).scalar_one()

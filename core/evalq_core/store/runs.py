@@ -1,14 +1,18 @@
 """Finding runs."""
 
+import re
+
 from sqlalchemy import Connection
 from sqlmodel import select
 
 from evalq_core.errors import InputError, NotFound
+from evalq_core.store.columns import in_any_case
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.tables import ACTIVE, RUNS, Run
 
 __all__ = ["Run", "active_runs", "find_run", "get_run", "list_runs", "lock_run"]
 
+_LATEST = re.compile(r"latest(?:~(\d{1,9}))?")
 _NEWEST_FIRST = (RUNS.c.created_at.desc(), RUNS.c.number.desc())
 
 
@@ -20,13 +24,15 @@ def get_run(database: Database, run_id: str) -> Run:
     return run
 
 
-def find_run(database: Database, reference: str) -> Run:
-    """By its id, a unique prefix of one, or `latest`."""
-    query = select(Run).order_by(*_NEWEST_FIRST)
-    if reference == "latest":
-        query = query.limit(1)
-    else:
-        query = query.where(RUNS.c.id.startswith(reference.lower(), autoescape=True)).limit(5)
+def find_run(database: Database, reference: str, benchmark: str | None = None) -> Run:
+    """By its id, a unique prefix of one, `latest` or `latest~N`.
+
+    The last two count back among one benchmark's runs, if one is given.
+    """
+    if counted := _LATEST.fullmatch(reference):
+        return _before_latest(database, int(counted[1] or 0), benchmark)
+    starts_so = RUNS.c.id.startswith(reference.lower(), autoescape=True)
+    query = select(Run).where(starts_so).order_by(*_NEWEST_FIRST).limit(5)
     with database.read() as connection, session_on(connection) as session:
         found = session.exec(query).all() if reference else []
     if len(found) > 1:
@@ -34,11 +40,20 @@ def find_run(database: Database, reference: str) -> Run:
         raise InputError(f"Several runs start with {reference!r}: {ids}. Give more of the id.")
     if found:
         return found[0]
-    if reference == "latest":
-        raise NotFound(f"There are no runs yet in {database.address}. Start one with `evalq run`.")
     raise NotFound(
         f"There is no run {reference!r} in {database.address}. `evalq list` shows the runs."
     )
+
+
+def _before_latest(database: Database, back: int, benchmark: str | None) -> Run:
+    if runs := list_runs(database, benchmark=benchmark, limit=1, offset=back):
+        return runs[0]
+    if back:
+        raise NotFound(
+            f"There is no latest~{back}: it takes {back + 1} runs. `evalq list` shows them."
+        )
+    of = f" of {benchmark}" if benchmark else ""
+    raise NotFound(f"There are no runs{of} yet in {database.address}. Start one with `evalq run`.")
 
 
 def list_runs(
@@ -57,12 +72,13 @@ def list_runs(
         "benchmark": benchmark,
         "group_id": group,
         "commit": commit,
-        "environment": environment,
         "status": status,
     }
     query = select(Run).order_by(*_NEWEST_FIRST).limit(limit).offset(offset)
     query = query.where(*(RUNS.c[name] == value for name, value in wanted.items() if value))
     with database.read() as connection, session_on(connection) as session:
+        if environment:
+            query = query.where(in_any_case(connection, RUNS.c.environment, environment))
         return list(session.exec(query))
 
 

@@ -69,7 +69,8 @@ class Run(Stored, table=True):
 
     Whoever changes a run's tasks locks this row first, which keeps its counters exact and rules
     out deadlocks. `presumed` is what replies of unknown cost count against the cap. `servers` is
-    the address at which each step first called its model.
+    the address at which each step first called its model. `limited_from` is the size of the whole
+    dataset, when the run holds only its first cases.
     """
 
     __tablename__ = "evalq_run"
@@ -94,6 +95,7 @@ class Run(Stored, table=True):
     dataset_id: str = column(Label, foreign_key="evalq_dataset.id")
     dataset_fingerprint: str = column(Label)
     cases: int
+    limited_from: int | None = None
     protocol_json: str = column(Text)
     status: str = column(Label, "queued")
     reason: str | None = column(Label, None)

@@ -34,9 +34,12 @@ def queue_depths(database: Database) -> dict[str, int]:
 
 
 def latest_runs(database: Database) -> list[Run]:
-    """The complete runs of each benchmark's latest group in each environment, oldest first."""
-    complete = RUNS.c.status == "complete"
-    keys = RUNS.c.benchmark, RUNS.c.environment
+    """The complete runs of each benchmark's latest group in each environment, oldest first.
+
+    A run of only the first cases does not speak for the benchmark, and is passed over.
+    """
+    complete = (RUNS.c.status == "complete") & RUNS.c.limited_from.is_(None)
+    keys = RUNS.c.benchmark, func.lower(RUNS.c.environment)
     newest_first = RUNS.c.created_at.desc(), RUNS.c.number.desc()
     rank = func.row_number().over(partition_by=keys, order_by=newest_first)
     ranked = select(RUNS.c.group_id, rank.label("place")).where(complete).subquery()

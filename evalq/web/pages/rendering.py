@@ -52,6 +52,8 @@ def _environment(standalone: bool) -> Environment:
         delta=wording.delta,
         interval=wording.interval,
         money=wording.money,
+        total_cost=wording.total_cost,
+        unmetered=wording.unmetered,
         seconds=wording.seconds,
         p_value=wording.p_value,
         counted=wording.count,

@@ -81,6 +81,7 @@ def upgrade() -> None:
         sa.Column("dataset_id", sa.Text(), nullable=False),
         sa.Column("dataset_fingerprint", sa.Text(), nullable=False),
         sa.Column("cases", sa.Integer(), nullable=False),
+        sa.Column("limited_from", sa.Integer(), nullable=True),
         sa.Column("protocol_json", sa.Text(), nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("reason", sa.Text(), nullable=True),

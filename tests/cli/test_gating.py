@@ -1,0 +1,117 @@
+"""Ways of running a benchmark that must not turn a failure into a pass."""
+
+import shlex
+
+import pytest
+
+from evalq import Benchmark, Comparison, GateResult
+from tests.support.provider import FakeProvider
+
+ROWS = [
+    {"id": f"c{n}", "input": f"{n}", "expected": "a", "output": "a" if n < 2 else "x", "found": "a"}
+    for n in range(8)
+]
+APP = """
+from evalq import Skip
+
+def forgets(input):
+    return {"output": "a", "context": ["a"] if input == "0" else None}
+
+def good(input):
+    return "a"
+
+def bad(input):
+    return "x"
+
+def silent(output):
+    return 1 if output == "a" else None
+
+def explicit(input):
+    return 1 if input < "2" else Skip("not meant for it", applies=False)
+"""
+FLOOR = {"exact_match": {"min": 0.8}}
+
+
+@pytest.fixture(autouse=True)
+def app(laptop):
+    (laptop.folder / "gated.py").write_text(APP)
+
+
+def test_a_context_that_the_target_lost_counts_against_it(evalq, laptop):
+    settings = {
+        "target": {"python": "gated.py:forgets"},
+        "metrics": [{"retrieval_recall": {"column": "found"}}],
+        "gate": {"retrieval_recall": {"min": 0.9}},
+    }
+    evalq("run", laptop.benchmark(ROWS, **settings))
+    assert "only 1 of 8 cases" in evalq("gate", "latest", "--json", expect=3).json["reasons"][0]
+    evalq("run", laptop.benchmark([ROWS[0] | {"context": "a"}, *ROWS[1:]], **settings))
+    assert evalq("gate", "latest", "--json").json["reasons"][0].endswith("0.9, on 1 of 8 cases.")
+
+
+@pytest.mark.parametrize(("metric", "code"), [("silent", 3), ("explicit", 0)])
+def test_a_skip_counts_unless_it_says_that_the_metric_does_not_apply(evalq, laptop, metric, code):
+    file = laptop.benchmark(ROWS, metrics=[f"gated.py:{metric}"], gate={metric: {"min": 0.9}})
+    assert evalq("run", file, "--json").json["scores"][metric]["skipped"] == 6
+    evalq("gate", "latest", expect=code)
+
+
+def test_a_limited_run_says_so_wherever_it_goes(evalq, laptop):
+    file = laptop.benchmark(ROWS, metrics=["exact_match"])
+    assert evalq("run", file, "--limit", 8, "--json").json["limited_from"] is None
+    evalq("baseline", "latest")
+    note = "The run was limited to the first 2 of 8 cases."
+    assert evalq("run", file, "--limit", 2, "--json").json["notes"] == [note]
+    assert evalq("rescore", "latest", "--json").json["notes"] == [note]
+    gate = evalq("gate", "latest", "--json", expect=3).json
+    assert note in gate["notes"] and "2 of the baseline's 8 cases" in gate["reasons"][0]
+    rules = laptop.benchmark(ROWS, "rules", gate={"exact_match": {"must_pass": ["c7"]}})
+    assert "c7" in evalq("gate", "latest", "--rules", rules, expect=3).out
+    assert "`gate:`" in evalq("gate", "latest", "--rules", file, expect=2).err
+    evalq("export", "latest", "--format", "archive", "-o", "run.evalq")
+    evalq("prune", "--runs-older-than", "0s")
+    assert evalq("import", "run.evalq", "--json").json["limited_from"] == 8
+
+
+def test_choosing_metrics_keeps_the_rules_of_the_others(evalq, laptop):
+    rules = FLOOR | {"contains": {"min": 0}}
+    file = laptop.benchmark(ROWS, metrics=["exact_match", "contains"], gate=rules)
+    evalq("run", file)
+    for command in (("rescore", "latest"), ("run", file)):
+        assert "cannot pass" in evalq(*command, "--metric", "contains", "--json").json["notes"][0]
+        (reason,) = evalq("gate", "latest", "--json", expect=3).json["reasons"]
+    evalq("gate", "latest", "--rules", file, expect=3)
+    evalq(*shlex.split(reason.split("`")[1])[1:])
+    assert evalq("gate", "latest", "--json", expect=1).json["metrics"].keys() == rules.keys()
+    typo = laptop.benchmark(ROWS, metrics=["exact_match"], gate={"exact_mach": {"min": 1}})
+    assert "exact_mach" in evalq("run", typo, "--metric", "contains", expect=2).err
+
+
+def test_a_group_is_gated_by_its_worst_run(evalq, laptop):
+    targets = [{"python": "gated.py:bad"}, {"python": "gated.py:good"}]
+    file = laptop.benchmark(ROWS, targets=targets, metrics=["exact_match"], gate=FLOOR)
+    bad, good = (run["id"] for run in evalq("run", file, "--json").json)
+    assert f"not gated here: {bad}" in evalq("gate", "latest", "--json").json["notes"][-1]
+    gate = evalq("gate", "latest", "--group", "--json", expect=1).json
+    assert (gate["run"]["id"], gate["verdicts"]) == (bad, {bad: "fail", good: "pass"})
+    assert "worst of 2 runs" in evalq("gate", "latest", "--group", expect=1).out
+    benchmark = Benchmark.from_file(file)
+    assert benchmark.gate() and not benchmark.gate(group=True)
+    assert isinstance(benchmark.gate(), GateResult) and isinstance(benchmark.compare(), Comparison)
+    evalq("baseline", bad)
+    assert evalq("gate", bad, "--group", "--json").json["verdicts"] == {good: "pass"}
+
+
+def test_judges_of_one_name_at_two_addresses_compare_with_a_note(evalq, laptop, provider):
+    with FakeProvider() as other:
+        for server in (provider, other):
+            judge = {
+                "model": "default",
+                "base_url": server.base_url,
+                "api_key_env": "OPENAI_API_KEY",
+            }
+            evalq("run", laptop.benchmark(1, metrics=["relevance"], judge=judge))
+    (compared,) = evalq("compare", "latest~1", "latest", "--json").json["comparisons"]
+    (note,) = compared["notes"]
+    assert provider.base_url in note and other.base_url in note
+    assert note in evalq("gate", "latest", "--baseline", "latest~1", "--json").json["notes"]
