@@ -112,7 +112,9 @@ def _metric_verdict(
 def _pairing_notes(pairing: Pairing) -> list[str]:
     notes = pairing.notes()
     if dropped := [name for name in pairing.before.metrics if name not in pairing.after.metrics]:
-        notes.append(f"Only the baseline was scored for {', '.join(dropped)}, so it is not gated.")
+        notes.append(
+            f"Only the baseline was scored for {', '.join(dropped)}, so it is not compared."
+        )
     return notes
 
 

@@ -30,7 +30,7 @@ class RunFacts(BaseModel):
     rescored_from: str | None
     dataset_fingerprint: Name
     cases: Annotated[Count, Field(ge=1)]
-    limited_from: Count | None
+    limited_from: Count | None = None
     notes: list[str]
     concurrency: Count | None
     max_cost: Annotated[float, Field(ge=0)] | None
