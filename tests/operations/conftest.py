@@ -2,8 +2,6 @@ import shutil
 
 import pytest
 
-from tests.cli.conftest import evalq  # noqa: F401
-
 
 @pytest.fixture
 def program():
