@@ -7,7 +7,7 @@ import pytest
 
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
-from tests.runs.test_faults import patched
+from tests.runs.test_faults import ask, patched
 from tests.support.provider import API_KEY
 from tests.support.servers import PostgresServer, RedisServer, wait_until
 from tests.support.site import Site
@@ -36,7 +36,9 @@ def test_a_run_waits_for_a_worker_on_each_queue_and_leaves_nothing_in_redis(
     assert command.wait(90) == 0
     run_id = json.loads(command.out.read_text())["id"]
     lasting = (b"_kombu.", b"evalq:rate:")
-    wait_until(lambda: all(key.startswith(lasting) for key in redis.keys()), 10, "an empty Redis")
+    wait_until(
+        lambda: all(key.startswith(lasting) for key in redis.keys("*")), 10, "an empty Redis"
+    )
     logs = "".join(process.log.read_text() for process in cluster.processes[1:])
     events = [json.loads(line) for line in logs.splitlines()]
     assert any(event.get("run") == run_id for event in events)
@@ -54,13 +56,13 @@ def test_a_worker_with_another_metric_version_does_not_score(cluster, provider):
     older = patched("from evalq_core.metrics.relevance import Relevance; Relevance.version = '0'")
     cluster.worker(command=older)
     file = cluster.benchmark(10, metrics=["relevance"])
-    run_id = cluster.evalq("run", file, "--detach", "--json").json["id"]
+    run_id = ask(cluster, "run", file, "--detach")["id"]
     with Database(cluster.database_url) as database:
         wait_until(lambda: get_run(database, run_id).notes, 60, "the worker's note")
     assert provider.ledger == []
 
     cluster.worker()
-    run = cluster.evalq("wait", run_id, "--json").json
+    run = ask(cluster, "wait", run_id)
     assert run["scores"]["relevance"]["scored"] == 10
     assert "version" in run["notes"][0]
 
@@ -69,14 +71,14 @@ def test_a_small_run_overtakes_a_large_one_and_cancel_clears_it(cluster, provide
     provider.delay = 0.1
     cluster.worker("--concurrency", 4)
     large = cluster.benchmark(5000, "large", metrics=["relevance"])
-    large_id = cluster.evalq("run", large, "--detach", "--json").json["id"]
+    large_id = ask(cluster, "run", large, "--detach")["id"]
     small = cluster.benchmark(20, "small", metrics=["relevance"], judge="gpt-5-mini")
-    cluster.evalq("run", small)
+    ask(cluster, "run", small)
 
     models = [entry.model for entry in provider.ledger]
     places = [place for place, model in enumerate(models) if model == "gpt-5-mini"]
     assert places[-1] - places[0] < 60, "its calls were not spread through the large run's"
-    assert cluster.evalq("cancel", large_id, "--json").json["progress"]["done"] < 5000
+    assert ask(cluster, "cancel", large_id)["progress"]["done"] < 5000
     redis = redis_server.client()
     wait_until(lambda: not redis.keys("evalq.*") + redis.keys("evalq:chord*"), 20, "an empty Redis")
 
@@ -88,7 +90,7 @@ def test_passwords_and_tls_in_both_urls(tmp_path, provider):
         with closing(Site(tmp_path, provider.env | urls)) as site:
             site.worker(wait=False)
             file = site.dataset(5)
-            assert site.evalq("run", file, "--json").json["status"] == "complete"
+            assert ask(site, "run", file)["status"] == "complete"
             untrusted = {"EVALQ_BROKER_URL": redis.url.partition("?")[0]}
             assert "certificate" in site.evalq("run", file, env=untrusted, expect=2).err
 

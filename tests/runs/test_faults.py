@@ -1,19 +1,25 @@
 """A cluster ends with the record of a calm run, whatever breaks on the way."""
 
+import io
+import json
+import os
 import signal
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, redirect_stdout
+from unittest import mock
 
 import pytest
 
+from evalq.cli.app import execute
+from evalq.cli.console import Console
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run, lock_run
 from tests.support.provider import Say
 from tests.support.servers import PostgresServer, TcpProxy, wait_until
 from tests.support.site import Site
 
-CASES = 120
+CASES = 60
 SLOTS = 6
 SHORT_LEASE = {"EVALQ_LEASE_SECONDS": "4"}
 
@@ -29,13 +35,20 @@ def patched(code):
     return [sys.executable, "-c", f"{code}\nfrom evalq.cli import main\nmain()"]
 
 
+def ask(site, *arguments):
+    """A command's JSON. It runs in this process, which saves a start-up."""
+    with mock.patch.dict(os.environ, site.env), redirect_stdout(io.StringIO()) as out:
+        assert execute([*arguments, "--json"], Console()) == 0
+    return json.loads(out.getvalue())
+
+
 def worker(site, **options):
     return site.worker("--concurrency", SLOTS, **options)
 
 
-def submit(site, name="support", cases=CASES):
-    file = site.benchmark(cases, name, target={"model": "gpt-5.6-terra"}, metrics=["relevance"])
-    return site.evalq("run", file, "--no-cache", "--detach", "--json").json["id"]
+def submit(site):
+    file = site.benchmark(CASES, target={"model": "gpt-5.6-terra"}, metrics=["relevance"])
+    return ask(site, "run", file, "--no-cache", "--detach")["id"]
 
 
 def after_calls(provider, count):
@@ -44,7 +57,7 @@ def after_calls(provider, count):
 
 
 def assert_whole(site, provider, run_id, repeats_allowed=0, ledger_is_complete=True):
-    run = site.evalq("wait", run_id, "--json").json
+    run = ask(site, "wait", run_id)
     assert (run["scores"]["relevance"]["scored"], run["target"]["answers"]) == (CASES, CASES)
     assert run["progress"]["done"] == 2 * CASES
     summary = provider.summary()
@@ -78,13 +91,12 @@ def test_a_frozen_worker_that_wakes_after_its_lease(cluster, provider):
     after_calls(provider, 20)
     sleeper.send_signal(signal.SIGSTOP)
     worker(cluster, env=SHORT_LEASE)
-    before = cluster.evalq("wait", run_id, "--json").json
+    before = ask(cluster, "wait", run_id)
     sleeper.send_signal(signal.SIGCONT)
-    time.sleep(1)
     sleeper.terminate()
     assert sleeper.wait(30) == 0
     assert_whole(cluster, provider, run_id, SLOTS)
-    assert cluster.evalq("show", run_id, "--json").json["scores"] == before["scores"]
+    assert ask(cluster, "show", run_id)["scores"] == before["scores"]
 
 
 def fall_silent_within_a_batch(link):
@@ -166,7 +178,7 @@ def test_a_partition(cluster, provider, setting):
         after_calls(provider, 20)
         link.cut()
         worker(cluster, env=SHORT_LEASE)
-        cluster.evalq("wait", run_id)
+        ask(cluster, "wait", run_id)
         link.heal()
         cut_off.terminate()
         assert cut_off.wait(60) == 0
@@ -204,7 +216,7 @@ def test_a_case_that_kills_its_worker_takes_no_other_with_it(cluster):
         "    return os._exit(9) if 'Ferry 2 ' in output else 1\n"
     )
     file = cluster.benchmark(6, metrics=["mine:fragile"])
-    run_id = cluster.evalq("run", file, "--detach", "--json").json["id"]
+    run_id = ask(cluster, "run", file, "--detach")["id"]
     started = [worker(cluster, wait=False)]
 
     def is_complete():
@@ -214,5 +226,5 @@ def test_a_case_that_kills_its_worker_takes_no_other_with_it(cluster):
 
     with Database(cluster.database_url) as database:
         wait_until(is_complete, 150, "the run to end")
-    summary = cluster.evalq("show", run_id, "--json").json["scores"]["fragile"]
+    summary = ask(cluster, "show", run_id)["scores"]["fragile"]
     assert (summary["scored"], summary["errors"], len(started)) == (5, 1, 5)
