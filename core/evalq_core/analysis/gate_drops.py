@@ -116,6 +116,8 @@ def _drop(
                 reason += " The interval allows for rare large gains on other cases."
         elif delta < 0 and difference.pairs < fewest_pairs(family):
             return _too_few(test, difference)
+        elif difference.significant and low > 0:
+            reason = f"{name} rose by {delta:.3g} ({figures}), which rules out a drop."
         else:
             reason = (
                 f"{name} shows no significant drop ({delta:+.3f}; {figures}). "

@@ -21,13 +21,13 @@ class SimilarityOptions(Options):
 
 class Similarity(BuiltIn[SimilarityOptions]):
     version = "1"
+    lane = "embed"
     needs = frozenset({"expected"})
     options_type = SimilarityOptions
 
     def __init__(self, options: SimilarityOptions, settings: RunSettings) -> None:
         super().__init__(options, settings)
         self.model = options.embedder or settings.embedder
-        self.lane = "compute" if self.model.is_local else "embed"
         self._lock = threading.Lock()
         self._embedder: Embedder | None = None
 

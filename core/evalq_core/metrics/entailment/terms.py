@@ -17,7 +17,7 @@ _STEM_LETTERS = 5
 def terms(text: str) -> set[str]:
     """Numbers, stems, and pairs of characters in scripts that have no spaces."""
     plain = _MARK.sub("", unicodedata.normalize("NFKD", text.casefold()))
-    found = set()
+    found: set[str] = set()
     for number, unspaced, word in _RUN.findall(plain):
         if unspaced:
             found.update(unspaced[at : at + 2] for at in range(max(1, len(unspaced) - 1)))
