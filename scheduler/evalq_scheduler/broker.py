@@ -1,5 +1,6 @@
 """What evalq needs of a broker, beyond carrying Celery's messages. All of it is disposable."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,8 +28,15 @@ class Broker(ABC):
         return nullcontext()
 
     @abstractmethod
-    def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
-        """A chord's id starts with its run's."""
+    def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:
+        """A chord's id is its run's, a hyphen and a token."""
+
+    def oldest_chord_at(self, run_id: str) -> float | None:
+        """When the run's oldest open chord was queued, or None if it has none.
+
+        A broker that cannot be emptied need not keep track.
+        """
+        return -math.inf
 
     @abstractmethod
     def close_part(self, chord_id: str, part_id: str) -> bool:

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from kombu.exceptions import OperationalError
+from kombu.exceptions import BatchPublishError, OperationalError
 
 from evalq_core.errors import Unavailable
 from evalq_core.store.dispatch import Ticket, Window
@@ -32,7 +32,7 @@ def send_window(app: App, run: Run, window: Window) -> None:
         "declare": [],
         "retry": False,
     }
-    app.broker.open_chord(chord_id, list(parts))
+    app.broker.open_chord(chord_id, list(parts), window.queued_at)
     try:
         with app.producer_or_acquire() as producer, app.broker.batching(producer):
             for part_id, ticket in parts.items():
@@ -47,7 +47,7 @@ def send_window(app: App, run: Run, window: Window) -> None:
                     producer=producer,
                     **options,
                 )
-    except OperationalError as error:
+    except (OperationalError, BatchPublishError) as error:
         raise Unavailable(f"The broker did not take the tasks: {error}") from None
 
 

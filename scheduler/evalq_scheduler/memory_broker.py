@@ -32,7 +32,7 @@ class MemoryBroker(Broker):
     def ping(self) -> None:
         """It is always there."""
 
-    def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
+    def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:
         with self._lock:
             self._chords[chord_id] = set(part_ids)
 

@@ -20,6 +20,11 @@ from evalq_scheduler.names import LANES, NORMAL, QUEUED_AT_HEADER, URGENT, queue
 
 _CHORD_PREFIX = "evalq:chord:"
 _CHORD_EXPIRES_SECONDS = 86_400
+# Counting down leaves nothing behind: Redis drops an empty set, and a duplicate makes none.
+_CLOSE_PART = (
+    "redis.call('SREM', KEYS[1], ARGV[1]) "
+    "return redis.call('EXISTS', KEYS[1]) == 0 and redis.call('ZREM', KEYS[2], KEYS[1])"
+)
 _SOCKET = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
 _VERIFIED_TLS = {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
 
@@ -69,19 +74,24 @@ class RedisBroker(Broker):
         with self._reaching(), producer.batch():
             yield
 
-    def open_chord(self, chord_id: str, part_ids: Sequence[str]) -> None:
-        key = _CHORD_PREFIX + chord_id
+    def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:
+        parts, chords = _keys_of(chord_id)
         with self._reaching():
             commands = self.redis.pipeline()
-            commands.sadd(key, *part_ids)
-            commands.expire(key, _CHORD_EXPIRES_SECONDS)
+            commands.sadd(parts, *part_ids)
+            commands.zadd(chords, {parts: queued_at})
+            for key in (parts, chords):
+                commands.expire(key, _CHORD_EXPIRES_SECONDS)
             commands.execute()
 
-    def close_part(self, chord_id: str, part_id: str) -> bool:
-        # Counting down leaves nothing behind: Redis drops an empty set, and a duplicate makes none.
-        script = "return redis.call('SREM', KEYS[1], ARGV[1]) - redis.call('EXISTS', KEYS[1])"
+    def oldest_chord_at(self, run_id: str) -> float | None:
         with self._reaching():
-            return bool(self.redis.eval(script, 1, _CHORD_PREFIX + chord_id, part_id) == 1)
+            oldest = self.redis.zrange(_CHORD_PREFIX + run_id, 0, 0, withscores=True)
+        return float(oldest[0][1]) if oldest else None
+
+    def close_part(self, chord_id: str, part_id: str) -> bool:
+        with self._reaching():
+            return bool(self.redis.eval(_CLOSE_PART, 2, *_keys_of(chord_id), part_id) == 1)
 
     def oldest_queued_at(self, lane: str, priority: int) -> float | None:
         with self._reaching():
@@ -115,6 +125,11 @@ class RedisBroker(Broker):
                 f"The broker at {self.address} cannot be used: {str(error).rstrip('.')}. "
                 "Check it, and EVALQ_BROKER_URL."
             ) from None
+
+
+def _keys_of(chord_id: str) -> tuple[str, str]:
+    """The set of its open parts, and the sorted set of its run's open chords."""
+    return _CHORD_PREFIX + chord_id, _CHORD_PREFIX + chord_id.rpartition("-")[0]
 
 
 def _list_of(lane: str, priority: int) -> str:

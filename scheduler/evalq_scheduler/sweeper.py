@@ -49,13 +49,16 @@ class Sweeper:
 
     def _requeue_lost(self, run: Run) -> None:
         """A queue is first in, first out. So a task queued well before the message that is now
-        first in line is not waiting in a backlog: its message is gone.
+        first in line is not waiting in a backlog: its message is gone. So is that of a task older
+        than all its run's open chords, which shows at once that the broker was emptied.
         """
         now = self._database.now()
         broker, priority = self._producer.app.broker, priority_of(run.tasks_total)
+        oldest_chord = broker.oldest_chord_at(run.id) or now - LOST_AFTER_SECONDS
+        heads = {lane: broker.oldest_queued_at(lane, priority) or now for lane in lanes_of(run)}
         queued_before = {
-            lane: min(broker.oldest_queued_at(lane, priority) or now, now) - LOST_AFTER_SECONDS
-            for lane in lanes_of(run)
+            lane: max(min(head, now) - LOST_AFTER_SECONDS, oldest_chord)
+            for lane, head in heads.items()
         }
         if lost := recovery.requeue_lost(self._database, run.id, queued_before):
             log.info("Sending %d tasks again.", lost, extra={"run": run.id})

@@ -15,6 +15,11 @@ from evalq.cli.app import execute
 from evalq.cli.console import Console
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run, lock_run
+from evalq_core.store.tables import TASKS
+from evalq_scheduler.app import App
+from evalq_scheduler.producer import Producer
+from evalq_scheduler.redis_broker import RedisBroker
+from evalq_scheduler.sweeper import Sweeper
 from tests.support.provider import Say
 from tests.support.servers import PostgresServer, TcpProxy, wait_until
 from tests.support.site import Site
@@ -155,6 +160,45 @@ def test_redis_loses_everything_under_idle_and_busy_workers(cluster, provider, r
     getattr(redis_server, fault)()
     assert_whole(cluster, provider, run_id)
     assert process.poll() is None
+
+
+@pytest.fixture
+def producer(cluster):
+    """With no worker, so that the queues stand still."""
+    broker = RedisBroker(cluster.env["EVALQ_BROKER_URL"])
+    with Database(cluster.database_url) as database, closing(broker), closing(App(broker)) as app:
+        yield Producer(database, app, None)
+
+
+def test_tasks_sent_just_before_a_flush_do_not_wait_for_the_backlog_to_pass(
+    cluster, producer, redis_server, monkeypatch
+):
+    def sweep():
+        Sweeper(producer, 0).sweep([get_run(producer.database, lost)], trust_heartbeats=True)
+        return producer.app.broker.depth("generate")
+
+    monkeypatch.setattr("evalq_scheduler.sweeper.LOST_AFTER_SECONDS", 3600)
+    lost = submit(cluster)
+    assert sweep() == CASES, "a backlog is not sent again"
+    redis_server.flush()
+    submit(cluster)
+    with producer.database.write() as connection:
+        connection.execute(TASKS.update().where(TASKS.c.id == 1).values(status="ready"))
+    producer.advance(lost)
+    assert [sweep(), sweep()] == [2 * CASES, 2 * CASES]
+
+
+def test_redis_dies_while_a_window_is_sent(cluster, producer, redis_server, monkeypatch, caplog):
+    run_id = submit(cluster)
+    send = producer.app.send_task
+
+    def send_and_stop_redis(*arguments, **options):
+        send(*arguments, **options)
+        redis_server.stop()
+
+    monkeypatch.setattr(producer.app, "send_task", send_and_stop_redis)
+    producer.resume(get_run(producer.database, run_id))
+    assert "starts when it is back" in caplog.text
 
 
 def test_postgresql_restarts_and_paid_replies_wait_in_memory(tmp_path, provider, redis_server):
