@@ -104,7 +104,10 @@ def outlast_the_lease(stage, rng):
 
 
 def skew_clocks(stage, rng):
-    """Two workers are replaced. Some calls then fail once, since a retry carries a time of day."""
+    """Two workers are replaced, and a skewed producer adds a run.
+
+    Some calls then fail once, since a retry carries a time of day.
+    """
     for hours in (-SKEW_HOURS, SKEW_HOURS):
         with stage.victim(rng) as replaced:
             [skewed] = stage.start_workers(1, {"SKEW_HOURS": str(hours)})
@@ -113,13 +116,14 @@ def skew_clocks(stage, rng):
         logged = json.loads(skewed.process.log.read_text().splitlines()[0])["time"]
         ahead = datetime.fromisoformat(logged).timestamp() - time.time()
         assert round(ahead / 3600) == hours, "The worker's clock was not changed."
-    stage.fails_some_calls = True
     time.sleep(PAST_THE_LEASE)
-    stage.fails_some_calls = False
+    add_run(stage, rng, {"SKEW_HOURS": str(SKEW_HOURS)})
+    stage.failures_to_come = 20
+    wait_until(lambda: not stage.failures_to_come, 120, "some calls to fail")
 
 
-def add_run(stage, rng):
-    status = stage.submit()
+def add_run(stage, rng, env=None):
+    status = stage.submit(env)
     assert status == 0, f"`evalq run --detach` exited with {status}."
 
 
@@ -145,4 +149,4 @@ UNDER_BUSY_WORKERS = {
     "runs": ("Another run at the same time", add_run),
 }
 FAULTS = UNDER_BUSY_WORKERS | UNDER_IDLE_WORKERS
-STARTING_A_RUN = {"producer", "runs"}
+STARTING_A_RUN = {"producer", "clocks", "runs"}

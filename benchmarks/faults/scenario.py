@@ -70,9 +70,9 @@ def play_round(stage, names, rng):
     def strike(name, own_rng):
         title, fault = FAULTS[name]
         time.sleep(own_rng.uniform(2, _SPREAD_SECONDS))
-        assert active_runs(stage), f"The work ran out before this fault: {title}."
         say(title)
         fault(stage, own_rng)
+        assert active_runs(stage), f"The work ran out before the end of this fault: {title}."
         seconds = seconds_to_recover(stage)
         say(f"{title}: moving again after {seconds:.1f} s")
         return seconds

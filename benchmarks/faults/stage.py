@@ -81,7 +81,7 @@ class Stage(ExitStack):
         self.outages = []
         self.last_call_of = {}
         self.slow_replies = []
-        self.fails_some_calls = False
+        self.failures_to_come = 0
         self.servers = threading.RLock()
         self._choosing = threading.Lock()
 
@@ -135,6 +135,7 @@ class Stage(ExitStack):
             return None
         if self.slow_replies:
             return Say(default_text(request), delay=self.slow_replies.pop())
-        if self.fails_some_calls and request.attempt == 1 and request.number % 50 == 0:
+        if self.failures_to_come and request.attempt == 1:
+            self.failures_to_come -= 1
             return error(500)
         return None
