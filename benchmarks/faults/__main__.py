@@ -22,7 +22,7 @@ from benchmarks.faults.network import SANDBOX, require_tools
 from evalq_core.settings import DEFAULT_CONCURRENCY
 
 MIXED_RUNS, MIXED_WORKERS, MIXED_SECONDS = 7, 3, 400
-TABLE_SIZES, TABLE_WORKERS, TABLE_DELAY = {"first": 700, "second": 150}, 2, 2.0
+TABLE_SIZES, TABLE_WORKERS, TABLE_DELAY = {"first": 800, "second": 150}, 2, 2.0
 
 
 def in_sandbox(folder, scenario, *, quiet):

@@ -7,16 +7,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
-# A sandbox has its own network, mounts and processes. All of them end with its first process.
-SANDBOX = ["unshare", "--net", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# A sandbox has its own network, mounts and processes. They end with its first process, which
+# ends with whoever started it.
+SANDBOX = [
+    *("setpriv", "--pdeathsig", "KILL"),
+    *("unshare", "--net", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"),
+]
 HUB = "192.0.2.1"
 
 
 def require_tools():
     if os.geteuid() != 0:
         raise SystemExit("Making network namespaces needs root.")
-    if not all(map(shutil.which, ("unshare", "ip", "nft"))):
-        raise SystemExit("Install the tools first: apt-get install iproute2 nftables")
+    if not all(map(shutil.which, ("setpriv", "unshare", "ip", "nft"))):
+        raise SystemExit("Install the tools first: apt-get install util-linux iproute2 nftables")
 
 
 def _run(command):
