@@ -75,6 +75,7 @@ def test_the_cap_holds_for_an_application_that_reports_its_cost(laptop, evalq):
     file = laptop.benchmark(100, target=target, metrics=["token_f1"])
     run = evalq("run", file, "--max-cost", 0.55, "--json", expect=3).json
     assert (run["status"], run["cost"]["total"]) == ("paused", pytest.approx(0.5))
+    assert evalq("resume", "latest", "--json", expect=3).json["cost"] == run["cost"]
 
 
 def test_an_application_of_unknown_price_is_said_to_be_outside_the_cap(laptop, evalq):

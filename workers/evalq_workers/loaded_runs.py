@@ -20,7 +20,8 @@ class LoadedRun:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.active = True
-        self.forecasts: dict[str, Forecast] = defaultdict(Forecast)
+        mean_cost = run.spent / max(1, run.calls - run.refusals)
+        self.forecasts: dict[str, Forecast] = defaultdict(lambda: Forecast(mean_cost))
         self.breakers: dict[str, Breaker] = defaultdict(lambda: Breaker(run.cases))
         self.servers: set[tuple[str, str]] = set()
         self.noted = set(run.notes)

@@ -9,9 +9,13 @@ REQUEST_SHARE = 0.01
 
 
 class Forecast:
-    """Learns from the replies to one step of one run."""
+    """Learns from the replies to one step of one run.
 
-    def __init__(self) -> None:
+    Until the first, a resumed run's calls are taken to cost its `mean_cost` so far.
+    """
+
+    def __init__(self, mean_cost: float = 0.0) -> None:
+        self._mean_cost = mean_cost
         self._replies = 0
         self._longest_output = 0
         self._input_ratio = 1.0
@@ -33,6 +37,12 @@ class Forecast:
 
     def costs(self, call: Call, cap: float) -> tuple[float, float]:
         """A cautious cost, to reserve, and a likely one."""
+        cautious, likely = self._from_replies(call, cap)
+        if not self._replies:
+            likely = max(likely, self._mean_cost)
+        return max(cautious, likely), likely
+
+    def _from_replies(self, call: Call, cap: float) -> tuple[float, float]:
         if call.model is None:
             # Nothing is known of an application's usage, so its first call goes alone.
             return (2 * self._dearest if self._replies else cap), self._dearest
