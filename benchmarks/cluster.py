@@ -161,9 +161,12 @@ def require_unfinished(setup, run_id, status):
 def turns():
     """The whole of `evalq run`, from start-up to exit."""
     with FakeProvider(work.DELAY) as provider, cluster(provider.env, workers=2) as setup:
+        warm_up(setup, provider)
+        alone = finish(setup, SMALL_CASES, "--no-cache").wall
         large = start_large_run(setup, provider)
         seconds = max(finish(setup, SMALL_CASES, "--no-cache").wall for _ in range(3))
         require_unfinished(setup, large, "running")
+    yield Figure(f"{SMALL_CASES} cases on an idle cluster", f"{alone:.1f} s")
     name = f"{SMALL_CASES} cases behind {LARGE_CASES:,}, slowest of 3"
     yield at_most(name, seconds, 15, "{:.1f} s")
 
