@@ -291,3 +291,17 @@ def test_both_databases_give_the_gate_every_kind_of_row(database_url):
         {"drop": -0.06, "target_failures": 0.025, "skipped": 0.025, "max_contradicted": 0.5}
     )
     assert [case.id for case in result.broken] == ["case-0"]
+
+
+def test_other_cases_come_before_any_advice_to_rescore(gate):
+    others = [{"id": f"other-{n}", "input": f"{n}?", "output": "Yes."} for n in range(20)]
+    result = gate(GOOD, {"new": GOOD, "m": GOOD}, rows=others)
+    assert "only 0 of 20 cases pair" in result.reasons[0]
+    assert "evalq rescore" not in result.model_dump_json()
+
+
+def test_the_advice_to_rescore_has_its_flags_when_they_can_say_it(gate):
+    result = gate(GOOD, {"m": GOOD, "new": GOOD})
+    assert f"`evalq rescore {result.baseline.id} --metric m --metric new`" in result.reasons[0]
+    result = gate(GOOD, {"m": GOOD, "new": GOOD}, samples={"new": 20})
+    assert "cannot express" in result.reasons[0]

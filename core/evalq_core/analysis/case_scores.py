@@ -8,6 +8,7 @@ import numpy as np
 
 from evalq_core.analysis.summary import slice_label
 from evalq_core.record import RunRecord
+from evalq_core.spec.protocol import RunProtocol
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
@@ -51,6 +52,7 @@ class RunScores:
     """`slices` holds the positions of the cases by column, then value."""
 
     record: RunRecord
+    protocol: RunProtocol
     ids: list[str]
     questions: list[str]
     metrics: dict[str, MetricScores]
@@ -79,6 +81,7 @@ def load_scores(
             by_label[slice_label(key.metadata or {}, column)].append(key.position)
     return RunScores(
         record=record,
+        protocol=run.protocol,
         ids=ids,
         questions=questions,
         metrics={

@@ -11,13 +11,7 @@ from evalq_core.analysis.comparison_result import (
     MetricComparison,
     RunComparison,
 )
-from evalq_core.analysis.pairing import (
-    Pairing,
-    cases,
-    compare_family,
-    lowest_first,
-    scoring_mismatch,
-)
+from evalq_core.analysis.pairing import Pairing, cases, compare_family, lowest_first
 from evalq_core.analysis.pareto import answer_cost, pareto_front
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
@@ -62,7 +56,7 @@ def _compare(database: Database, reference: Run, run: Run, pairing: Pairing) -> 
         ]
 
     metrics = {
-        name: MetricComparison(comparable=False, reason=scoring_mismatch(before, after, name))
+        name: MetricComparison(comparable=False, reason=pairing.mismatch(name))
         for name in after.scorers
     }
     family = {name: pairing.scores(name) for name in pairing.metrics}
@@ -112,16 +106,14 @@ def _unpaired(pairing: Pairing, metric: str) -> int:
 
 def _obstacles(pairing: Pairing) -> list[str]:
     before, after = pairing.before.record, pairing.after.record
-    # A metric that only one run has is no obstacle to comparing the others, if there are any.
-    in_both = [name for name in after.scorers if name in before.scorers]
-    mismatches = (scoring_mismatch(before, after, name) for name in in_both or after.scorers)
-    reasons = [mismatch for mismatch in mismatches if mismatch]
-    if 2 * pairing.counts.shared < min(before.cases, after.cases):
-        reasons.append(
+    if pairing.shares_too_few:
+        return [
             f"Runs {before.id} and {after.id} share only {cases(pairing.counts.shared)}, of "
             f"{before.cases:,} and {after.cases:,}. Run both on the same dataset."
-        )
-    return reasons
+        ]
+    # A metric that only one run has is no obstacle to comparing the others, if there are any.
+    in_both = [name for name in after.scorers if name in before.scorers]
+    return list(filter(None, map(pairing.mismatch, in_both or after.scorers)))
 
 
 def _notes(pairing: Pairing) -> list[str]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores
-from evalq_core.analysis.gate_result import Check
-from evalq_core.analysis.pairing import Pairing, cases, scoring_mismatch
+from evalq_core.analysis.gate_result import Check, Rule
+from evalq_core.analysis.own_faults import metric_needs_fixing
+from evalq_core.analysis.pairing import Pairing, cases
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Floats
 
@@ -49,20 +50,32 @@ def check_run(run: RunScores, max_error_rate: float) -> Iterator[Check]:
 
 
 def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
-    for name, scores in pairing.after.metrics.items():
-        if mismatch := scoring_mismatch(pairing.before.record, pairing.after.record, name):
-            yield Check(rule="comparable", verdict="incomplete", metric=name, reason=mismatch)
-            continue
-        if errors := _scoring_errors(pairing.before, name, max_error_rate):
-            yield errors
-        # A run that itself scored too few was reported as such, and its baseline is not to blame.
-        if _mostly_scored(scores) and (reason := _too_few_pairs(pairing, name)):
-            yield Check(rule="pairs", verdict="incomplete", metric=name, reason=reason)
+    """Other cases come first: against those, paying to score the baseline again is no use."""
+    sizes = pairing.counts.shared, len(pairing.after.ids), len(pairing.before.ids)
+    for name in pairing.after.metrics:
+        yield from _check_pairs(pairing, name, max_error_rate, _too_few_pairs(name, *sizes))
 
 
-def _too_few_pairs(pairing: Pairing, name: str) -> str | None:
+def _check_pairs(
+    pairing: Pairing, name: str, max_error_rate: float, other_cases: str | None
+) -> Iterator[Check]:
+    if mismatch := pairing.mismatch(name):
+        rule: Rule = "pairs" if other_cases else "comparable"
+        yield Check(rule=rule, verdict="incomplete", metric=name, reason=other_cases or mismatch)
+        return
+    before, after = pairing.before.metrics[name], pairing.after.metrics[name]
     pairs = pairing.scores(name).positions.size
-    ours, theirs = (int(run.metrics[name].applies.sum()) for run in (pairing.after, pairing.before))
+    too_few = _too_few_pairs(name, pairs, int(after.applies.sum()), int(before.applies.sum()))
+    errors = _scoring_errors(pairing.before, name, max_error_rate)
+    # A run that itself scored too few was reported as such, and its baseline is not to blame.
+    is_blamed = too_few and _mostly_scored(after)
+    if errors and not (is_blamed and other_cases):
+        yield errors
+    if too_few and is_blamed:
+        yield Check(rule="pairs", verdict="incomplete", metric=name, reason=too_few)
+
+
+def _too_few_pairs(name: str, pairs: int, ours: int, theirs: int) -> str | None:
     if 2 * pairs < ours:
         return (
             f"{name}: only {pairs:,} of {cases(ours)} pair with the baseline, which is under "
@@ -81,6 +94,9 @@ def _scoring_errors(run: RunScores, name: str, max_error_rate: float) -> Check |
     rate = _rate(run, scores, scores.scoring_errors)
     if rate <= max_error_rate:
         return None
+    fix = f"Try `evalq resume {run_id} --retry-errors`."
+    if metric_needs_fixing(run.record, name):
+        fix = f"Fix the metric's code, then `evalq rescore {run_id}`."
     return Check(
         rule="errors",
         verdict="incomplete",
@@ -88,7 +104,7 @@ def _scoring_errors(run: RunScores, name: str, max_error_rate: float) -> Check |
         value=rate,
         limit=max_error_rate,
         reason=f"{name}: the scoring failed for {rate:.1%} of the cases in run {run_id}, above "
-        f"max_error_rate ({max_error_rate:.1%}). Try `evalq resume {run_id} --retry-errors`.",
+        f"max_error_rate ({max_error_rate:.1%}). {fix}",
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.comparison_result import CaseCounts, Difference
+from evalq_core.analysis.rescoring_advice import rescoring_advice
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.statistics.paired import ALPHA, differences, holm, paired_difference
@@ -64,6 +65,19 @@ class Pairing:
             for name in self.after.metrics
             if not scoring_mismatch(self.before.record, self.after.record, name)
         ]
+
+    @property
+    def shares_too_few(self) -> bool:
+        """Under half of the smaller run's cases, which no rescoring can mend."""
+        return 2 * self.counts.shared < min(len(self.before.ids), len(self.after.ids))
+
+    def mismatch(self, metric: str) -> str | None:
+        """Why the metric cannot be compared, with the fix if rescoring is one."""
+        before, after = self.before, self.after
+        fault = scoring_mismatch(before.record, after.record, metric)
+        if fault is None or self.shares_too_few:
+            return fault
+        return f"{fault} {rescoring_advice(before.record.id, before.protocol, after.protocol)}"
 
     def scores(self, metric: str, within: Indices | None = None) -> Pairs:
         before, after = self.before.metrics[metric], self.after.metrics[metric]
@@ -134,24 +148,19 @@ def compare_family(
 
 
 def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | None:
-    """Why one of `after`'s metrics cannot be compared with `before`'s, and the fix."""
+    """Why one of `after`'s metrics cannot be compared with `before`'s."""
     old, new = before.scorers.get(metric), after.scorers[metric]
     if old is not None and old["fingerprint"] == new["fingerprint"]:
         return None
     if old is None:
-        fault = f"Run {before.id} was not scored for {metric}."
+        return f"Run {before.id} was not scored for {metric}."
+    if old["models"] != new["models"]:
+        how = " against ".join(" + ".join(s["models"]) or "no model" for s in (old, new))
+    elif old["version"] != new["version"]:
+        how = f"version {old['version']} against {new['version']}"
     else:
-        if old["models"] != new["models"]:
-            how = " against ".join(" + ".join(s["models"]) or "no model" for s in (old, new))
-        elif old["version"] != new["version"]:
-            how = f"version {old['version']} against {new['version']}"
-        else:
-            how = "other options"
-        fault = f"Runs {before.id} and {after.id} scored {metric} differently ({how})."
-    return (
-        f"{fault} Score them alike with `evalq rescore {before.id}`, "
-        f"naming the metrics and models of run {after.id}."
-    )
+        how = "other options"
+    return f"Runs {before.id} and {after.id} scored {metric} differently ({how})."
 
 
 def mean_of(values: Floats) -> float:
