@@ -17,6 +17,7 @@ from evalq_core.spec.protocol import RunProtocol
 from evalq_core.spec.target import ApplicationTarget, ModelTarget, PythonTarget, TargetSpec
 from evalq_core.store.creation import NewRun, new_id
 from evalq_core.targets.build import build_target, check_columns
+from evalq_scheduler.mix_ups import prompt_warnings, refuse_a_bare_path
 
 MAX_SLICE_VALUES = 200
 
@@ -52,6 +53,8 @@ def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
     if spec.repeats > 1 and not spec.targets:
         warnings.append("With no target, every repeat scores the same recorded output.")
     scoring = RunProtocol(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
+    for model in _models_of(scoring):
+        refuse_a_bare_path(model, spec.code_root)
     shared = NewRun(
         benchmark=spec.name,
         protocol=scoring,
@@ -65,7 +68,7 @@ def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
     if spec.max_cost is not None:
         for run in runs:
             require_prices(run.protocol)
-    return Plan(runs, warnings)
+    return Plan(runs, list(dict.fromkeys(note for run in runs for note in run.notes)))
 
 
 def with_gate(run: NewRun, gate: GateSpec) -> NewRun:
@@ -105,11 +108,15 @@ def require_portable_code(protocol: RunProtocol) -> None:
 def _with_target(run: NewRun, target: TargetSpec, metadata_columns: list[str]) -> NewRun:
     check_columns(target, metadata_columns)
     version = build_target(target, run.protocol.code_root).version
+    notes = run.notes
+    if isinstance(target, ModelTarget):
+        notes += tuple(prompt_warnings(target, run.protocol.code_root))
     return replace(
         run,
         protocol=run.protocol.model_copy(update={"target": target, "target_version": version}),
         model=target.label,
         prompt_version=target.prompt_version or run.prompt_version,
+        notes=notes,
     )
 
 

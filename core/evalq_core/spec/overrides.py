@@ -62,7 +62,7 @@ def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
     if overrides.slices:
         changes["slices"] = _several(overrides.slices)
     if overrides.metrics:
-        changes["metrics"] = _metrics(spec.metrics, _several(overrides.metrics))
+        changes["metrics"] = _metrics(spec.metrics, _split(_several(overrides.metrics)))
     targets = spec.targets
     if overrides.model is not None:
         targets = _with_model(targets, overrides.model)
@@ -97,6 +97,15 @@ def own_model(metric: MetricSpec, role: str) -> str | None:
 
 def _several(given: Sequence[Any]) -> list[Any]:
     return [given] if isinstance(given, str) else list(given)
+
+
+def _split(entries: list[Any]) -> list[Any]:
+    """`a,b` names two metrics, unless the comma may be part of a path."""
+    split: list[Any] = []
+    for entry in entries:
+        is_list = isinstance(entry, str) and "," in entry and "/" not in entry
+        split += [name.strip() for name in entry.split(",")] if is_list else [entry]
+    return split
 
 
 def _validated(kind: type[S], fields: dict[str, Any]) -> S:
