@@ -81,9 +81,16 @@ def test_labels_are_read_as_people_write_them(label, value):
         ([None, ""], "No case has a label"),
         (["unsupported", "contradicted"], "means the same"),
         ([True, 4], "different scales"),
-        *(([0, bad], "Case '1' has") for bad in ("maybe", "nan", float("inf"), [1], 10**400)),
+        *(([0, bad], "Case '1' .* has") for bad in ("maybe", "nan", float("inf"), [1], 10**400)),
     ],
 )
 def test_useless_labels_are_refused_before_scoring(labels, words):
     with pytest.raises(InputError, match=words):
         check_labels(Case(str(n), metadata={"label": label}) for n, label in enumerate(labels))
+
+
+def test_the_pages_words_are_labels_and_a_bad_one_can_be_found():
+    assert read_labels([("a", "Good"), ("b", "Bad")]) == {"a": 1, "b": 0}
+    cases = [Case(f"9f{n}", f"Why {n}?", metadata={"label": v}) for n, v in enumerate(["no", "?"])]
+    with pytest.raises(InputError, match=r"number 2 in the dataset, 'Why 1\?'.*good.*oui.*fail"):
+        check_labels(cases)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from evalq_core.cases.case import Case
@@ -10,20 +10,31 @@ from evalq_core.errors import InputError
 
 Label = bool | float | str
 
-_WORDS = {
-    **dict.fromkeys(("true", "yes", "pass", "vrai", "oui", "supported"), True),
-    **dict.fromkeys(("false", "no", "fail", "faux", "non", "unsupported", "contradicted"), False),
-}
+_GOOD = ("good", "true", "yes", "pass", "vrai", "oui", "supported")
+_BAD = ("bad", "false", "no", "fail", "faux", "non", "unsupported", "contradicted")
+_WORDS = dict.fromkeys(_GOOD, True) | dict.fromkeys(_BAD, False)
 _NUMBER = re.compile(r"[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)(e[+-]?\d{1,2})?")
-_KINDS = "a number, true or false, or supported, unsupported or contradicted"
+_KINDS = (
+    f"a number, a word for a good answer ({', '.join(_GOOD)}) "
+    f"or one for a bad answer ({', '.join(_BAD)})"
+)
 
 
 def check_labels(cases: Iterable[Case]) -> None:
     """Refuses a dataset that cannot calibrate anything, before its scoring is paid for."""
-    labels = read_labels(labels_in((case.id, case.metadata) for case in cases))
+    # By a name that can be found in the file, which a generated id cannot.
+    named = ((_whereabouts(number, case), case.metadata) for number, case in enumerate(cases, 1))
+    labels = read_labels(labels_in(named), naming=str)
     if not labels:
         raise InputError(f"No case has a label. Add a `label` column that holds {_KINDS}.")
     require_variety(labels)
+
+
+def _whereabouts(number: int, case: Case) -> str:
+    text = case.input[-1]["content"] if isinstance(case.input, list) else case.input
+    text = text or case.output or ""
+    quoted = f", {text[:60] + '...' * (len(text) > 60)!r}" if text else ""
+    return f"{case.id!r} (number {number:,} in the dataset{quoted})"
 
 
 def require_variety(labels: Mapping[str, Label]) -> None:
@@ -42,28 +53,30 @@ def labels_in(cases: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[tuple[
                 yield case_id, value
 
 
-def read_labels(given: Iterable[tuple[str, Any]]) -> dict[str, float]:
+def read_labels(
+    given: Iterable[tuple[str, Any]], naming: Callable[[str], str] = repr
+) -> dict[str, float]:
     """By case id, higher being better. A blank label is left out; a yes is 1 and a no is 0."""
     labels: dict[str, float] = {}
     worded = off_scale = None
     for case_id, label in given:
         if label is None or (isinstance(label, str) and not label.strip()):
             continue
-        value = _read(case_id, label)
+        value = _read(naming(case_id), label)
         labels[case_id] = float(value)
         if isinstance(value, bool):
-            worded = worded or (case_id, label)
+            worded = worded or (naming(case_id), label)
         elif not 0 <= value <= 1:
-            off_scale = off_scale or (case_id, label)
+            off_scale = off_scale or (naming(case_id), label)
     if worded and off_scale:
         raise InputError(
-            f"Case {worded[0]!r} has the label {worded[1]!r} and case {off_scale[0]!r} has "
+            f"Case {worded[0]} has the label {worded[1]!r} and case {off_scale[0]} has "
             f"{off_scale[1]!r}, which are on different scales. Use one kind of label."
         )
     return labels
 
 
-def _read(case_id: str, label: Any) -> bool | float:
+def _read(case: str, label: Any) -> bool | float:
     if isinstance(label, bool):
         return label
     if isinstance(label, float) and math.isfinite(label):
@@ -74,4 +87,4 @@ def _read(case_id: str, label: Any) -> bool | float:
             return _WORDS[text]
         if _NUMBER.fullmatch(text):
             return float(text.replace(",", "."))
-    raise InputError(f"Case {case_id!r} has the label {label!r:.60}. A label is {_KINDS}.")
+    raise InputError(f"Case {case} has the label {label!r:.60}. A label is {_KINDS}.")
