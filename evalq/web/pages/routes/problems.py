@@ -8,7 +8,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalq.web.access import LOGIN_PATH
-from evalq.web.pages.routes.replies import show
+from evalq.web.pages.routes.replies import came_from, show
 
 _FOR_PROGRAMS = ("/api/", "/hooks/", "/healthz", "/metrics")
 _ORIGIN = re.compile(r"^https?://[^/]*")
@@ -62,7 +62,7 @@ def _page(request: Request, status: int, reason: str) -> Response:
         if reason in ("Not Found", "Method Not Allowed"):
             reason = "No page has this address."
         title = _TITLES.get(status, "That cannot be done")
-        return show(request, "problem.html", title=title, reason=reason)
+        return show(request, "problem.html", title=title, reason=reason, back=came_from(request))
     if request.scope["path"] == LOGIN_PATH:
         back = request.query_params.get("next")
     else:

@@ -37,3 +37,9 @@ def show(request: Request, template: str, **context: Any) -> HTMLResponse:
 def go_to(address: str, otherwise: str = "/") -> RedirectResponse:
     """`address` may come from the request, and is followed only within this server."""
     return RedirectResponse(address if _OWN_ADDRESS.fullmatch(address) else otherwise, 303)
+
+
+def came_from(request: Request) -> str | None:
+    """The page of this server that led here."""
+    _, found, address = request.headers.get("referer", "").partition(f"://{request.url.netloc}")
+    return address if found and _OWN_ADDRESS.fullmatch(address) else None

@@ -1,0 +1,25 @@
+"""A page that could mislead, or be a dead end, says where to go."""
+
+from playwright.sync_api import expect
+
+from evalq_core.store.baselines import pin_baseline
+from tests.support.stored import store_run
+
+
+def test_a_verdict_against_an_earlier_baseline_says_so(visit):
+    page, database = visit()
+    first, run, later = (store_run(database, {"m": [score] * 20}) for score in (0.5, 0.5, 0.9))
+    pin_baseline(database, first)
+    page.goto(f"/runs/{run.id}")
+    expect(page.locator("#baseline-changed")).to_have_count(0)
+    pin_baseline(database, later)
+    page.reload()
+    expect(page.locator("main")).to_contain_text(f"{first.id[:8]}, which was the baseline at the")
+    page.get_by_role("link", name="see the verdict against").click()
+    expect(page.locator(".notice h2")).to_have_text(f"The gate fails against {later.id[:8]}")
+
+    page.goto("/benchmark?name=support")
+    page.get_by_role("button", name="Compare").click()
+    expect(page.get_by_role("link", name="Go back")).to_have_attribute(
+        "href", "/benchmark?name=support"
+    )
