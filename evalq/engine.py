@@ -16,6 +16,7 @@ from evalq_core.store import control
 from evalq_core.store.creation import NewRun
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import freeze_dataset, get_dataset
+from evalq_core.store.deploys import OUTDATED, is_outdated
 from evalq_core.store.runs import get_run
 from evalq_core.store.tables import Run, StoredDataset
 from evalq_core.store.workers import live_workers
@@ -99,6 +100,8 @@ class Engine:
         """A complete run is left as it is, unless it has errors to retry."""
         if run.status == "complete" and not (retry_errors and run.tasks_failed):
             return run
+        if is_outdated(self.database, run):
+            raise InputError(f"Run {run.id} tests {run.commit}. {OUTDATED}")
         self._require_free(run)
         if max_cost is not None:
             require_prices(run.protocol)
@@ -107,7 +110,7 @@ class Engine:
             run, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
         )
 
-    def cancel(self, run: Run, reason: str = "It was cancelled.") -> Run:
+    def cancel(self, run: Run, reason: str = "It was stopped on request.") -> Run:
         return self._forget(control.cancel_run(self.database, run.id, reason))
 
     def pause(self, run: Run, reason: str = INTERRUPTED) -> Run:

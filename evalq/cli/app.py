@@ -28,6 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "import": keeping.import_,
     "prune": keeping.prune,
     "add": keeping.add,
+    "remove": keeping.remove,
     "worker": services.worker,
     "serve": services.serve,
     "flower": services.flower,

@@ -25,14 +25,18 @@ def list_(
     """List the runs, newest first."""
     from evalq.views.listing import listing_page
     from evalq_core.analysis.records import records_of
+    from evalq_core.store.baselines import pinned_baselines
     from evalq_core.store.runs import list_runs
 
     session = Session.of(context, as_json)
     records = []
+    baselines: set[str] = set()
     if session.has_database:
         runs = list_runs(session.database, benchmark=benchmark, limit=limit)
         records = records_of(session.database, runs)
-    session.report(records, listing_page)
+        for name in {run.benchmark for run in runs}:
+            baselines.update(pinned_baselines(session.database, name).values())
+    session.report(records, lambda listed: listing_page(listed, baselines))
 
 
 def show(

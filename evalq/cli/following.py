@@ -115,7 +115,8 @@ def report_runs(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
     for record in records if session.as_json else ():
         if not record.trustworthy and record.status not in ("queued", "running"):
             why = " ".join([*record.problems, record.reason or ""]).strip()
-            session.console.say(f"Run {record.id}: {why} Next: {next_command(record)}")
+            advice = f" Next: {command}" if (command := next_command(record)) else ""
+            session.console.say(f"Run {record.id}: {why}{advice}")
     return records
 
 

@@ -15,13 +15,16 @@ from evalq_core.errors import InputError
 if TYPE_CHECKING:
     from evalq_core.store.runs import Run
 
-_AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?([smhdw])")
-_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|min|h|d|w)")
+_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 def _age(text: str) -> float:
     if not (age := _AGE.fullmatch(text)):
-        raise BadParameter("write a number and one of s, m, h, d or w, such as 30d.")
+        raise BadParameter(
+            "write a number and one of s (seconds), min (minutes), h (hours), d (days) or "
+            "w (weeks). For a month, write 30d."
+        )
     return float(age[1]) * _UNIT_SECONDS[age[2]]
 
 
@@ -148,6 +151,28 @@ def add(
         session.console.show_json({"benchmark": spec.name, "cases": len(dataset)})
     else:
         session.console.show(sentence(f"Stored {spec.name}, with {count(len(dataset), 'case')}."))
+
+
+def remove(
+    context: Context,
+    name: Annotated[str, Argument(metavar="NAME", help="A benchmark that `add` stored.")],
+    as_json: options.AsJson = False,
+) -> None:
+    """Remove a stored benchmark, and so end its schedule.
+
+    Its runs and baselines stay, and a run that is under way goes on.
+    """
+    from evalq.views.receipts import sentence
+    from evalq_core.store.benchmarks import remove_benchmark
+
+    session = Session.of(context, as_json)
+    if not session.has_database:
+        raise InputError("No benchmark is stored, since there is no database yet.")
+    remove_benchmark(session.database, name)
+    if as_json:
+        session.console.show_json({"benchmark": name})
+    else:
+        session.console.show(sentence(f"Removed {name}. Its runs stay."))
 
 
 def _pin(session: Session, run: "Run", environment: str | None) -> str:

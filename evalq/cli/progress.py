@@ -19,6 +19,10 @@ _LOG_SECONDS = 10.0
 _WORKER_CHECK_SECONDS = 2.0
 _PACE_WINDOW_SECONDS = 30.0
 _BAR_CELLS = 20
+_OTHER_DATABASE = (
+    " If workers are running, they may use another database, since this run is in SQLite: "
+    "check EVALQ_DATABASE_URL with `evalq doctor`."
+)
 
 
 class Watcher:
@@ -64,6 +68,8 @@ class Watcher:
                 self._console.warn(
                     f"no worker is listening on {', '.join(unserved)}. "
                     "The run waits for one: start `evalq worker`."
+                    + _OTHER_DATABASE
+                    * self._engine.database.is_sqlite
                 )
             self._unserved = unserved
 

@@ -16,12 +16,15 @@ from evalq.web.access import is_this_machine
 from evalq_core.errors import InputError
 from evalq_core.settings import Settings, address_of
 from evalq_scheduler.app import App
+from evalq_scheduler.names import LANES, queue_of
 from evalq_scheduler.redis_broker import RedisBroker
 from evalq_workers.logs import log_as_json
 
 log = logging.getLogger(__name__)
 
 _TASKS_KEPT = 20_000
+# Until it is purged, a killed worker counts as online in Flower's metrics.
+_OFFLINE_SECONDS = 60
 # A busy worker may take longer than Flower's one second to describe itself.
 _INSPECT_MILLISECONDS = 3000.0
 _COLUMNS = "name,state,kwargs,retries,received,runtime,uuid"
@@ -88,14 +91,17 @@ async def _serve(app: App, broker_url: str, host: str, port: int, login: str | N
     from flower.app import Flower
     from flower.options import options
     from flower.urls import settings
+    from flower.views.broker import BrokerView
 
+    # Flower would list only the queues of the workers that it has inspected.
+    BrokerView.get_active_queue_names = lambda _: sorted(map(queue_of, LANES))
     options.address, options.port = host, port
     options.basic_auth = [login] if login else []
     options.tasks_columns = _COLUMNS
     options.format_task = _with_ids_in_view
     options.inspect_timeout = _INSPECT_MILLISECONDS
     options.max_tasks = _TASKS_KEPT
-    options.purge_offline_workers = 3600
+    options.purge_offline_workers = _OFFLINE_SECONDS
     # Revoking tasks or resizing pools behind the database's back would only stall a run.
     options.read_only = True
     flower = Flower(capp=app, options=options, **settings)

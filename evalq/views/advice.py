@@ -2,6 +2,7 @@
 
 import shlex
 
+from evalq_core.analysis.records import can_resume
 from evalq_core.record import RunRecord
 
 _CAP_REACHED = "--max-cost"
@@ -14,6 +15,8 @@ def next_command(record: RunRecord) -> str | None:
         return f"evalq wait {record.id}"
     if record.trustworthy:
         return _show_worst_case(record)
+    if not can_resume(record):
+        return None
     command = f"evalq resume {record.id}"
     if record.max_cost is not None and _CAP_REACHED in (record.reason or ""):
         command += f" --max-cost {_cap_to_finish(record, record.max_cost):g}"

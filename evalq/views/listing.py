@@ -1,6 +1,7 @@
 """Runs, one to a line."""
 
 from collections.abc import Collection, Sequence
+from string import hexdigits
 
 from evalq.reports.wording import MISSING, SHORT_ID, money, score, seconds, total_cost
 from evalq.views.labels import target_of
@@ -11,10 +12,12 @@ from evalq_core.record import RunRecord
 
 _UNSOUND = "! unfinished, or too many errors to trust: see `evalq show`"
 _UNMETERED = "+ and what the target spent, for which it reported no usage"
+_BASELINE = "b pinned as a baseline"
+_SHORT_COMMIT = 7
 _UNBEATEN = "* unbeaten on scores, p95 latency and the answers' cost taken together"
 
 
-def listing_page(records: Sequence[RunRecord]) -> Page:
+def listing_page(records: Sequence[RunRecord], baselines: Collection[str] = ()) -> Page:
     page = Page()
     if not records:
         page.text("No runs yet. Start one with `evalq run FILE`.")
@@ -26,9 +29,14 @@ def listing_page(records: Sequence[RunRecord]) -> Page:
             page.gap()
         page.text(benchmark, "bold")
         metrics = _metrics(runs)
-        header = ["", "run", "date (UTC)", "target", "cases", *metrics, "cost"]
-        rows = [row for record in runs for row in _listed(record, metrics)]
-        page.table(rows, "<<<=>" + ">" * len(metrics) + ">", header)
+        # A column with no title and no content takes no room.
+        commit = "commit" * any(run.commit for run in runs)
+        place = "env" * any(run.environment for run in runs)
+        header = ["", "", "run", "date (UTC)", commit, place, "target", "cases", *metrics, "cost"]
+        rows = [row for run in runs for row in _listed(run, metrics, run.id in baselines)]
+        page.table(rows, "<<<<<==>" + ">" * len(metrics) + ">", header)
+    if any(record.id in baselines for record in records):
+        page.text(_BASELINE, "dim")
     _explain_totals(page, records)
     return page
 
@@ -65,11 +73,14 @@ def _explain_totals(page: Page, records: Sequence[RunRecord]) -> None:
         page.text(_UNMETERED, "dim")
 
 
-def _listed(record: RunRecord, metrics: list[str]) -> list[Row]:
+def _listed(record: RunRecord, metrics: list[str], is_baseline: bool) -> list[Row]:
     row: Row = [
         _mark(record),
+        Cell("b" * is_baseline, "cyan"),
         record.id[:SHORT_ID],
         f"{record.date:%m-%d %H:%M}",
+        _commit(record.commit or ""),
+        record.environment or "",
         target_of(record),
         f"{record.cases:,}",
         *_means(record, metrics),
@@ -81,6 +92,11 @@ def _listed(record: RunRecord, metrics: list[str]) -> list[Row]:
         return [row, " ".join(record.problems)]
     progress = record.progress
     return [row, f"{record.status}, {progress.done:,} of {progress.total:,} tasks done"]
+
+
+def _commit(commit: str) -> str:
+    """Only a hash has a short form."""
+    return commit[:_SHORT_COMMIT] if set(commit) <= set(hexdigits) else commit
 
 
 def _metrics(records: Sequence[RunRecord]) -> list[str]:

@@ -17,7 +17,7 @@ class Page:
 
     def verbatim(self, text: str, style: str | None = None, label: str = "") -> None:
         """Neither wrapped nor cut, as a command to copy must be."""
-        self._blocks.append(lambda *_: [[Cell(inert(label), "dim"), Cell(inert(text), style)]])
+        self._blocks.append(lambda *_: [[Cell(_spaced(label), "dim"), Cell(inert(text), style)]])
 
     def gap(self) -> None:
         self.verbatim("")
@@ -28,7 +28,7 @@ class Page:
 
     def text(self, text: str, style: str | None = None, label: str = "") -> None:
         """Wrapped and whole. Lines after the first are indented to clear the label."""
-        label = inert(label)
+        label = _spaced(label)
 
         def lines(width: int, _: bool) -> Iterator[Line]:
             margin = label
@@ -41,7 +41,7 @@ class Page:
 
     def excerpt(self, text: str, style: str | None = None, label: str = "", lines: int = 1) -> None:
         """A few lines at most, which end in dots if there was more."""
-        label, text = inert(label), flat(text).strip()
+        label, text = _spaced(label), flat(text).strip()
 
         def first_lines(width: int, _: bool) -> Iterator[Line]:
             room = width - width_of(label)
@@ -58,7 +58,7 @@ class Page:
     def table(
         self, rows: Iterable[Row], align: str, header: Sequence[str] = (), label: str = ""
     ) -> None:
-        table = Table(rows, align, header)
+        table, label = Table(rows, align, header), _spaced(label)
 
         def lines(width: int, on_screen: bool) -> Iterator[Line]:
             for at, line in enumerate(table.lines(width - len(label), on_screen)):
@@ -72,6 +72,11 @@ class Page:
             for block in self._blocks
             for line in block(width, on_screen)
         )
+
+
+def _spaced(label: str) -> str:
+    """So that a label which fills its margin does not run into the text."""
+    return inert(label if not label or label.endswith(" ") else f"{label} ")
 
 
 def _painted(cell: Cell) -> str:

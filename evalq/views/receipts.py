@@ -2,6 +2,7 @@
 
 from evalq.reports.wording import count, money, unmetered
 from evalq.views.page import Page
+from evalq_core.analysis.records import can_resume
 from evalq_core.record import RunRecord
 from evalq_core.store.retention import Pruned
 
@@ -21,7 +22,8 @@ def cancellation_page(record: RunRecord) -> Page:
         f"Run {record.id} is cancelled: {progress.done:,} of {count(progress.total, 'task')} "
         f"done, {cost}."
     )
-    page.verbatim(f"To take it up again: evalq resume {record.id}", "dim")
+    if can_resume(record):
+        page.verbatim(f"To take it up again: evalq resume {record.id}", "dim")
     return page
 
 

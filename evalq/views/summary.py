@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, zip_longest
 
+from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import count, excerpt, money, score, seconds, unmetered
 from evalq.views.advice import next_command
 from evalq.views.labels import margin, title_of
@@ -12,8 +13,6 @@ from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
-from evalq_core.store.creation import NOT_SAMPLED
-from evalq_core.store.tables import NO_ANSWER
 
 _SCREEN_LINES = 24
 _SLICE_LINES_OF_EACH = 9
@@ -72,8 +71,8 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
     page.text(_cost(record), label=margin("Cost"))
     if record.target and (trouble := target_trouble(record.target)):
         page.text(trouble, "yellow", margin("Target"))
-    _add_reasons(page, "Errors", _reasons(record, errors=True), _REASONS_SHOWN)
-    _add_reasons(page, "Skipped", _reasons(record, errors=False), 1)
+    _add_reasons(page, "Errors", count_reasons(record, errors=True), _REASONS_SHOWN)
+    _add_reasons(page, "Skipped", count_reasons(record, errors=False), 1)
 
 
 def _add_verdict(page: Page, record: RunRecord) -> None:
@@ -131,18 +130,6 @@ def target_trouble(health: TargetHealth) -> str:
     if health.cut_off:
         trouble.append(f"{count(health.cut_off, 'answer')} cut off")
     return "; ".join(trouble)
-
-
-def _reasons(record: RunRecord, *, errors: bool) -> Counter[tuple[str, str]]:
-    """By who gave them. A failed answer is an error of every metric, and is counted once."""
-    found: Counter[tuple[str, str]] = Counter()
-    if errors and record.target:
-        found.update({("target", why): n for why, n in record.target.failure_reasons.items()})
-    for name, summary in record.scores.items():
-        for reason, times in (summary.error_reasons if errors else summary.skip_reasons).items():
-            if reason not in (NOT_SAMPLED, NO_ANSWER):
-                found[name, reason] = times
-    return found
 
 
 def _add_reasons(page: Page, name: str, reasons: Counter[tuple[str, str]], shown: int) -> None:

@@ -4,12 +4,13 @@ from typing import Literal
 
 from pydantic import Field
 
-from evalq.web.service import Service
+from evalq.web.service import Service, known_environment
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts
 from evalq_core.analysis.gate_group import GroupGate, noting_ungated, worst_of
 from evalq_core.analysis.gate_result import Check, MetricVerdict, Verdict
 from evalq_core.errors import InputError
 from evalq_core.record import Figures, RunRecord, RunStatus
+from evalq_core.store.benchmarks import spec_of
 from evalq_core.store.deploys import SUPERSEDED, find_deploy, places_of
 from evalq_core.store.runs import list_runs
 from evalq_core.store.service_tables import Deploy
@@ -49,9 +50,11 @@ def gate_of_deploy(service: Service, name: str, commit: str, environment: str | 
 
     A run from the command line may have other cases or rules, and answers only if there is neither.
     """
-    service.benchmark(name)
+    stored = service.benchmark(name)
     place = _place(service, name, commit, environment)
     if place is None:
+        # Only now, so that an environment which is no longer listed keeps its verdicts.
+        known_environment(spec_of(stored), environment)
         return _no_run("unknown", "No deploy of that commit has been reported.")
     deploy = find_deploy(service.database, name, *place)
     if deploy and deploy.waiting and not deploy.superseded:

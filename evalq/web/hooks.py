@@ -11,8 +11,10 @@ from fastapi import APIRouter, HTTPException, Request
 from evalq.web import deploy_events, signatures
 from evalq.web.access import access_of
 from evalq.web.bodies import RawBody
+from evalq.web.rejections import Rejections
 from evalq.web.responses import Json, Problem
 from evalq.web.service import Service
+from evalq_core.errors import InputError, NotFound
 from evalq_core.record import Figures
 from evalq_core.store.benchmarks import spec_of
 from evalq_core.store.deploys import SUPERSEDED, DeployEvent, accept_deploy, get_deploy
@@ -51,6 +53,7 @@ class Receipt(Figures):
 def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
     """`wake` has the deploys that are waiting launched at once."""
     router = APIRouter(prefix="/hooks", tags=["hooks"])
+    rejections = Rejections()
 
     def add(sender: str, proves: _Proof, read: _Reader, header: str) -> None:
         @router.post(
@@ -68,18 +71,26 @@ def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
         def hook(name: str, request: Request, body: RawBody) -> Json:
             secret = service.settings.webhook_secret
             if secret is None:
+                rejections.note(sender, "EVALQ_WEBHOOK_SECRET is not set, so hooks are off.")
                 raise HTTPException(404, "Hooks are off. Set EVALQ_WEBHOOK_SECRET on the server.")
             if not proves(secret.get_secret_value(), request.headers, body):
                 detail = f"{header} is missing, out of date, or not made with EVALQ_WEBHOOK_SECRET."
+                rejections.note(sender, detail)
                 raise access_of(request).refusal(request, detail)
-            spec = spec_of(service.benchmark(name))
             try:
+                spec = spec_of(service.benchmark(name))
                 event = read(request.headers, body)
                 environment = listed_environment(spec, event.environment)
                 if environment is None:
                     raise deploy_events.Ignored("The benchmark does not list that environment.")
             except deploy_events.Ignored as why:
                 receipt = Receipt(status="ignored", reason=str(why), runs=[])
+            except NotFound:
+                rejections.note(sender, "its address names no benchmark that `evalq add` stored.")
+                raise
+            except InputError:
+                rejections.note(sender, "its body or its benchmark is unreadable. See the reply.")
+                raise
             else:
                 receipt = _accept(service, name, replace(event, environment=environment), wake)
             outcome = receipt.reason or f"Runs: {', '.join(receipt.runs) or 'none yet'}."

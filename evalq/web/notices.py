@@ -4,6 +4,7 @@ import html
 from datetime import UTC, datetime
 from typing import Any
 
+from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import excerpt
 from evalq_core.analysis.gate_result import GateResult
 from evalq_core.jsontext import to_json
@@ -19,6 +20,11 @@ def verdict_notice(run: Run, gate: GateResult, public_url: str | None) -> str:
     lines = [f"{gate.verdict.upper()}: {_title(run)}", *gate.reasons[:_REASONS_SHOWN]]
     if len(gate.reasons) > _REASONS_SHOWN:
         lines.append(f"And {len(gate.reasons) - _REASONS_SHOWN} more.")
+    commonest_error = None
+    for (source, reason), times in count_reasons(gate.run, errors=True).most_common(1):
+        commonest_error = excerpt(f"{times:,} x {source}: {reason}", _LINE_LENGTH)
+        if gate.verdict != "pass":
+            lines.append(f"Commonest error: {commonest_error}")
     if broken:
         more = ", and more" if len(broken) > _CASES_SHOWN else ""
         lines.append(f"Cases: {', '.join(broken[:_CASES_SHOWN])}{more}")
@@ -28,6 +34,7 @@ def verdict_notice(run: Run, gate: GateResult, public_url: str | None) -> str:
         "reasons": gate.reasons,
         "metrics": {name: metric.to_dict() for name, metric in gate.metrics.items()},
         "broken": broken,
+        "commonest_error": commonest_error,
     }
     return _about_run("run.verdict", run, lines, data, public_url)
 

@@ -10,11 +10,11 @@ from evalq_core.analysis.gate_result import GateResult, Verdict
 from evalq_core.errors import InputError, NotFound
 from evalq_core.jsontext import digest
 from evalq_core.settings import Settings
+from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.protocol import RunProtocol
-from evalq_core.spec.target import UrlTarget
 from evalq_core.store.benchmarks import get_benchmark, spec_of
 from evalq_core.store.creation import new_id
-from evalq_core.store.deploys import deploy_of_group
+from evalq_core.store.deploys import is_outdated
 from evalq_core.store.runs import find_run, list_runs
 from evalq_core.store.tables import Run, StoredBenchmark
 from evalq_scheduler.steps import check_this_process
@@ -27,6 +27,17 @@ _SMALL_RUN_TASKS = 20_000
 
 class Conflict(InputError):
     """The request is well formed, but does not fit what has already happened."""
+
+
+def known_environment(spec: BenchmarkSpec, environment: str | None) -> str | None:
+    """The benchmark's own spelling. It is an error if the benchmark lists only others."""
+    listed = listed_environment(spec, environment) if environment else None
+    if environment and listed is None:
+        raise InputError(
+            f"{spec.name} has no environment {environment[:200]!r}. "
+            f"Choose from {', '.join(spec.environments)}."
+        )
+    return listed
 
 
 class Service:
@@ -62,12 +73,7 @@ class Service:
         """Queues one run for each of a stored benchmark's targets, once for each key."""
         stored = self.benchmark(name)
         spec = spec_of(stored)
-        listed = listed_environment(spec, environment) if environment else None
-        if environment and listed is None:
-            raise InputError(
-                f"{name} has no environment {environment!r}. "
-                f"Choose from {', '.join(spec.environments)}."
-            )
+        listed = known_environment(spec, environment)
         group_id = digest([name, idempotency_key])[:16] if idempotency_key else new_id()
         trigger = Trigger("request", group_id, name, commit, listed)
         runs = list_runs(self.database, group=group_id)[::-1] or self.launcher.launch(trigger)
@@ -86,16 +92,10 @@ class Service:
         return self.engine.cancel(run)
 
     def resume(self, run: Run, max_cost: float | None = None, retry_errors: bool = False) -> Run:
-        deploy = deploy_of_group(self.database, run.group_id)
-        if deploy and deploy.superseded and isinstance(run.protocol.target, UrlTarget):
-            raise Conflict(
-                f"Run {run.id} tests {deploy.commit}, and a newer deploy now answers at its "
-                "address. Deploy that commit again to test it."
-            )
         try:
             return self.engine.resume(run, max_cost=max_cost, retry_errors=retry_errors)
         except InputError as error:
-            if run.is_active:
+            if run.is_active or is_outdated(self.database, run):
                 raise Conflict(str(error)) from None
             raise
 

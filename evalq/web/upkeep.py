@@ -115,7 +115,7 @@ class Upkeep:
     def _refuse(self, key: str, name: str, problem: str, *place: str | None) -> None:
         log.error("A run could not start: %s", problem, extra={"benchmark": name})
         if self._courier is not None:
-            outbox.post_notice(self._database, f"msg_{key}", refusal_notice(name, problem, *place))
+            outbox.post_notice(self._database, key, refusal_notice(name, problem, *place))
 
     def _tell(self, run: Run) -> None:
         public_url = self._service.settings.public_url

@@ -121,6 +121,11 @@ class RedisBroker(Broker):
         try:
             yield
         except redis.RedisError as error:
+            if isinstance(error, redis.AuthenticationError) and not self._parts.get("password"):
+                raise Unavailable(
+                    f"The broker at {self.address} needs a password. "
+                    "Put it in EVALQ_BROKER_URL, between `redis://:` and an `@` before the host."
+                ) from None
             raise Unavailable(
                 f"The broker at {self.address} cannot be used: {str(error).rstrip('.')}. "
                 "Check it, and EVALQ_BROKER_URL."

@@ -121,3 +121,11 @@ def test_commands_import_only_what_they_use(laptop, database, arguments, unwante
     imported = set(re.findall(r"\| +(\w+)$", log, re.MULTILINE))
     assert "typer" in imported
     assert not imported & {"openai", "rich", "fastapi", *unwanted}
+
+
+def test_waiting_on_sqlite_suggests_that_workers_use_another_database(
+    laptop, evalq, redis_server, monkeypatch
+):
+    monkeypatch.setenv("EVALQ_BROKER_URL", redis_server.url)
+    warning = evalq("run", laptop.dataset(2), "--metric", "token_f1", "--detach").err
+    assert "another database" in " ".join(warning.split())

@@ -187,3 +187,17 @@ def test_add_doctor_and_version(evalq, laptop):
     assert evalq("doctor", file, "--json").json["ok"]
     assert "failed" in evalq("doctor", "missing.yaml", expect=2).out
     assert evalq("--version").out.startswith("evalq 0.")
+
+
+def test_the_list_shows_deploys_and_baselines(evalq, database):
+    store_run(database, {"relevance": [1]})
+    assert "commit" not in evalq("list").out
+    run = store_run(database, {"relevance": [1]}, commit="9fceb02d" * 5, environment="staging")
+    evalq("baseline", run.id)
+    _, _, deployed, plain, legend = evalq("list").out.splitlines()
+    assert deployed.startswith("b ") and " 9fceb02  staging " in deployed
+    assert plain.startswith(" ") and "baseline" in legend
+
+
+def test_an_age_in_m_could_be_minutes_or_months(evalq):
+    assert "min (minutes)" in evalq("prune", "--runs-older-than", "1m", expect=2).err

@@ -134,6 +134,7 @@ def test_databases(doctor, postgres, closed_port, tmp_path):
 def test_brokers(doctor, redis_server, closed_port):
     faults = {
         redis_server.url.replace(redis_server.password, WRONG): "password",
+        redis_server.url.replace(f":{redis_server.password}@", ""): "needs a password",
         f"redis://:{WRONG}@127.0.0.1:{closed_port}/0": "refused",
     }
     for url, problem in faults.items():

@@ -96,6 +96,7 @@ def test_a_login_guards_it_and_queues_are_read_over_tls(laptop):
             client.auth = ("ops", "a,b:c")
             queues = client.get("/broker").text
             assert re.search(r">\s*417\s*<", queues)
+            assert "evalq.embed" in queues
             assert redis.password not in queues
             assert client.post("/api/task/revoke/any").status_code == 403
 

@@ -305,3 +305,19 @@ def test_with_a_token_the_pages_need_a_login(visit):
     press(page, "Log out")
     page.goto("/")
     expect(page.locator("h1")).to_have_text("Log in")
+
+
+def test_each_environment_has_its_verdict(visit, tmp_path):
+    page, database = visit()
+    rules = {"exact_match": {"min": 0.5}}
+    for place, score in (("Staging", 1), ("staging", 0), ("production", 1)):
+        store_run(database, {"exact_match": [score] * 3}, environment=place, gate=rules)
+    pin_baseline(database, store_run(database, {"exact_match": [1] * 3}))
+    page.goto("/")
+    page.screenshot(path=tmp_path / "home.png")
+    expect(page.locator(".standing b")).to_have_text(["No environment", "production", "staging"])
+    expect(page.locator(".standing .badge")).to_have_text(
+        ["Nothing to gate against", "Pass", "Fail"]
+    )
+    follow(page, "support")
+    expect(page.locator("[data-name=Gate]").first).to_have_text("Nothing to gate against")

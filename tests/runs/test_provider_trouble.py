@@ -113,3 +113,18 @@ def test_a_later_release_s_run_asks_for_an_upgrade(laptop, evalq):
     with Database(laptop.database_url) as database, database.write() as connection:
         connection.execute(RUNS.update().values(protocol_json='{"metrics": [], "novelty": 1}'))
     assert "Upgrade evalq" in evalq("show", "latest", expect=2).err
+
+
+def test_pauses_and_errors_are_warnings_with_a_cause(laptop, evalq, provider, caplog):
+    def warnings(*options):
+        caplog.clear()
+        file = laptop.benchmark(6, metrics=["relevance"], max_attempts=1)
+        evalq("run", file, *options, expect=3)
+        return [(r.getMessage(), r.cause) for r in caplog.records if r.levelname == "WARNING"]
+
+    provider.script = lambda _: error(401, "Bad key.")
+    assert warnings() == [("paused the run", "RunBlocked, HTTP 401")]
+    provider.script = lambda _: error(503)
+    assert warnings() == [("error", "PassingFailure, HTTP 503")] * 6
+    provider.script = lambda _: None
+    assert warnings("--max-cost", 1e-7) == [("paused the run", "max_cost")]

@@ -140,3 +140,11 @@ def test_a_limited_run_is_not_published_as_the_latest(idle):
         connection.execute(RUNS.update().where(RUNS.c.id == limited.id).values(limited_from=400))
     lines = idle.get("/metrics").text.splitlines()
     assert [line.split()[-1] for line in lines if line.startswith("evalq_score{")] == ["0.5"]
+
+
+def test_an_environment_that_is_not_listed_is_refused(idle):
+    idle.add(environments=["staging", "production"])
+    reply = idle.get("/api/benchmarks/support/gate?commit=abcdef1&environment=stagign")
+    assert reply.status_code == 400
+    assert "Choose from staging, production" in reply.json()["detail"]
+    assert gate(idle, "abcdef1", environment="Staging")["status"] == "unknown"

@@ -11,7 +11,7 @@ from evalq_core.errors import InputError
 from evalq_core.store.deploys import DeployEvent, accept_deploy, settle_deploy
 from evalq_core.store.runs import find_run
 from evalq_scheduler.triggers import Trigger
-from tests.support.deploys import SECRET, github, github_body, standard
+from tests.support.deploys import SECRET, Endpoint, github, github_body, standard
 from tests.support.servers import wait_until
 
 SHA = "279484c09fbe69ededfced8c1bb6e6d24616b468"
@@ -197,3 +197,28 @@ def test_any_value_gives_an_event_or_a_clear_refusal(field, value):
         return
     assert (read.commit + read.environment + read.identity).isprintable()
     assert (read.sequence or 0) < 2**63
+
+
+def test_rejected_hooks_are_logged_sparingly_and_quote_nothing(idle, caplog, monkeypatch):
+    for _ in range(4):
+        gitlab(idle, GITLAB, token="s3cret")
+        github(idle, github_body(1, "a"), name="s3cret")
+    monkeypatch.setattr("evalq.web.rejections._QUIET_SECONDS", 0)
+    gitlab(idle, GITLAB, token="s3cret")
+    lines = [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
+    proof, name, counted = (line for line in lines if "was rejected" in line)
+    assert "X-Gitlab-Token" in proof and "no benchmark" in name and "3 more" in counted
+    assert "s3cret" not in str(lines)
+
+
+def test_nothing_offers_to_resume_a_replaced_deploy(idle, evalq, monkeypatch):
+    monkeypatch.setenv("EVALQ_DATABASE_URL", idle.service.settings.database_url)
+    with Endpoint() as target:
+        idle.add(target={"url": target.url})
+        (old,), (new,) = (github(idle, github_body(n, f"c{n}")).json()["runs"] for n in (1, 2))
+        assert "newer deploy" in evalq("resume", old, expect=2).err
+    for run, is_offered in ((old, False), (new, True)):
+        for command in ("cancel", "show"):
+            assert ("evalq resume" in evalq(command, run).out) == is_offered
+        assert ("/resume" in idle.get(f"/runs/{run}").text) == is_offered
+    assert "Cancelled It was stopped on request." in evalq("show", new).out

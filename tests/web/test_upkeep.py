@@ -107,10 +107,10 @@ def test_each_pause_is_told_once(serving):
 
 def test_a_message_that_a_dead_server_held_is_sent_by_the_next(serving):
     database = serving().database
-    post_notice(database, "msg_1", '{"text": "Hello."}')
-    assert claim_notice(database, lease=60).id == "msg_1"
+    post_notice(database, "1", '{"text": "Hello."}')
+    held = claim_notice(database, lease=60)
     assert claim_notice(database, lease=60) is None
-    defer_notice(database, "msg_1", 0)
+    defer_notice(database, held.id, 0)
     with Endpoint() as slack:
         serving(notify_url=slack.url)
         wait_until(lambda: not unsent_notices(database))
@@ -122,3 +122,40 @@ def test_a_bad_notify_url_is_refused_without_being_shown():
     with Service(settings) as service, pytest.raises(InputError, match="EVALQ_NOTIFY_URL") as error:
         Upkeep(service)
     assert "s3cret" not in str(error.value)
+
+
+def test_a_message_id_goes_by_what_it_says_and_not_by_when(serving):
+    database = serving().database
+    for kind, at in [("run.verdict", 1), ("run.verdict", 2), ("run.paused", 2)]:
+        post_notice(database, "same", json.dumps({"type": kind, "timestamp": at}))
+    assert unsent_notices(database) == 2
+
+
+def test_a_verdict_gives_the_commonest_error(serving):
+    with Endpoint() as slack, Endpoint(lambda _: (404, {})) as target:
+        server = serving(worker=True, notify_url=slack.url)
+        server.add(target={"url": target.url})
+        server.service.start("support")
+        wait_until(lambda: slack.seen)
+    message = json.loads(slack.seen[0][1])
+    assert "HTTP 404" in message["data"]["commonest_error"]
+    assert f"Commonest error: 3 x target: {target.url} answered HTTP 404" in message["text"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "tick"), [("@hourly", "04 06:00"), ("@daily", "04 00:00"), ("@weekly", "01 00:00")]
+)
+def test_shorthand_schedules(schedule, tick):
+    assert last_tick(schedule, moment("2026-03-04 06:30")) == moment(f"2026-03-{tick}")
+
+
+def test_removing_a_benchmark_ends_its_schedule_and_keeps_its_runs(idle, evalq, monkeypatch):
+    monkeypatch.setenv("EVALQ_DATABASE_URL", idle.service.settings.database_url)
+    idle.add(schedule="@weekly")
+    idle.service.start("support")
+    assert "Choose from support" in evalq("remove", "suport", expect=2).err
+    evalq("remove", "support")
+    assert due_ticks(idle.database, idle.database.now() + YEAR) == []
+    assert idle.get("/api/benchmarks").json() == []
+    assert idle.get("/benchmark?name=support").status_code == 200
+    assert idle.runs()

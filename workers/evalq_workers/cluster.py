@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 
 from celery.worker import state
+from kombu.transport.virtual.base import W_NO_CONSUMERS
 
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import Settings
@@ -45,6 +46,10 @@ def run_worker(
             lanes=queues or LANES,
         )
         context["worker"] = worker.id
+        # A message that arrives as the worker stops goes back to its queue, which is no fault.
+        logging.getLogger("kombu.transport.virtual.base").addFilter(
+            lambda record: not (worker.stopping.is_set() and record.msg == W_NO_CONSUMERS)
+        )
 
         def stop(number: int, _: FrameType | None) -> None:
             if worker.stopping.is_set() and number == signal.SIGINT:

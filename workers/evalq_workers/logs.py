@@ -7,7 +7,17 @@ from datetime import UTC, datetime
 from evalq_core.providers.scrub import scrub
 
 _OWN_PACKAGES = ("evalq", "evalq_core", "evalq_scheduler", "evalq_workers")
-_FIELDS = ("run", "case", "metric", "task", "attempt", "benchmark", "queues", "concurrency")
+_FIELDS = (
+    "run",
+    "case",
+    "metric",
+    "task",
+    "attempt",
+    "cause",
+    "benchmark",
+    "queues",
+    "concurrency",
+)
 
 
 class _JsonFormatter(logging.Formatter):

@@ -1,6 +1,7 @@
 """Runs one task: claim its row, do the work, and turn whatever happens into a result."""
 
 import logging
+import re
 import threading
 import time
 
@@ -26,9 +27,12 @@ from evalq_workers.retries import backoff, outage_wait
 from evalq_workers.task_meter import Shared, TaskMeter
 
 log = logging.getLogger(__name__)
+# Or Python would print these warnings over the progress bar of a run with no cluster.
+log.addHandler(logging.NullHandler())
 
 # How long a task waits for another worker, when this one has the wrong code for it.
 PASS_ON_SECONDS = 1.0
+_HTTP_STATUS = re.compile(r"\bHTTP [1-5]\d\d\b")
 
 
 class Runner:
@@ -36,6 +40,7 @@ class Runner:
         self._shared = shared
         self._runs = runs
         self._in_hand: set[tuple[str, int]] = set()
+        self._pauses_logged: set[tuple[str, int]] = set()
         self._lock = threading.Lock()
 
     def run(self, run_id: str, task_id: int) -> float | None:
@@ -63,25 +68,34 @@ class Runner:
             self._shared.journal.submit(Slip(run_id, task, result=PutBack()))
             return None
         meter = TaskMeter(self._shared, loaded, task, claimed_at)
-        result, pause = self._attempt(loaded, task, meter)
+        result, pause, error = self._attempt(loaded, task, meter)
         if pause:
             loaded.active = False
         meter.finish(result, pause)
-        _log(run_id, task, result, pause)
+        _log(run_id, task, result, error)
+        if pause and self._is_new_pause(run_id, receipt.resumes):
+            log.warning("paused the run", extra=_fields(run_id, task, error))
         return result.delay if isinstance(result, PutBack) else None
+
+    def _is_new_pause(self, run_id: str, resumes: int) -> bool:
+        """Every task in flight meets the same obstacle."""
+        with self._lock:
+            is_new = (run_id, resumes) not in self._pauses_logged
+            self._pauses_logged.add((run_id, resumes))
+        return is_new
 
     def _attempt(
         self, loaded: LoadedRun, task: Claimed, meter: TaskMeter
-    ) -> tuple[Ending | PutBack, str | None]:
-        """The task's result, and the reason to pause its run if there is one."""
+    ) -> tuple[Ending | PutBack, str | None, BaseException | None]:
+        """The task's result, any reason to pause its run, and the error behind either."""
         try:
             step = loaded.step(task.step)
         except InputError as error:
             worker = self._shared.presence.worker
             if worker.embedded:
-                return PutBack(), str(error)
+                return PutBack(), str(error), error
             meter.note(f"The worker on {worker.host} left tasks to others. {error}")
-            return PutBack(delay=PASS_ON_SECONDS), None
+            return PutBack(delay=PASS_ON_SECONDS), None, error
         try:
             meter.check()
             ending = (
@@ -90,16 +104,16 @@ class Runner:
                 else _answer(step, task, meter)
             )
         except Postponed as postponed:
-            return PutBack(postponed.delay), None
+            return PutBack(postponed.delay), None, None
         except Interrupted:
-            return PutBack(), None
+            return PutBack(), None, None
         except RunBlocked as error:
-            return PutBack(), str(error)
+            return PutBack(), str(error), error
         except (Exception, SystemExit) as error:
-            return _after_failure(loaded, task, error)
+            return *_after_failure(loaded, task, error), error
         if meter.has_called:
             loaded.breakers[task.step].succeeded()
-        return ending, None
+        return ending, None, None
 
 
 def _answer(target: Target, task: Claimed, meter: TaskMeter) -> Ending:
@@ -158,14 +172,22 @@ def _may_wait_out(loaded: LoadedRun, task: Claimed, error: PassingFailure) -> bo
     return protocol.max_attempts > 1 and not is_application and not isinstance(error, NoReply)
 
 
-def _log(run_id: str, task: Claimed, result: Ending | PutBack, pause: str | None) -> None:
-    """Reasons may quote a case's text, so they stay in the database."""
+def _log(run_id: str, task: Claimed, result: Ending | PutBack, error: BaseException | None) -> None:
+    event: str
     if isinstance(result, Ending):
-        level, event = (logging.INFO if result.status == "error" else logging.DEBUG), result.status
+        event = result.status
+        level = logging.WARNING if event == "error" else logging.DEBUG
     else:
         level, event = (logging.INFO, "retry") if result.failed else (logging.DEBUG, "put back")
-    if pause:
-        level, event = logging.INFO, "paused the run"
     if log.isEnabledFor(level):
-        ids = {"run": run_id, "case": task.case.id, "metric": task.step, "task": task.id}
-        log.log(level, event, extra=ids | {"attempt": task.attempts + 1})
+        log.log(level, event, extra=_fields(run_id, task, error))
+
+
+def _fields(run_id: str, task: Claimed, error: BaseException | None) -> dict[str, object]:
+    """An error's message may quote a case's text, so it stays in the database."""
+    ids = {"run": run_id, "case": task.case.id, "metric": task.step, "task": task.id}
+    fields: dict[str, object] = {**ids, "attempt": task.attempts + 1}
+    if error is not None:
+        status = _HTTP_STATUS.search(str(error))
+        fields["cause"] = type(error).__name__ + (f", {status[0]}" if status else "")
+    return fields

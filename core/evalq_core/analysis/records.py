@@ -7,6 +7,7 @@ from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import well_formed
 from evalq_core.record import MetricSummary, Progress, Results, RunRecord
 from evalq_core.store.database import Database
+from evalq_core.store.deploys import OUTDATED, is_outdated
 from evalq_core.store.records import cost_so_far, stored_results
 from evalq_core.store.tables import Run
 from evalq_core.store.workers import live_workers
@@ -44,6 +45,10 @@ def limit_notes(run: Run | RunRecord, role: str = "The run") -> list[str]:
     return [f"{role} was limited to the first {run.cases:,} of {run.limited_from:,} cases."]
 
 
+def can_resume(record: RunRecord) -> bool:
+    return OUTDATED not in record.notes
+
+
 def is_orphaned(database: Database, run: Run) -> bool:
     """Whether it was left unfinished by an embedded worker that is gone."""
     if not run.is_active or run.owner is None:
@@ -62,6 +67,8 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         for name, summary in results.scores.items()
         if (problem := _too_many_errors(name, summary, run))
     ]
+    has_work_left = status != "complete" or run.tasks_failed
+    outdated = [OUTDATED] if has_work_left and is_outdated(database, run) else []
     return RunRecord(
         **dict(results),
         id=run.id,
@@ -81,7 +88,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         limited_from=run.limited_from,
         max_cost=run.max_cost,
         reason=reason,
-        notes=[*limit_notes(run), *map(well_formed, run.notes)],
+        notes=[*limit_notes(run), *map(well_formed, run.notes), *outdated],
         problems=problems,
         scorers={
             metric.name: {

@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, field_validator
 from evalq_core.spec.address import check_address
 from evalq_core.spec.base import Spec
 
+_SHORTHANDS = {"@hourly": "0 * * * *", "@daily": "0 0 * * *", "@weekly": "0 0 * * 0"}
+
 
 class EnvironmentSpec(Spec):
     """`url` takes the place of the `url` target's own, for runs in this environment."""
@@ -28,7 +30,7 @@ def last_tick(schedule: str, now: float) -> float | None:
     from cronsim import CronSim
 
     just_after = datetime.fromtimestamp(int(now) + 1, UTC)
-    tick = next(CronSim(schedule, just_after, reverse=True), None)
+    tick = next(CronSim(_SHORTHANDS.get(schedule, schedule), just_after, reverse=True), None)
     return tick.timestamp() if tick else None
 
 
@@ -55,7 +57,8 @@ def _check_schedule(schedule: str) -> str:
     except (CronSimError, ValueError) as error:
         fault = f" ({str(error).lower()})" if isinstance(error, CronSimError) else ""
         raise ValueError(
-            f'is not a cron expression{fault}. "30 6 * * 1-5" is 06:30 UTC on weekdays.'
+            f'is not a cron expression{fault}. "30 6 * * 1-5" is 06:30 UTC on weekdays. '
+            '"@hourly", "@daily" and "@weekly" also work.'
         ) from None
     if tick is None:
         raise ValueError("names a date that never comes.")

@@ -31,6 +31,16 @@ def store_benchmark(database: Database, spec: BenchmarkSpec, dataset_id: str) ->
     return get_benchmark(database, spec.name)
 
 
+def remove_benchmark(database: Database, name: str) -> None:
+    """With its schedule. Its runs and baselines stay."""
+    with database.write() as connection:
+        if not connection.execute(BENCHMARKS.delete().where(BENCHMARKS.c.name == name)).rowcount:
+            names = connection.scalars(select_columns(BENCHMARKS.c.name).order_by("name")).all()
+            choices = f" Choose from {', '.join(names)}." if names else ""
+            raise NotFound(f"There is no stored benchmark {name[:200]!r}.{choices}")
+        connection.execute(TICKS.delete().where(TICKS.c.benchmark == name))
+
+
 def get_benchmark(database: Database, name: str) -> StoredBenchmark:
     with database.read() as connection, session_on(connection) as session:
         stored = session.get(StoredBenchmark, name)

@@ -3,6 +3,7 @@
 Statements are built once, as building one costs more than running it.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from evalq_core.store.notes import add_notes, add_servers
 from evalq_core.store.records import TOKEN_KINDS, refresh_cost
 from evalq_core.store.slips import Receipt, Slip
 from evalq_core.store.tables import ACTIVE, CACHE, CHARGES, RUNS
+
+log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())
 
 _LOCK_RUNS = (
     select(RUNS.c.id, RUNS.c.status, RUNS.c.owner, RUNS.c.resumes)
@@ -82,6 +86,9 @@ class Committer:
         )
         if pause:
             connection.execute(_SET_STATUS, {"run": run.id, "to": "paused", "why": pause})
+            # A task that asks for a pause logs its own cause.
+            if not any(slip.pause for slip in slips):
+                log.warning("paused the run", extra={"run": run.id, "cause": "max_cost"})
             return
         wanted = [slip.claim for slip in slips if slip.claim is not None]
         claimed = transitions.claim(connection, self.worker_id, wanted) if wanted else {}

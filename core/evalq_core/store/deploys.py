@@ -6,13 +6,18 @@ from sqlalchemy import ColumnElement, Connection, func, literal, select, true, u
 from sqlmodel import select as select_rows
 
 from evalq_core.jsontext import digest
+from evalq_core.spec.target import UrlTarget
 from evalq_core.store.columns import Now, in_any_case, upsert
 from evalq_core.store.creation import new_id
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.service_tables import DELIVERIES, DEPLOYS, Deploy
-from evalq_core.store.tables import ACTIVE, BENCHMARKS, RUNS
+from evalq_core.store.tables import ACTIVE, BENCHMARKS, RUNS, Run
 
 SUPERSEDED = "A newer deploy took its place."
+OUTDATED = (
+    "It cannot be resumed, since a newer deploy now answers at its address. "
+    "Deploy its commit again to test it."
+)
 _SHORTEST_PREFIX = 4
 _SHORT_SHA = 7
 
@@ -74,6 +79,14 @@ def get_deploy(database: Database, number: int) -> Deploy:
 def deploy_of_group(database: Database, group_id: str) -> Deploy | None:
     with database.read() as connection:
         return _latest(connection, DEPLOYS.c.group_id == group_id)
+
+
+def is_outdated(database: Database, run: Run) -> bool:
+    """Whether other code than the run's own deploy now answers at its address."""
+    if run.trigger_key is None or not isinstance(run.protocol.target, UrlTarget):
+        return False
+    deploy = deploy_of_group(database, run.group_id)
+    return deploy is not None and deploy.superseded
 
 
 def find_deploy(database: Database, benchmark: str, commit: str, environment: str) -> Deploy | None:

@@ -1,7 +1,10 @@
 """The runs whose endings are announced, and the messages that wait to be sent."""
 
+import json
+
 from sqlmodel import select
 
+from evalq_core.jsontext import digest
 from evalq_core.store.columns import Now, upsert
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.service_tables import NOTICES, WATCHES, Notice
@@ -34,14 +37,14 @@ def tell_ending(database: Database, run: Run, body: str | None) -> None:
     with database.write() as connection:
         told = WATCHES.update().where(*untold).values(endings_told=run.resumes + 1)
         if connection.execute(told).rowcount and body is not None:
+            notice_id = _id_of(f"{run.id}_{run.resumes}", body)
             connection.execute(
-                NOTICES.insert().values(
-                    id=f"msg_{run.id}_{run.resumes}", body=body, attempts=0, due_at=Now()
-                )
+                NOTICES.insert().values(id=notice_id, body=body, attempts=0, due_at=Now())
             )
 
 
-def post_notice(database: Database, notice_id: str, body: str) -> None:
+def post_notice(database: Database, occasion: str, body: str) -> None:
+    notice_id = _id_of(occasion, body)
     with database.write() as connection:
         row = upsert(connection, NOTICES).values(id=notice_id, body=body, attempts=0, due_at=Now())
         connection.execute(row.on_conflict_do_nothing())
@@ -72,3 +75,9 @@ def defer_notice(database: Database, notice_id: str, delay: float) -> None:
 def drop_notice(database: Database, notice_id: str) -> None:
     with database.write() as connection:
         connection.execute(NOTICES.delete().where(NOTICES.c.id == notice_id))
+
+
+def _id_of(occasion: str, body: str) -> str:
+    """After a restore, an occasion can come again with other news, which needs another id."""
+    news = json.loads(body) | {"timestamp": None}
+    return f"msg_{occasion}_{digest(news)[:12]}"

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from sqlalchemy import func, select
+from sqlmodel import select as select_rows
 
-from evalq_core.store.database import Database
-from evalq_core.store.tables import BENCHMARKS, RUNS
+from evalq_core.store.database import Database, session_on
+from evalq_core.store.tables import BENCHMARKS, RUNS, Run
 
 
 class KnownBenchmark(NamedTuple):
@@ -26,3 +27,19 @@ def known_benchmarks(database: Database) -> list[KnownBenchmark]:
         added = set(connection.scalars(select(BENCHMARKS.c.name)))
     names = [*runs, *sorted(added - runs.keys())]
     return [KnownBenchmark(name, runs.get(name, 0), name in added) for name in names]
+
+
+def latest_by_environment(
+    database: Database, benchmark: str, status: str | None = None
+) -> dict[str, Run]:
+    """Newest first, by the environment's case-folded name. "" stands for no environment."""
+    newest_first = RUNS.c.created_at.desc(), RUNS.c.number.desc()
+    place = func.row_number().over(partition_by=RUNS.c.environment, order_by=newest_first)
+    wanted = select(RUNS.c.id, place.label("place")).where(RUNS.c.benchmark == benchmark)
+    ranked = (wanted.where(RUNS.c.status == status) if status else wanted).subquery()
+    query = select_rows(Run).where(RUNS.c.id.in_(select(ranked.c.id).where(ranked.c.place == 1)))
+    latest: dict[str, Run] = {}
+    with database.read() as connection, session_on(connection) as session:
+        for run in session.exec(query.order_by(*newest_first)):
+            latest.setdefault((run.environment or "").casefold(), run)
+    return latest

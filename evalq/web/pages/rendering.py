@@ -14,6 +14,8 @@ from evalq.web.pages import links
 from evalq.web.pages.charts.axis import Axis, percent
 from evalq.web.pages.marking import Stretch, word_diff
 from evalq.web.pages.views.case_filters import slice_key
+from evalq.web.pages.views.standing import had_nothing_to_test
+from evalq_core.analysis.records import can_resume
 
 STATIC = Path(__file__).with_name("static")
 # A standalone file shows this many characters of any one text, and says how many more there are.
@@ -42,6 +44,8 @@ def _environment(standalone: bool) -> Environment:
         static=_static_address,
         slice_key=slice_key,
         word_diff=word_diff,
+        had_nothing_to_test=had_nothing_to_test,
+        can_resume=can_resume,
         clip=_clip,
         Axis=Axis,
         Stretch=Stretch,

@@ -8,11 +8,11 @@ from evalq.web.pages import links
 from evalq.web.pages.routes.replies import Ordinal, go_to, show
 from evalq.web.pages.views.benchmark import benchmark_card, benchmark_view
 from evalq.web.pages.views.paging import Paging
+from evalq.web.pages.views.standing import had_nothing_to_test, standings
 from evalq.web.service import Service
 from evalq_core.store.benchmarks import spec_of
 from evalq_core.store.creation import new_id
 from evalq_core.store.overview import known_benchmarks
-from evalq_core.store.runs import get_run
 
 BENCHMARKS_A_PAGE = 20
 
@@ -26,12 +26,9 @@ def benchmark_routes(service: Service) -> APIRouter:
         known = known_benchmarks(database)
         paging = Paging.nearest(page, BENCHMARKS_A_PAGE, len(known))
         cards = [benchmark_card(database, each) for each in known[paging.offset : paging.end]]
-        gates = {
-            card.benchmark.name: service.gate(get_run(database, card.finished.id))
-            for card in cards
-            if card.finished
-        }
-        return show(request, "benchmarks.html", cards=cards, gates=gates, paging=paging)
+        names = [card.benchmark.name for card in cards]
+        by_name = {name: standings(database, name, service.gate) for name in names}
+        return show(request, "benchmarks.html", cards=cards, standings=by_name, paging=paging)
 
     @router.get("/benchmark")
     def benchmark_page(
@@ -39,11 +36,14 @@ def benchmark_routes(service: Service) -> APIRouter:
     ) -> Response:
         view = benchmark_view(database, name, metric, page)
         is_added = view.benchmark.is_added
+        verdicts = service.verdicts(view.stored)
+        undecided = [run for run in view.stored if verdicts.get(run.id) == "incomplete"]
         return show(
             request,
             "benchmark.html",
             view=view,
-            verdicts=service.verdicts(view.stored),
+            verdicts=verdicts,
+            untested={run.id for run in undecided if had_nothing_to_test(service.gate(run))},
             environments=list(spec_of(service.benchmark(name)).environments) if is_added else [],
             start_key=new_id(),
         )

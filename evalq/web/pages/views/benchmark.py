@@ -22,7 +22,6 @@ class BenchmarkCard:
     """`trends` follow the model of `finished`, the newest complete run."""
 
     benchmark: KnownBenchmark
-    newest: RunRecord | None
     finished: RunRecord | None
     trends: list[Trend]
 
@@ -47,13 +46,12 @@ class BenchmarkView:
 
 
 def benchmark_card(database: Database, benchmark: KnownBenchmark) -> BenchmarkCard:
-    newest = records_of(database, list_runs(database, benchmark=benchmark.name, limit=1))
     recent = records_of(
         database,
         list_runs(database, benchmark=benchmark.name, status="complete", limit=_RUNS_A_SPARKLINE),
     )
     if not recent:
-        return BenchmarkCard(benchmark, next(iter(newest), None), None, [])
+        return BenchmarkCard(benchmark, None, [])
     finished = recent[0]
     own = [run for run in reversed(recent) if run.model == finished.model]
     trends = [
@@ -62,7 +60,7 @@ def benchmark_card(database: Database, benchmark: KnownBenchmark) -> BenchmarkCa
         )
         for name in finished.scores
     ]
-    return BenchmarkCard(benchmark, newest[0], finished, trends)
+    return BenchmarkCard(benchmark, finished, trends)
 
 
 def benchmark_view(database: Database, name: str, metric: str, page: int) -> BenchmarkView:

@@ -1,0 +1,49 @@
+"""How a benchmark stands in each of its environments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from evalq_core.analysis.gate_group import worst_of
+from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.records import records_of
+from evalq_core.record import RunRecord
+from evalq_core.store.database import Database
+from evalq_core.store.overview import latest_by_environment
+from evalq_core.store.runs import Run, list_runs
+
+# Each one may need a gate worked out, and there can be one for every pull request.
+_ENVIRONMENTS_SHOWN = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """`gate` is the worst among the targets of the newest complete run."""
+
+    newest: RunRecord
+    gate: GateResult | None
+
+
+def standings(
+    database: Database, benchmark: str, gate: Callable[[Run], GateResult]
+) -> tuple[list[Standing], int]:
+    """Of the environments that ran last, and the number of the others."""
+    newest = latest_by_environment(database, benchmark)
+    complete = latest_by_environment(database, benchmark, "complete")
+
+    def gate_in(place: str) -> GateResult | None:
+        if place not in complete:
+            return None
+        group = list_runs(database, group=complete[place].group_id, status="complete")
+        gates = [gate(run) for run in group if run.benchmark == benchmark]
+        # The baseline may be one of the group.
+        return worst_of([each for each in gates if not had_nothing_to_test(each)] or gates)
+
+    shown = sorted(list(newest)[:_ENVIRONMENTS_SHOWN])
+    records = records_of(database, [newest[place] for place in shown])
+    found = [Standing(run, gate_in(place)) for place, run in zip(shown, records, strict=True)]
+    return found, len(newest) - len(shown)
+
+
+def had_nothing_to_test(gate: GateResult) -> bool:
+    """Whether it is incomplete only for want of a baseline or an absolute rule."""
+    return [(check.rule, check.metric) for check in gate.checks] == [("tested", None)]
