@@ -122,7 +122,7 @@ def report_runs(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
 
 def _page(session: Session, runs: Sequence[Run], records: Sequence[RunRecord]) -> Page:
     """Sound runs of the same cases share a screen. Any others have a summary each."""
-    if len(runs) > 1 and all(r.trustworthy and r.group == records[0].group for r in records):
+    if len(runs) > 1 and all(record.trustworthy for record in records):
         from evalq.views.group import group_page
         from evalq_core.analysis.comparison import compare_runs
 

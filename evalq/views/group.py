@@ -14,10 +14,11 @@ from evalq_core.record import RunRecord
 
 
 def group_page(comparison: Comparison) -> Page:
-    runs = comparison.runs
+    benchmarks = dict.fromkeys(record.benchmark for record in comparison.runs)
+    runs = comparison.runs if len(benchmarks) == 1 else list(map(_named, comparison.runs))
     reference, *others = runs
     page = Page()
-    page.excerpt(f"{reference.benchmark}: {count(len(runs), 'run')} complete", "bold")
+    page.excerpt(f"{', '.join(benchmarks)}: {count(len(runs), 'run')} complete", "bold")
     add_standings(page, runs, comparison.pareto, means=False)
     page.gap()
     add_scores_of_each(page, runs)
@@ -33,8 +34,15 @@ def group_page(comparison: Comparison) -> Page:
     for caveat, ids in whose.items():
         subject = "Each run" if len(ids) == len(runs) else ", ".join(ids)
         page.text(f"{subject}: {caveat}", "yellow", margin("Note"))
-    page.verbatim(f"evalq compare {reference.id}", "cyan", margin("Next"))
+    named = [reference] if all(record.group == reference.group for record in runs) else runs
+    page.verbatim(f"evalq compare {' '.join(r.id for r in named)}", "cyan", margin("Next"))
     return page
+
+
+def _named(record: RunRecord) -> RunRecord:
+    """Runs of several benchmarks, such as two datasets, may differ in nothing but that name."""
+    label = " ".join(filter(None, (record.benchmark, record.prompt_version)))
+    return record.model_copy(update={"prompt_version": label})
 
 
 def _caveats(record: RunRecord) -> Iterator[str]:
