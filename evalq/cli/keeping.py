@@ -46,9 +46,13 @@ def export(
     context: Context,
     name: options.RunName,
     format: Annotated[
-        str,
-        Option("--format", metavar="FORMAT", help="jsonl, csv, junit, markdown, html or archive."),
-    ],
+        str | None,
+        Option(
+            "--format",
+            metavar="FORMAT",
+            help="jsonl, csv, junit, markdown, html or archive. By default, from FILE's suffix.",
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
@@ -56,9 +60,10 @@ def export(
     baseline: options.Baseline = None,
 ) -> None:
     """Write a run's cases, a report on it, or an archive of it."""
-    from evalq.reports.export import write_export
+    from evalq.reports.export import format_of, write_export
 
     session = Session.of(context)
+    format = format or format_of(output)
     run = session.find(name)
     against = None if baseline is None else session.find(baseline)
     write = partial(write_export, session.database, run, format, baseline=against)

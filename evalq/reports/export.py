@@ -1,5 +1,6 @@
 """Writes a run in the format asked for. Each format is imported only when it is used."""
 
+from pathlib import Path
 from typing import BinaryIO
 
 from evalq_core.errors import InputError
@@ -8,6 +9,23 @@ from evalq_core.store.database import Database
 from evalq_core.store.tables import Run
 
 FORMATS = ("jsonl", "csv", "junit", "markdown", "html", "archive")
+_BY_SUFFIX = {
+    ".jsonl": "jsonl",
+    ".csv": "csv",
+    ".xml": "junit",
+    ".md": "markdown",
+    ".html": "html",
+    ".evalq": "archive",
+}
+
+
+def format_of(output: Path | None) -> str:
+    if output is None or output.suffix.lower() not in _BY_SUFFIX:
+        raise InputError(
+            f"Choose a --format from {', '.join(FORMATS)}, "
+            f"or give -o a file that ends in one of {', '.join(_BY_SUFFIX)}."
+        )
+    return _BY_SUFFIX[output.suffix.lower()]
 
 
 def write_export(
