@@ -2,10 +2,12 @@
 
 import shlex
 
+from evalq.views.worst import worst_cases
+from evalq_core.analysis.own_faults import metric_needs_fixing, target_needs_fixing
 from evalq_core.analysis.records import can_resume
 from evalq_core.record import RunRecord
 
-_CAP_REACHED = "--max-cost"
+_CAP_REACHED = "The cost cap of"
 # Cheap tasks tend to end first, so the spending so far understates what is left.
 _HEADROOM = 2
 
@@ -15,6 +17,8 @@ def next_command(record: RunRecord) -> str | None:
         return f"evalq wait {record.id}"
     if record.trustworthy:
         return _show_worst_case(record)
+    if record.status == "complete" and (fix := _own_fix(record)):
+        return fix
     if not can_resume(record):
         return None
     command = f"evalq resume {record.id}"
@@ -25,10 +29,18 @@ def next_command(record: RunRecord) -> str | None:
     return command
 
 
+def _own_fix(record: RunRecord) -> str | None:
+    if target_needs_fixing(record):
+        return "Fix the target's code or settings, then run the benchmark again."
+    if broken := [name for name in record.scores if metric_needs_fixing(record, name)]:
+        return f"Fix the code of {', '.join(broken)}, then: evalq rescore {record.id}"
+    return None
+
+
 def _show_worst_case(record: RunRecord) -> str | None:
     if not record.worst:
         return None
-    worst = min(record.worst, key=lambda case: case.value)
+    worst = worst_cases(record)[0]
     can_be_typed = worst.id.isprintable() and len(worst.id) <= 40
     return f"evalq show {record.id} --case {shlex.quote(worst.id) if can_be_typed else 'ID'}"
 

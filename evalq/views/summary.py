@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, zip_longest
 
 from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import count, excerpt, money, score, seconds, unmetered
@@ -11,12 +10,12 @@ from evalq.views.labels import margin, title_of
 from evalq.views.listing import add_standings
 from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
+from evalq.views.worst import worst_cases
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
 
 _SCREEN_LINES = 24
 _SLICE_LINES_OF_EACH = 9
-_WORST_SHOWN = 3
 _REASONS_SHOWN = 2
 
 
@@ -29,7 +28,7 @@ def summary_page(record: RunRecord) -> Page:
 def _summary_page(record: RunRecord, room_for_slices: int) -> Page:
     page = Page()
     _add_figures(page, record, room_for_slices)
-    if worst := _worst(record):
+    if worst := worst_cases(record):
         page.table(map(_worst_row, worst), "<<>~", label=margin("Worst"))
     _add_verdict(page, record)
     if command := next_command(record):
@@ -71,8 +70,11 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
     page.text(_cost(record), label=margin("Cost"))
     if record.target and (trouble := target_trouble(record.target)):
         page.text(trouble, "yellow", margin("Target"))
-    _add_reasons(page, "Errors", count_reasons(record, errors=True), _REASONS_SHOWN)
-    _add_reasons(page, "Skipped", count_reasons(record, errors=False), 1)
+    errors = sum(each.errors - each.target_errors for each in record.scores.values())
+    errors += record.target.failures if record.target else 0
+    skips = sum(each.skipped - each.unsampled for each in record.scores.values())
+    _add_reasons(page, "Errors", count_reasons(record, errors=True), _REASONS_SHOWN, errors)
+    _add_reasons(page, "Skipped", count_reasons(record, errors=False), 1, skips)
 
 
 def _add_verdict(page: Page, record: RunRecord) -> None:
@@ -132,19 +134,18 @@ def target_trouble(health: TargetHealth) -> str:
     return "; ".join(trouble)
 
 
-def _add_reasons(page: Page, name: str, reasons: Counter[tuple[str, str]], shown: int) -> None:
-    for at, ((source, reason), times) in enumerate(reasons.most_common(shown)):
+def _add_reasons(
+    page: Page, name: str, reasons: Counter[tuple[str, str]], shown: int, total: int
+) -> None:
+    """That there are more is told before the reason, whose end may be cut."""
+    commonest = reasons.most_common(shown)
+    explained = sum(times for _, times in commonest)
+    for at, ((source, reason), times) in enumerate(commonest):
+        whole = f"{total:,} in all; " if not at and total > explained else ""
         label = margin("" if at else name)
-        page.excerpt(f"{times:,} x {source}: {reason}", label=label, lines=1 if at else shown)
-
-
-def _worst(record: RunRecord) -> list[WorstCase]:
-    """Each metric's worst in turn, since their scales differ. No case is named twice."""
-    by_metric = [[case for case in record.worst if case.metric == name] for name in record.scores]
-    chosen: dict[str, WorstCase] = {}
-    for case in filter(None, chain.from_iterable(zip_longest(*by_metric))):
-        chosen.setdefault(case.id, case)
-    return sorted(list(chosen.values())[:_WORST_SHOWN], key=lambda case: case.value)
+        page.excerpt(
+            f"{whole}{times:,} x {source}: {reason}", label=label, lines=1 if at else shown
+        )
 
 
 def _worst_row(case: WorstCase) -> list[str]:

@@ -5,6 +5,11 @@ import shlex
 
 import pytest
 
+from evalq.views.summary import summary_page
+from evalq_core.analysis.records import record_of
+from evalq_core.store.slips import Ending
+from tests.support.stored import SKIP, store_run
+
 
 @pytest.mark.parametrize(
     ("system", "advice"),
@@ -41,3 +46,39 @@ def test_the_advised_rescore_makes_runs_comparable(evalq, laptop):
     ]
     rescored = evalq(*shlex.split(re.search("`evalq (.*?)`", reason)[1]), "--json").json
     assert rescored["scorers"] == new["scorers"]
+
+
+def test_two_datasets_of_the_same_cases_are_compared(evalq, laptop):
+    files = [laptop.dataset(3, f"{name}.jsonl") for name in ("v1", "v2")]
+    out = evalq("run", *files, "--metric", "token_f1").out
+    assert re.search(r"\(v2\) against \w+ \(v1\)", out), out
+    assert "against" in evalq(*out.splitlines()[-1].split()[2:]).out
+
+
+def test_an_export_takes_its_format_from_the_suffix(evalq, laptop):
+    evalq("run", laptop.dataset(2), "--metric", "token_f1")
+    evalq("export", "latest", "-o", "x.csv")
+    evalq("export", "latest", "-o", "x.txt", "--format", "csv")
+    assert (laptop.folder / "x.csv").read_bytes() == (laptop.folder / "x.txt").read_bytes()
+    assert "jsonl, csv, junit" in evalq("export", "latest", expect=2).err
+
+
+def test_errors_of_ones_own_code_are_to_be_fixed_not_retried(evalq, laptop):
+    (laptop.folder / "faulty.py").write_text(
+        "def answer(input):\n    raise KeyError(1)\ndef brief(output):\n    raise KeyError(2)\n"
+    )
+    file = laptop.benchmark(2, target={"python": "faulty:answer"}, metrics=["token_f1"])
+    assert "Fix the target's code" in evalq("run", file, expect=3).out
+    out = evalq("run", laptop.benchmark(2, metrics=["faulty:brief"]), expect=3).out
+    out += evalq("gate", "latest", expect=3).out
+    assert "Fix the code of brief, then: evalq rescore" in out and "--retry-errors" not in out
+
+
+def test_the_summary_leads_with_the_lowest_and_counts_every_skip(database):
+    other = Ending("skipped", reason="another reason")
+    scores = {"a": [0.65, 0.66, 0.7, SKIP, SKIP], "b": [0, 0.25, 1, 1, other]}
+    lines = summary_page(record_of(database, store_run(database, scores))).render().splitlines()
+    worst = [line[9:].split()[:2] for line in lines[-4:-1]]
+    assert worst == [["case-0", "b"], ["case-0", "a"], ["case-1", "b"]]
+    assert lines[-1].endswith("--case case-0")
+    assert "Skipped  3 in all; 2 x a: nothing to score" in lines

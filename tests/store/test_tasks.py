@@ -149,7 +149,7 @@ def test_holds_keep_within_the_cap_and_the_last_call_goes_alone(database):
     assert hold("second", 0.6).waiting
     assert not hold("second", 1.5, release="first").waiting
     assert not hold("third", 1.5, likely=1.2, release="second").active
-    assert "--max-cost" in get_run(database, run.id).reason
+    assert "a higher cap" in get_run(database, run.id).reason
 
 
 def test_a_dead_workers_holds_are_freed(database):

@@ -48,7 +48,7 @@ def grant(
             if not calls and spent + hold.likely > max_cost:
                 return (
                     f"The cost cap of ${max_cost:g} was reached, with ${spent:.4g} spent. "
-                    "Resume with a higher --max-cost."
+                    "Resume with a higher cap."
                 )
             out_of_money |= calls > 0
         receipt.waiting = (
