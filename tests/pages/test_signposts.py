@@ -9,6 +9,8 @@ from tests.support.stored import store_run
 def test_a_verdict_against_an_earlier_baseline_says_so(visit):
     page, database = visit()
     first, run, later = (store_run(database, {"m": [score] * 20}) for score in (0.5, 0.5, 0.9))
+    page.goto("/")
+    expect(page.locator("main")).to_contain_text("No baseline yet. Pin a good run")
     pin_baseline(database, first)
     page.goto(f"/runs/{run.id}")
     expect(page.locator("#baseline-changed")).to_have_count(0)
