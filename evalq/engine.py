@@ -29,7 +29,8 @@ from evalq_scheduler.steps import check_this_process
 from evalq_workers.embedded import EmbeddedWorker
 
 INTERRUPTED = "It was interrupted."
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _LAST_POLLS_SECONDS = 0.2, 0.04
+_NEARLY_DONE = 200
 _ORPHAN_CHECK_SECONDS = 1.0
 
 
@@ -139,7 +140,8 @@ class Engine:
                 watch(current)
             if all(not run.is_active or run.id in orphans for run in current):
                 return current
-            time.sleep(_POLL_SECONDS)
+            left = sum(run.tasks_total - run.tasks_done for run in current if run.is_active)
+            time.sleep(_POLL_SECONDS if left > _NEARLY_DONE else _LAST_POLLS_SECONDS)
 
     def finish(
         self, runs: Sequence[Run], watch: Callable[[list[Run]], None] | None = None

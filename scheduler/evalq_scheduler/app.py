@@ -1,6 +1,8 @@
 """The Celery app. It takes nothing from, and changes nothing in, an app of the host program's."""
 
 import logging
+import threading
+from collections import defaultdict, deque
 from functools import cached_property
 from typing import Any
 
@@ -84,13 +86,27 @@ class _ChordBackend(BaseBackend):  # type: ignore[misc]
         super().__init__(app, **options)
         self.broker = app.broker
         self.thread_safe = True
+        self._ended: deque[Any] = deque()
+        self._counting = threading.Lock()
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
-        try:
-            if self.broker.close_part(request.group, request.id):
-                self.app.signature(request.chord).delay()
-        except (Unavailable, OperationalError):
-            log.debug("A chord's callback was not sent. The sweeper stands in for it.")
+        # Tasks end in bursts, and whichever is already counting takes the others' parts along.
+        self._ended.append(request)
+        while self._ended and self._counting.acquire(blocking=False):
+            try:
+                self._count([self._ended.popleft() for _ in range(len(self._ended))])
+            except (Unavailable, OperationalError):
+                log.debug("A chord's callback was not sent. The sweeper stands in for it.")
+            finally:
+                self._counting.release()
+
+    def _count(self, requests: list[Any]) -> None:
+        by_chord: dict[str, list[Any]] = defaultdict(list)
+        for request in requests:
+            by_chord[request.group].append(request)
+        for chord_id, parts in by_chord.items():
+            if self.broker.close_parts(chord_id, [part.id for part in parts]):
+                self.app.signature(parts[0].chord).delay()
 
     def store_result(self, *_: Any, **__: Any) -> None:
         """Nothing reads a result from the broker."""

@@ -39,7 +39,7 @@ class Broker(ABC):
         return -math.inf
 
     @abstractmethod
-    def close_part(self, chord_id: str, part_id: str) -> bool:
+    def close_parts(self, chord_id: str, part_ids: Sequence[str]) -> bool:
         """True once for each chord: for its last part, however often parts are delivered."""
 
     @abstractmethod

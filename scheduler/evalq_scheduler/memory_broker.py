@@ -10,6 +10,7 @@ from celery.exceptions import WorkerShutdown
 from kombu import Connection
 from kombu.transport import virtual
 
+from evalq_core.tags import new_tag
 from evalq_scheduler.broker import Broker
 from evalq_scheduler.names import NORMAL, QUEUED_AT_HEADER, URGENT, queue_of
 
@@ -36,12 +37,12 @@ class MemoryBroker(Broker):
         with self._lock:
             self._chords[chord_id] = set(part_ids)
 
-    def close_part(self, chord_id: str, part_id: str) -> bool:
+    def close_parts(self, chord_id: str, part_ids: Sequence[str]) -> bool:
         with self._lock:
             parts = self._chords.get(chord_id)
             if parts is None:
                 return False
-            parts.discard(part_id)
+            parts.difference_update(part_ids)
             if not parts:
                 del self._chords[chord_id]
             return not parts
@@ -70,6 +71,7 @@ class MemoryBroker(Broker):
 class _Channel(virtual.Channel):  # type: ignore[misc]
     do_restore = False
     body_encoding = None
+    _next_delivery_tag = staticmethod(new_tag)
 
     def __init__(self, connection: Any, **options: Any) -> None:
         super().__init__(connection, **options)

@@ -15,14 +15,15 @@ from redis.retry import Retry
 
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import address_of
+from evalq_core.tags import new_tag
 from evalq_scheduler.broker import Broker
 from evalq_scheduler.names import LANES, NORMAL, QUEUED_AT_HEADER, URGENT, queue_of
 
 _CHORD_PREFIX = "evalq:chord:"
 _CHORD_EXPIRES_SECONDS = 86_400
 # Counting down leaves nothing behind: Redis drops an empty set, and a duplicate makes none.
-_CLOSE_PART = (
-    "redis.call('SREM', KEYS[1], ARGV[1]) "
+_CLOSE_PARTS = (
+    "redis.call('SREM', KEYS[1], unpack(ARGV)) "
     "return redis.call('EXISTS', KEYS[1]) == 0 and redis.call('ZREM', KEYS[2], KEYS[1])"
 )
 _SOCKET = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
@@ -89,9 +90,9 @@ class RedisBroker(Broker):
             oldest = self.redis.zrange(_CHORD_PREFIX + run_id, 0, 0, withscores=True)
         return float(oldest[0][1]) if oldest else None
 
-    def close_part(self, chord_id: str, part_id: str) -> bool:
+    def close_parts(self, chord_id: str, part_ids: Sequence[str]) -> bool:
         with self._reaching():
-            return bool(self.redis.eval(_CLOSE_PART, 2, *_keys_of(chord_id), part_id) == 1)
+            return bool(self.redis.eval(_CLOSE_PARTS, 2, *_keys_of(chord_id), *part_ids) == 1)
 
     def oldest_queued_at(self, lane: str, priority: int) -> float | None:
         with self._reaching():
@@ -156,6 +157,7 @@ class _QoS(virtual.QoS):  # type: ignore[misc]
 class _Channel(kombu_redis.Channel):  # type: ignore[misc]
     QoS = _QoS
     ack_emulation = True
+    _next_delivery_tag = staticmethod(new_tag)
 
     def _connparams(self, *args: Any, **options: Any) -> Any:
         # kombu 5.7.0 raises AttributeError on a torn-down channel, which ends the worker.

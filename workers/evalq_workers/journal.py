@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 # The least time between two commits: a little latency buys batches, and so much less CPU.
 COMMIT_INTERVAL = 0.006
+# When commits are slow the worker is busy, and larger batches are worth a longer rest.
+_LONGEST_REST = 0.02
 _HOLD_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _PRICED_A_COMMIT = 8
@@ -72,11 +74,13 @@ class Journal:
                 arrived = []
             if (pause := next_commit - time.monotonic()) > 0:
                 time.sleep(pause)
-            next_commit = time.monotonic() + COMMIT_INTERVAL
+            began = time.monotonic()
             arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
             if batch := waiting + [entry for entry in arrived if entry]:
                 _price_the_first(batch)
                 waiting = self._commit(batch)
+            ended = time.monotonic()
+            next_commit = max(began + COMMIT_INTERVAL, ended + min(ended - began, _LONGEST_REST))
             if None in arrived:
                 return
 

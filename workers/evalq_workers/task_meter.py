@@ -1,6 +1,5 @@
 """One task's account of its provider calls: turns, charges and cache entries."""
 
-import secrets
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from evalq_core.providers.meter import Call, Charge
 from evalq_core.settings import address_of
 from evalq_core.store.slips import Claimed, Ending, HoldRequest, PutBack, Receipt, Slip
 from evalq_core.store.tables import ANSWER
+from evalq_core.tags import new_tag
 from evalq_scheduler.names import URGENT, priority_of
 from evalq_workers.journal import Journal, Price
 from evalq_workers.loaded_runs import LoadedRun
@@ -95,7 +95,7 @@ class TaskMeter:
             )
 
     def charge(self, charge: Charge) -> None:
-        self._slip.charges[secrets.token_hex(8)] = charge
+        self._slip.charges[new_tag()] = charge
         if self._current is None:
             return
         call, turn = self._current
@@ -205,7 +205,7 @@ class TaskMeter:
             amount, likely = self._loaded.forecasts[self._task.step].costs(call, run.max_cost)
         elif run_limit is None and target_limit is None:
             return None
-        return HoldRequest(secrets.token_hex(8), amount, likely, run_limit, target_limit)
+        return HoldRequest(new_tag(), amount, likely, run_limit, target_limit)
 
 
 @dataclass(frozen=True, slots=True)
