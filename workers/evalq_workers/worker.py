@@ -102,5 +102,6 @@ class Worker:
             except Unavailable as error:
                 if complaint != (complaint := str(error)):
                     log.warning("%s", complaint)
-            except Exception:
-                log.exception("The sweeper failed, and will try again.")
+            except Exception as error:
+                if complaint != (complaint := repr(error)):
+                    log.exception("The sweeper failed, and will try again.")
