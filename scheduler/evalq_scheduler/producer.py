@@ -37,6 +37,7 @@ class Producer:
         self.owner = owner
         self._workers: list[Worker] = []
         self._workers_read_at = float("-inf")
+        self._opening = threading.Lock()
         self._aggregating = threading.Lock()
 
     def store(self, new: NewRun, dataset: StoredDataset) -> tuple[Run, bool]:
@@ -56,7 +57,10 @@ class Producer:
             self._complete(run)
             return
         quotas = quotas_for(run, self._live_workers())
-        for window in open_windows(self.database, run.id, self.owner, quotas):
+        # Callbacks in line for the run's lock would use up the connections that heartbeats need.
+        with self._opening:
+            windows = open_windows(self.database, run.id, self.owner, quotas)
+        for window in windows:
             send_window(self.app, run, window)
 
     def resume(

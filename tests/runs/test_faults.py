@@ -111,13 +111,19 @@ def fall_silent_within_a_batch(link):
     link.flush()
 
 
+def fall_silent_with_no_timer(link):
+    link.exec_(b"SET LOCAL idle_in_transaction_session_timeout = 0")
+
+
 def leave_a_large_result_unread(link):
     link.send_query(b"SELECT repeat('x', 1000) FROM generate_series(1, 100000)")
 
 
-@pytest.mark.parametrize("freeze", [fall_silent_within_a_batch, leave_a_large_result_unread])
+@pytest.mark.parametrize(
+    "freeze", [fall_silent_within_a_batch, fall_silent_with_no_timer, leave_a_large_result_unread]
+)
 def test_a_process_that_freezes_within_a_statement_loses_the_run_s_lock(cluster, provider, freeze):
-    """PostgreSQL counts such a session as active, so none of its own timeouts ends it."""
+    """None of PostgreSQL's own timeouts ends such a session."""
     run_id = submit(cluster)
     impatient = patched("from evalq_core.store import database; database.SILENT_SECONDS = 3")
     with Database(cluster.database_url) as database, database.engine.connect() as connection:

@@ -32,8 +32,9 @@ _END_SILENT_BLOCKERS = text("""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE (datname, usename, application_name)
             = (current_database(), session_user, current_setting('application_name'))
-        AND state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite')
-        AND state_change < now() - make_interval(secs => :seconds)
+        AND wait_event IN ('ClientRead', 'ClientWrite')
+        AND xact_start < now() - make_interval(secs => :seconds)
+        AND state_change < now() - make_interval(secs => :seconds / 5.0)
         AND pid IN (
             SELECT unnest(pg_blocking_pids(pid)) FROM pg_stat_activity
             WHERE wait_event_type = 'Lock'
@@ -84,6 +85,7 @@ class Database:
         """Ends evalq's own sessions that hold up others while they wait for a silent client.
 
         PostgreSQL times out a client that falls silent between statements, but not within one.
+        And a frozen process's other sessions, which were in line, would each get the full time.
         """
         if self.is_sqlite:
             return 0
