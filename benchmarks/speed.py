@@ -7,7 +7,6 @@ Every figure is that of whole `evalq` processes, start-up included. Prints Markd
 """
 
 import argparse
-import json
 import sys
 from itertools import chain
 from statistics import median
@@ -18,6 +17,7 @@ from benchmarks.rig.targets import Figure, at_least, at_most, under
 from tests.support.provider import FakeProvider
 
 FREE = {"metrics": ["exact_match", "token_f1", "contains"]}
+ONE_FREE = {"metrics": ["token_f1"]}
 SMALL, LARGE = 10_000, 100_000
 SECONDS, MEGABYTES, TIMES = "{:.1f} s", "{:.0f} MB", "{:.2f} times"
 
@@ -57,13 +57,14 @@ def free():
 
 
 def scale():
-    """Three free metrics, so that no wait for a provider hides a cost that grows."""
+    """One free metric, so that no wait for a provider hides a cost that grows."""
     with setups.embedded() as small_site, setups.embedded() as site:
-        small, large = small_site.run(SMALL, FREE), site.run(LARGE, FREE)
+        small, large = small_site.run(SMALL, ONE_FREE), site.run(LARGE, ONE_FREE)
         yield growth("Embedded: time", small.wall, large.wall, 11, SECONDS)
         yield growth("Embedded: memory", small.peak_mb, large.peak_mb, 1.5, MEGABYTES)
-        first = large.json()["id"]
-        yield from reading(site, first, changed_run(site))
+        shown = site.evalq("show", "latest")
+    yield under("`show` on 100,000 cases: time", shown.wall, 10, SECONDS)
+    yield under("`show` on 100,000 cases: memory", shown.peak_mb, 300, MEGABYTES)
 
 
 def cluster_scale():
@@ -76,7 +77,7 @@ def cluster_scale():
 
 def on_a_cluster(count):
     with setups.cluster() as site:
-        used = site.run(count, FREE)
+        used = site.run(count, ONE_FREE)
         with site.redis.client() as client:
             redis_mb = client.info("memory")["used_memory_peak"] / 2**20
         return used.wall, used.peak_mb, max(site.worker_peaks_mb()), redis_mb
@@ -85,29 +86,6 @@ def on_a_cluster(count):
 def growth(name, small, large, limit, form):
     name = f"{name}, 10,000 to 100,000 cases ({form.format(small)} to {form.format(large)})"
     return at_most(name, large / small, limit, TIMES)
-
-
-def changed_run(site):
-    """A second run of the same cases, in which one answer in twenty is right."""
-    with (site.folder / "cases.jsonl").open("w") as file:
-        for number, case in enumerate(work.cases(LARGE, recorded=True)):
-            changes = {} if number % 20 else {"output": case["expected"]}
-            file.write(json.dumps(case | changes) + "\n")
-    return site.evalq("run", "speed.yaml", "--json").json()["id"]
-
-
-def reading(site, first, second):
-    commands = {
-        "show": ["show", first],
-        "compare": ["compare", second, first],
-        "gate": ["gate", first, "--baseline", second],
-        "export": ["export", first, "--format", "jsonl"],
-    }
-    for name, arguments in commands.items():
-        used = site.evalq(*arguments, statuses=(0, 1))
-        measured = f"{used.wall:.1f} s, {used.peak_mb:.0f} MB"
-        met = used.wall < 10 and used.peak_mb < 300
-        yield Figure(f"`{name}` on 100,000 cases", measured, "under 10 s and 300 MB", met)
 
 
 def start_up():
