@@ -70,9 +70,9 @@ def scale():
 def cluster_scale():
     (small, *small_peaks), (large, *large_peaks) = map(on_a_cluster, (SMALL, LARGE))
     yield growth("Cluster: time", small, large, 11, SECONDS)
-    names = ("producer", "worker", "Redis")
+    names = ("the producer", "the worker", "Redis")
     for name, before, after in zip(names, small_peaks, large_peaks, strict=True):
-        yield growth(f"Cluster: the {name}'s memory", before, after, 1.5, MEGABYTES)
+        yield growth(f"Cluster: {name}'s memory", before, after, 1.5, MEGABYTES)
 
 
 def on_a_cluster(count):
