@@ -17,13 +17,13 @@ import numpy as np
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import EvalqError
 from evalq_core.metrics.base import Metric, Score, Skip
-from evalq_core.metrics.consistency import Consistency
-from evalq_core.metrics.local_faithfulness import LocalFaithfulness
+from evalq_core.metrics.nli.consistency import Consistency
+from evalq_core.metrics.nli.faithfulness import LocalFaithfulness
 from evalq_core.metrics.registry import build_metric, parse_metric
-from evalq_core.metrics.words import tokens
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.metrics.text.words import tokens
+from evalq_core.providers.call_context import CallContext
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.local.files import check_model
-from evalq_core.providers.meter import Meter
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
 from evalq_core.statistics.agreement import (
@@ -56,7 +56,7 @@ class TokenOverlap(Metric):
 
     version = "1"
 
-    def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         said, known = set(tokens(answer.text)), set(tokens(" ".join(answer.context or [])))
         return Score(len(said & known) / len(said)) if said else Skip("no words")
 
@@ -90,7 +90,7 @@ def titled(kind: str, *models: ModelSpec) -> str:
 def value_of(metric: Metric, row: Row) -> float | None:
     context = [row["context"]] if "context" in row else None
     case = Case(row["id"], row.get("input"), context, row.get("expected"))
-    result = metric.score(case, Answer(row["output"], context), DirectMeter())
+    result = metric.score(case, Answer(row["output"], context), DirectCallContext())
     return result.value if isinstance(result, Score) else None
 
 

@@ -32,13 +32,13 @@ def build(url: str, cases: int) -> None:
     from evalq_core.analysis.summary import summarise
     from evalq_core.cases.dataset import read_dataset
     from evalq_core.record import Results
-    from evalq_core.spec.protocol import RunProtocol
+    from evalq_core.spec.run_config import RunConfig
     from evalq_core.store.archive import restore_run
     from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow, RunFacts
     from evalq_core.store.database import Database
     from evalq_core.store.datasets import freeze_dataset
     from evalq_core.store.runs import get_run
-    from evalq_core.store.tables import ANSWER, RECORDS, Run
+    from evalq_core.store.schema.tables import ANSWER, RECORDS, Run
 
     database = Database(url)
     rows = (
@@ -46,8 +46,8 @@ def build(url: str, cases: int) -> None:
         for n in range(cases)
     )
     dataset = freeze_dataset(database, read_dataset(rows))
-    frozen = {"version": "1", "lane": "judge", "models": [], "fingerprint": "same"}
-    protocol = RunProtocol(
+    frozen = {"version": "1", "queue": "judge", "models": [], "fingerprint": "same"}
+    config = RunConfig(
         target={"model": "model-a"},
         metrics=[{"spec": {"name": name, "kind": name}, **frozen} for name in METRICS],
         gate={"relevance": {"min": 0.9}},
@@ -75,7 +75,7 @@ def build(url: str, cases: int) -> None:
     )
     facts = RunFacts(**{name: getattr(for_run, name) for name in RunFacts.model_fields})
     results = (result(step, at) for step in (ANSWER, *METRICS) for at in range(cases))
-    heading = Heading(run=facts, protocol=protocol, record=Results())
+    heading = Heading(run=facts, protocol=config, record=Results())
     restore_run(database, heading, dataset.id, results, charges)
     record = summarise(database, get_run(database, RUN_ID)).to_dict()
     with database.write() as connection:

@@ -18,30 +18,30 @@ def store_runs(url, cases):
     from evalq_core.analysis.summary import summarise
     from evalq_core.cases.dataset import read_dataset
     from evalq_core.spec.metric import MetricSpec
-    from evalq_core.spec.protocol import FrozenMetric, RunProtocol
+    from evalq_core.spec.run_config import FrozenMetric, RunConfig
     from evalq_core.store.creation import NewRun, create_run
     from evalq_core.store.database import Database
     from evalq_core.store.datasets import freeze_dataset
     from evalq_core.store.records import store_record
-    from evalq_core.store.tables import ANSWER, TASKS
+    from evalq_core.store.schema.tables import ANSWER, TASKS
 
     metrics = [
         FrozenMetric(
             spec=MetricSpec(name=name, kind=name),
             version="1",
-            lane="judge",
+            queue="judge",
             models=[],
             fingerprint=name,
         )
         for name in METRICS
     ]
     gate = {METRICS[0]: {"min": 0.2, "slices": [{"by": "topic"}]}}
-    protocol = RunProtocol(metrics=metrics, target={"model": "a"}, gate=gate, slices=["topic"])
+    config = RunConfig(metrics=metrics, target={"model": "a"}, gate=gate, slices=["topic"])
     rows = [{"input": f"Question {n}?", "topic": n % 10, "label": n % 2} for n in range(cases)]
     with Database(url) as database:
         dataset = freeze_dataset(database, read_dataset(rows))
         for scale in (1000.0, 1050.0):
-            run, _ = create_run(database, NewRun("scale", protocol), dataset, None)
+            run, _ = create_run(database, NewRun("scale", config), dataset, None)
             tasks = TASKS.update().where(TASKS.c.run_id == run.id)
             with database.write() as connection:
                 connection.execute(
@@ -61,9 +61,9 @@ def store_runs(url, cases):
 
 def measure(url, command):
     started = time.perf_counter()
-    from evalq_core.analysis.calibration import calibrate_run
+    from evalq_core.analysis.calibration.agreement import calibrate_run
     from evalq_core.analysis.comparison import compare_runs
-    from evalq_core.analysis.gate import gate_run
+    from evalq_core.analysis.gate.verdict import gate_run
     from evalq_core.store.database import Database
     from evalq_core.store.runs import list_runs
 

@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.local.embedder import local_embedder
 from evalq_core.providers.local.files import model_files
 from evalq_core.providers.local.network import cores
@@ -44,7 +44,7 @@ def through_evalq(spec: ModelSpec, texts: list[str], tasks: int) -> Callable[[],
     embedder.load()
     pool = ThreadPoolExecutor(tasks)
     pairs = [texts[at : at + 2] for at in range(0, len(texts), 2)]
-    return lambda: list(pool.map(lambda pair: embedder.embed(pair, DirectMeter()), pairs))
+    return lambda: list(pool.map(lambda pair: embedder.embed(pair, DirectCallContext()), pairs))
 
 
 def bare(spec: ModelSpec, texts: list[str]) -> dict[str, Callable[[], object]]:

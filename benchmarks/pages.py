@@ -18,14 +18,14 @@ from benchmarks.rig.setups import scratch_folder
 from evalq_core.analysis.summary import summarise
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.spec.metric import MetricSpec
-from evalq_core.spec.protocol import FrozenMetric, RunProtocol
+from evalq_core.spec.run_config import FrozenMetric, RunConfig
 from evalq_core.store.baselines import pin_baseline
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import freeze_dataset
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import ANSWER, TASKS
+from evalq_core.store.schema.tables import ANSWER, TASKS
 from tests.support.servers import LOOPBACK, PostgresServer, free_port, wait_until
 from tests.support.site import Site
 
@@ -39,13 +39,13 @@ def store_runs(database, cases):
         FrozenMetric(
             spec=MetricSpec(name=name, kind=name),
             version="1",
-            lane="judge",
+            queue="judge",
             models=[],
             fingerprint=name,
         )
         for name in METRICS
     ]
-    protocol = RunProtocol(metrics=metrics, target={"model": "a"}, slices=["topic"])
+    config = RunConfig(metrics=metrics, target={"model": "a"}, slices=["topic"])
     rows = [
         {"id": f"case-{n}", "input": f"What does ride {n} cost?", "context": SENTENCE * 6}
         | {"language": "en", "topic": f"topic-{n % 10}"}
@@ -54,7 +54,7 @@ def store_runs(database, cases):
     dataset = freeze_dataset(database, read_dataset(rows))
     runs = []
     for scale in (1000.0, 1050.0):
-        run, _ = create_run(database, NewRun("scale", protocol), dataset, None)
+        run, _ = create_run(database, NewRun("scale", config), dataset, None)
         tasks = TASKS.update().where(TASKS.c.run_id == run.id)
         share = TASKS.c.id * 7919 % 997 / scale
         with database.write() as connection:

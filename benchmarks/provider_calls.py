@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 
-from evalq_core.providers.direct import DirectMeter
-from evalq_core.providers.embedder import embedder_for
+from evalq_core.providers.direct import DirectCallContext
+from evalq_core.providers.embeddings.base import embedder_for
 from evalq_core.providers.judge import Judge, Question
 from evalq_core.spec.model import ModelSpec
 
@@ -30,7 +30,7 @@ def judge_calls(threads, calls=1500):
 
     def ask(number):
         question = Question("grade", "Grade this well. " * 80, f"Answer {number}. " * 30, schema)
-        judge.ask(question, DirectMeter())
+        judge.ask(question, DirectCallContext())
 
     ask(-1)
     started = time.process_time()
@@ -42,17 +42,19 @@ def judge_calls(threads, calls=1500):
 
 def embedding_tasks(server, seconds, tasks=1000):
     embedder = embedder_for(ModelSpec(model="text-embedding-3-large"))
-    meters = [DirectMeter() for _ in range(tasks)]
+    call_contexts = [DirectCallContext() for _ in range(tasks)]
     arrivals = random.Random(0)
     server.post("/reset")
     with ThreadPoolExecutor(60) as pool:
         futures = []
-        for number, meter in enumerate(meters):
+        for number, call_context in enumerate(call_contexts):
             time.sleep(arrivals.expovariate(tasks / seconds))
-            futures.append(pool.submit(embedder.embed, [f"got {number}", f"want {number}"], meter))
+            futures.append(
+                pool.submit(embedder.embed, [f"got {number}", f"want {number}"], call_context)
+            )
     assert all(len(future.result()) == 2 for future in futures)
     ledger = server.get("/summary").json()
-    assert abs(sum(meter.cost for meter in meters) - ledger["cost"]) < 1e-12
+    assert abs(sum(call_context.cost for call_context in call_contexts) - ledger["cost"]) < 1e-12
     print(f"{tasks} embedding tasks over {seconds} s, 60 threads: {ledger['requests']} requests")
 
 

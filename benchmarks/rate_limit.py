@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 
 import redis
 
-from evalq_core.providers.meter import Call
+from evalq_core.providers.call_context import Call
 from evalq_core.spec.model import ModelSpec
 from evalq_workers.rate_limit.limiter import RateLimiter
 from tests.support.provider import FakeProvider
@@ -44,7 +44,7 @@ def call_through_limiter(base_url, model, redis_url, slots, calls, ready):
     def ask(number):
         body = {"model": model["model"], "messages": [{"role": "user", "content": str(number)}]}
         while True:
-            turn = limiter.wait_turn(call, lambda: None)
+            turn = limiter.wait_for_permit(call, lambda: None)
             reply = post(body)
             if reply.status != 429:
                 return turn.accepted(reply.headers)

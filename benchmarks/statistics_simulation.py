@@ -16,11 +16,11 @@ import numpy as np
 from scipy import stats
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores, TargetFailures
-from evalq_core.analysis.gate import judge
+from evalq_core.analysis.gate.verdict import judge
 from evalq_core.analysis.pairing import Pairing
 from evalq_core.record import MetricSummary, Progress, RunRecord
 from evalq_core.spec.gate import GateSpec
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.statistics.intervals import bounded_interval
 from evalq_core.statistics.paired import ALPHA, paired_difference
 
@@ -182,7 +182,7 @@ def _run(random, values, skipping=0.05):
     ids = list(map(str, range(n)))
     failures = TargetFailures(none, 1.0 * (random.random(n) < 0.1))
     halves = {"half": {"even": np.arange(0, n, 2), "odd": np.arange(1, n, 2)}}
-    return RunScores(record, RunProtocol(metrics=[]), ids, ids, metrics, failures, halves)
+    return RunScores(record, RunConfig(metrics=[]), ids, ids, metrics, failures, halves)
 
 
 FALSE_ALARMS = {

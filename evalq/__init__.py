@@ -15,7 +15,7 @@ if TYPE_CHECKING:
         semantic_similarity,
     )
     from evalq_core.analysis.comparison_result import Comparison
-    from evalq_core.analysis.gate_result import GateResult
+    from evalq_core.analysis.gate.result import GateResult
     from evalq_core.cases.case import Answer, Case
     from evalq_core.errors import (
         CaseFailed,
@@ -24,10 +24,11 @@ if TYPE_CHECKING:
         NotFound,
         PassingFailure,
         RunBlocked,
+        TransientError,
         Unavailable,
     )
     from evalq_core.metrics.base import Score, Skip
-    from evalq_core.metrics.cosine import cosine_similarity
+    from evalq_core.metrics.embedding.cosine import cosine_similarity
     from evalq_core.record import RunRecord
 
 _HOMES = {
@@ -39,7 +40,7 @@ _HOMES = {
         "semantic_similarity",
     ),
     "evalq_core.analysis.comparison_result": ("Comparison",),
-    "evalq_core.analysis.gate_result": ("GateResult",),
+    "evalq_core.analysis.gate.result": ("GateResult",),
     "evalq_core.cases.case": ("Answer", "Case"),
     "evalq_core.errors": (
         "CaseFailed",
@@ -47,11 +48,12 @@ _HOMES = {
         "InputError",
         "NotFound",
         "PassingFailure",
+        "TransientError",
         "RunBlocked",
         "Unavailable",
     ),
     "evalq_core.metrics.base": ("Score", "Skip"),
-    "evalq_core.metrics.cosine": ("cosine_similarity",),
+    "evalq_core.metrics.embedding.cosine": ("cosine_similarity",),
     "evalq_core.record": ("RunRecord",),
 }
 
@@ -71,6 +73,7 @@ __all__ = [
     "RunRecord",
     "Score",
     "Skip",
+    "TransientError",
     "Unavailable",
     "cosine_similarity",
     "detect_hallucinations",

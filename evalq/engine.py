@@ -11,19 +11,19 @@ from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import DEFAULT_CONCURRENCY, Settings
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.overrides import Overrides
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store import control
 from evalq_core.store.creation import NewRun
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import freeze_dataset, get_dataset
-from evalq_core.store.deploys import OUTDATED, is_outdated
+from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import Run, StoredDataset
-from evalq_core.store.workers import live_workers
+from evalq_core.store.schema.tables import Run, StoredDataset
+from evalq_core.store.service.deploys import OUTDATED, is_outdated
 from evalq_scheduler.app import App
 from evalq_scheduler.planning import Plan, plan_benchmark, require_portable_code, require_prices
 from evalq_scheduler.producer import Producer
-from evalq_scheduler.quotas import lanes_of, workers_for
+from evalq_scheduler.quotas import queues_of, workers_for
 from evalq_scheduler.rescoring import plan_rescore
 from evalq_scheduler.steps import check_this_process
 from evalq_workers.embedded import EmbeddedWorker
@@ -82,12 +82,12 @@ class Engine:
 
     def start(self, planned: Plan, dataset: Dataset) -> list[Run]:
         for new in planned.runs:
-            self.check(new.protocol, generates=True)
+            self.check(new.config, generates=True)
         return self._submit(planned.runs, freeze_dataset(self.database, dataset))
 
     def rescore(self, source: Run, overrides: Overrides) -> Run:
         new = plan_rescore(self.database, source, overrides)
-        self.check(new.protocol, generates=False)
+        self.check(new.config, generates=False)
         return self._submit([new], get_dataset(self.database, source.dataset_id))[0]
 
     def resume(
@@ -105,8 +105,8 @@ class Engine:
             raise InputError(f"Run {run.id} tests {run.commit}. {OUTDATED}")
         self._require_free(run)
         if max_cost is not None:
-            require_prices(run.protocol)
-        self.check(run.protocol, generates=run.rescored_from is None)
+            require_prices(run.config)
+        self.check(run.config, generates=run.rescored_from is None)
         return self.producer(concurrency or run.concurrency).resume(
             run, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
         )
@@ -163,7 +163,7 @@ class Engine:
     def unserved_queues(self, run: Run) -> list[str]:
         """The queues that the run needs and no live worker takes."""
         workers = live_workers(self.database)
-        return [lane for lane in lanes_of(run) if not workers_for(run, workers, lane)]
+        return [queue for queue in queues_of(run) if not workers_for(run, workers, queue)]
 
     def close(self) -> None:
         self._stop_worker()
@@ -178,12 +178,12 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def check(self, protocol: RunProtocol, *, generates: bool) -> None:
+    def check(self, config: RunConfig, *, generates: bool) -> None:
         """Refuses a run that could not get far. Starting one checks it too."""
         if self.is_embedded:
-            check_this_process(protocol, generates=generates)
+            check_this_process(config, generates=generates)
         else:
-            require_portable_code(protocol)
+            require_portable_code(config)
             self.producer().app.broker.ping()
 
     def _submit(self, runs: Sequence[NewRun], dataset: StoredDataset) -> list[Run]:
@@ -201,7 +201,7 @@ class Engine:
     def _require_free(self, run: Run) -> None:
         if not run.is_active or (run.owner is None and not self.is_embedded):
             return
-        if any(workers_for(run, live_workers(self.database), lane) for lane in lanes_of(run)):
+        if any(workers_for(run, live_workers(self.database), queue) for queue in queues_of(run)):
             raise InputError(
                 f"Run {run.id} is being run by {run.owner or 'a cluster'}. "
                 f"Follow it with `evalq wait {run.id}`."

@@ -10,7 +10,7 @@ from evalq_core.errors import InputError
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.overrides import Overrides, apply_overrides, own_model
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.creation import NewRun
 from evalq_scheduler.planning import Plan, with_gate
 
@@ -34,7 +34,7 @@ def prepare(
         environment, spec = _in_environment(spec, environment)
     # Against every case, so that a limit changes neither what is valid nor the default metrics.
     planned = plan(spec, dataset)
-    notes = list(_own_models(planned.runs[0].protocol, overrides))
+    notes = list(_own_models(planned.runs[0].config, overrides))
     limited_from = None
     if limit is not None and limit < len(dataset):
         limited_from, dataset = len(dataset), dataset.head(limit)
@@ -68,18 +68,18 @@ def in_groups(prepared: Iterable[Prepared]) -> list[Prepared]:
     return grouped
 
 
-def _own_models(protocol: RunProtocol, overrides: Overrides) -> Iterator[str]:
+def _own_models(config: RunConfig, overrides: Overrides) -> Iterator[str]:
     """Names the metrics that pass over a model that was asked for, and refuses it if all do."""
     for role in overrides.models:
-        asked: str = getattr(protocol, role).model
+        asked: str = getattr(config, role).model
         keeping = ", ".join(
             f"{metric.name} ({own})"
-            for metric in protocol.metrics
+            for metric in config.metrics
             if (own := own_model(metric.spec, role)) not in (None, asked)
         )
         if not keeping:
             continue
-        if all(asked not in metric.models for metric in protocol.metrics):
+        if all(asked not in metric.models for metric in config.metrics):
             raise InputError(
                 f"No metric would use --{role} {asked}, since each has its own: {keeping}. "
                 f"Change the metric's `{role}` in the benchmark, or leave out --{role}."

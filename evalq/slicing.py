@@ -17,9 +17,9 @@ def sliced(database: Database, run: Run, columns: Sequence[str]) -> Run:
     """A copy that reads as if it had been run with these slices. The stored run is unchanged."""
     slices = list(dict.fromkeys(columns))
     check_slices(slices, StoredCases(database, run.dataset_id))
-    protocol = json.loads(run.protocol_json) | {"slices": slices}
+    config = json.loads(run.config_json) | {"slices": slices}
     fields = run.model_dump()
-    fields["protocol_json"] = to_json(protocol)
+    fields["config_json"] = to_json(config)
     return Run(**fields)
 
 

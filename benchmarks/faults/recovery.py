@@ -71,8 +71,8 @@ def _none_is_overdue(stage, unmoved):
     with suppress(Unavailable), closing(RedisBroker(stage.redis.url)) as broker:
         return all(
             status == "queued"
-            and (broker.oldest_queued_at(lane, priority_of(tasks)) or math.inf) <= queued_at
-            for status, lane, tasks, queued_at in unmoved
+            and (broker.oldest_queued_at(queue, priority_of(tasks)) or math.inf) <= queued_at
+            for status, queue, tasks, queued_at in unmoved
         )
     return False
 

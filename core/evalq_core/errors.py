@@ -35,7 +35,7 @@ class Rejected(CaseFailed):
     """An unexplained 400 or 422. The same one for case after case means the account is at fault."""
 
 
-class PassingFailure(EvalqError):
+class TransientError(EvalqError):
     """A timeout, a dropped connection or a 5xx. The task is tried again after a backoff."""
 
     def __init__(self, message: str, retry_after: float | None = None) -> None:
@@ -43,7 +43,10 @@ class PassingFailure(EvalqError):
         self.retry_after = retry_after
 
 
-class NoReply(PassingFailure):
+PassingFailure = TransientError  # Its name in release 0.1.0.
+
+
+class NoReply(TransientError):
     """A request was sent and nothing came back, so it may have been billed unseen."""
 
 
@@ -52,7 +55,7 @@ class RunBlocked(EvalqError):
 
 
 class Interrupted(BaseException):
-    """The run or the worker stopped while a task waited for its turn. The task is put back.
+    """The run or the worker stopped while a task waited for its permit. The task is put back.
 
     Not an Exception, so that the `except Exception` in a user's metric cannot make it an error.
     """

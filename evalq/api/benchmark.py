@@ -13,9 +13,9 @@ from evalq.reports.json_lines import line_of
 from evalq.workspace import has_database
 from evalq_core.analysis.comparison import compare_runs
 from evalq_core.analysis.comparison_result import Comparison
-from evalq_core.analysis.gate import gate_run
-from evalq_core.analysis.gate_group import gate_group, noting_ungated
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.group import gate_group, noting_ungated
+from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.cases.dataset import Dataset, read_dataset
 from evalq_core.errors import InputError, NotFound
 from evalq_core.record import RunRecord
@@ -27,7 +27,7 @@ from evalq_core.spec.problems import unknown_key
 from evalq_core.spec.target import ModelTarget
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.database import Database
-from evalq_core.store.results import case_results
+from evalq_core.store.queries.results import case_results
 from evalq_core.store.runs import Run, find_run, list_runs
 from evalq_scheduler.planning import Plan
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case, Message
-from evalq_core.errors import InputError, PassingFailure
+from evalq_core.errors import InputError, TransientError
 from evalq_core.metrics.base import Metric, Score, Skip
 from evalq_core.metrics.registry import build_metric
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.endpoint import check_key
 from evalq_core.settings import load_dotenv
 from evalq_core.spec.loader import spec_from_mapping
@@ -70,22 +70,24 @@ def _measure(kind: str, case: Case, answer: str, **models: Model | None) -> Meas
     for model in metric.models:
         if not model.is_local:
             check_key(model)
-    meter = DirectMeter()
-    outcome = _with_retries(metric, case, Answer(answer, case.context), meter, spec.max_attempts)
+    call_context = DirectCallContext()
+    outcome = _with_retries(
+        metric, case, Answer(answer, case.context), call_context, spec.max_attempts
+    )
     if isinstance(outcome, Skip):
-        return Measurement(None, dict(outcome.details), outcome.reason, meter.cost)
-    return Measurement(outcome.value, dict(outcome.details), cost=meter.cost)
+        return Measurement(None, dict(outcome.details), outcome.reason, call_context.cost)
+    return Measurement(outcome.value, dict(outcome.details), cost=call_context.cost)
 
 
 def _with_retries(
-    metric: Metric, case: Case, answer: Answer, meter: DirectMeter, attempts: int
+    metric: Metric, case: Case, answer: Answer, call_context: DirectCallContext, attempts: int
 ) -> Score | Skip:
     for failures in range(1, attempts):
         try:
-            return metric.score(case, answer, meter)
-        except PassingFailure as failure:
+            return metric.score(case, answer, call_context)
+        except TransientError as failure:
             time.sleep(backoff(failures, failure.retry_after))
-    return metric.score(case, answer, meter)
+    return metric.score(case, answer, call_context)
 
 
 def _text(name: str, value: object) -> str:

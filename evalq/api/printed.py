@@ -8,8 +8,8 @@ from evalq.views.gate import gate_page
 from evalq.views.page import Page
 from evalq.views.summary import summary_page
 from evalq_core.analysis.comparison_result import Comparison
-from evalq_core.analysis.gate_group import GroupGate
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.group import GroupGate
+from evalq_core.analysis.gate.result import GateResult
 from evalq_core.record import RunRecord
 
 _WIDTH = 100

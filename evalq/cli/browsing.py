@@ -70,7 +70,7 @@ def show(
 def _show_case(session: Session, run: "Run", case_id: str) -> None:
     from evalq.reports.json_lines import line_of
     from evalq.views.case import case_page
-    from evalq_core.store.results import results_for
+    from evalq_core.store.queries.results import results_for
 
     repeats = results_for(session.database, run, case_id)
     if session.as_json:

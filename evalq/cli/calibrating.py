@@ -10,9 +10,9 @@ from evalq.cli.exits import UNTRUSTWORTHY
 from evalq.cli.following import Start, complete, report_runs
 from evalq.cli.session import Session
 from evalq.engine import plan
-from evalq_core.analysis.calibration import calibrate_run
-from evalq_core.analysis.calibration_labels import Label, check_labels, require_variety
-from evalq_core.analysis.calibration_result import Calibration
+from evalq_core.analysis.calibration.agreement import calibrate_run
+from evalq_core.analysis.calibration.labels import Label, check_labels, require_variety
+from evalq_core.analysis.calibration.result import Calibration
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError
 from evalq_core.spec.gate import GateSpec
@@ -56,7 +56,7 @@ def _of_run(
     session: Session, run: Run, metric: str, scorings: Sequence[Overrides]
 ) -> list[Calibration]:
     labels = labels_of(session.database, run, metric) or None
-    if labels is None and run.protocol.target:
+    if labels is None and run.config.target:
         raise InputError(
             f"No answer of run {run.id} has a label for {metric}, and a `label` column cannot "
             "speak of generated answers. Label them on the pages of `evalq serve`."
@@ -65,22 +65,22 @@ def _of_run(
         check_labels(StoredCases(session.database, run.dataset_id))
     else:
         require_variety(labels)
-    has_metric = any(frozen.name == metric for frozen in run.protocol.metrics)
+    has_metric = any(frozen.name == metric for frozen in run.config.metrics)
     if has_metric and not any(each.models for each in scorings):
         return [calibrate_run(session.database, run, metric, labels)]
     engine = session.engine
     planned = [plan_rescore(session.database, run, scoring) for scoring in scorings]
     _require_use_of_judges(planned, scorings)
     for new in planned:
-        engine.check(new.protocol, generates=False)
+        engine.check(new.config, generates=False)
     return _calibrated(session, lambda: [engine.rescore(run, each) for each in scorings], labels)
 
 
 def _require_use_of_judges(planned: Sequence[NewRun], scorings: Sequence[Overrides]) -> None:
     """Otherwise one model's figures would be taken for another's, or set beside themselves."""
     for new, scoring in zip(planned, scorings, strict=True):
-        (metric,), judge = new.protocol.metrics, new.protocol.judge
-        could_mislead = len(scorings) > 1 or (judge.is_local and metric.lane == "judge")
+        (metric,), judge = new.config.metrics, new.config.judge
+        could_mislead = len(scorings) > 1 or (judge.is_local and metric.queue == "judge")
         if scoring.judge and could_mislead and judge.model not in metric.models:
             used = " + ".join(metric.models) or "no model"
             raise InputError(
@@ -98,5 +98,5 @@ def _calibrated(
         session.console.say("Once it is complete, give `evalq calibrate` the run's id.")
         raise Exit(UNTRUSTWORTHY)
     return [
-        calibrate_run(session.database, run, run.protocol.metrics[0].name, labels) for run in runs
+        calibrate_run(session.database, run, run.config.metrics[0].name, labels) for run in runs
     ]

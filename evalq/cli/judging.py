@@ -72,8 +72,8 @@ def gate(
     Exits with 0 for a pass, 1 for a failure, and 3 when the evidence is incomplete.
     """
     from evalq.views.gate import gate_page
-    from evalq_core.analysis.gate import gate_run
-    from evalq_core.analysis.gate_group import gate_group, noting_ungated
+    from evalq_core.analysis.gate.group import gate_group, noting_ungated
+    from evalq_core.analysis.gate.verdict import gate_run
     from evalq_core.store.baselines import baseline_for
 
     session = Session.of(context, as_json)
@@ -149,8 +149,8 @@ def _rules_in(file: Path, session: Session, run: "Run") -> "GateSpec":
     if spec is None or "gate" not in spec.model_fields_set:
         raise InputError(f"{file}: --rules takes a benchmark file (.yaml) that has a `gate:`.")
     # What only this run lacks is no mistake in the file, and makes the gate incomplete.
-    rules = spec.gate_for(run.protocol.metric_names)
+    rules = spec.gate_for(run.config.metric_names)
     if run.limited_from is None:
         cases = StoredCases(session.database, run.dataset_id)
-        rules.check(run.protocol.metric_names, (case.id for case in cases), cases.metadata_columns)
+        rules.check(run.config.metric_names, (case.id for case in cases), cases.metadata_columns)
     return spec.gate

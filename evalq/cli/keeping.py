@@ -168,7 +168,7 @@ def remove(
     Its runs and baselines stay, and a run that is under way goes on.
     """
     from evalq.views.receipts import sentence
-    from evalq_core.store.benchmarks import remove_benchmark
+    from evalq_core.store.service.benchmarks import remove_benchmark
 
     session = Session.of(context, as_json)
     if not session.has_database:

@@ -78,7 +78,7 @@ class Watcher:
         share = done / total if total else 1.0
         unpriced = any(run.unpriced_calls for run in runs)
         # Whether an application reports its usage is known only from its answers.
-        metered = " metered" * any(isinstance(r.protocol.target, ApplicationTarget) for r in runs)
+        metered = " metered" * any(isinstance(r.config.target, ApplicationTarget) for r in runs)
         facts = [
             f"{done:,}/{total:,} tasks",
             count(sum(run.tasks_failed for run in runs), "error"),

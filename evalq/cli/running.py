@@ -186,7 +186,7 @@ def _start(session: Session, prepared: list["Prepared"]) -> list["Run"]:
     engine = session.engine
     for planned, _ in prepared[1:]:
         for new in planned.runs:
-            engine.check(new.protocol, generates=True)
+            engine.check(new.config, generates=True)
     return [run for planned, dataset in prepared for run in engine.start(planned, dataset)]
 
 

@@ -8,10 +8,10 @@ from evalq.operations.diagnosis import Check, from_message
 from evalq.reports.wording import count
 from evalq_core.errors import EvalqError
 from evalq_core.settings import Settings
-from evalq_core.spec.protocol import RunProtocol
-from evalq_core.store.tables import Worker
+from evalq_core.spec.run_config import RunConfig
+from evalq_core.store.schema.tables import Worker
 from evalq_scheduler.app import App
-from evalq_scheduler.names import LANES
+from evalq_scheduler.names import QUEUES
 from evalq_scheduler.redis_broker import RedisBroker
 
 _PING_SECONDS = 2.0
@@ -24,20 +24,20 @@ def check_broker(settings: Settings) -> Check:
         return Check(name="broker", status="ok", detail=detail)
     try:
         with closing(RedisBroker(settings.broker_url)) as broker:
-            waiting = count(sum(broker.depth(lane) for lane in LANES), "task")
+            waiting = count(sum(broker.depth(queue) for queue in QUEUES), "task")
     except EvalqError as error:
         return from_message("broker", "failed", str(error), "Set EVALQ_BROKER_URL anew.")
     return Check(name="broker", status="ok", detail=f"{broker.address} holds {waiting}.")
 
 
-def check_workers(url: str, workers: list[Worker], protocols: list[RunProtocol]) -> list[Check]:
+def check_workers(url: str, workers: list[Worker], configs: list[RunConfig]) -> list[Check]:
     answering = _answering(url, workers)
     if not workers:
         detail, fix = "No worker is running, so runs would wait.", "Start one with `evalq worker`."
         if answering:
             detail, fix = "The broker's workers use another database.", _SAME_URLS
         return [Check(name="workers", status="failed", detail=detail, fix=fix)]
-    return [_presence(workers, answering), *_queues(workers, protocols), _versions(workers)]
+    return [_heartbeat(workers, answering), *_queues(workers, configs), _versions(workers)]
 
 
 def _answering(url: str, workers: list[Worker]) -> set[str]:
@@ -48,7 +48,7 @@ def _answering(url: str, workers: list[Worker]) -> set[str]:
     return {name.removeprefix("evalq@") for reply in replies or () for name in reply}
 
 
-def _presence(workers: list[Worker], answering: set[str]) -> Check:
+def _heartbeat(workers: list[Worker], answering: set[str]) -> Check:
     if silent := [worker.id for worker in workers if worker.id not in answering]:
         return Check(
             name="workers",
@@ -63,19 +63,19 @@ def _presence(workers: list[Worker], answering: set[str]) -> Check:
     return Check(name="workers", status="ok", detail=detail)
 
 
-def _queues(workers: list[Worker], protocols: list[RunProtocol]) -> Iterator[Check]:
-    needed = {metric.lane for protocol in protocols for metric in protocol.metrics}
-    needed |= {"generate" for protocol in protocols if protocol.target}
-    served = {lane: sum(lane in worker.lanes for worker in workers) for lane in LANES}
+def _queues(workers: list[Worker], configs: list[RunConfig]) -> Iterator[Check]:
+    needed = {metric.queue for config in configs for metric in config.metrics}
+    needed |= {"generate" for config in configs if config.target}
+    served = {queue: sum(queue in worker.queues for worker in workers) for queue in QUEUES}
     if all(served.values()):
-        shares = ", ".join(f"{lane} {number}" for lane, number in served.items())
+        shares = ", ".join(f"{queue} {number}" for queue, number in served.items())
         yield Check(name="queues", status="ok", detail=f"Workers on each queue: {shares}.")
-    for lane in (lane for lane, number in served.items() if not number):
+    for queue in (queue for queue, number in served.items() if not number):
         yield Check(
             name="queues",
-            status="failed" if lane in needed else "warning",
-            detail=f"No worker takes the {lane} queue, so a run that needs it would wait.",
-            fix=f"Start one with `evalq worker --queue {lane}`.",
+            status="failed" if queue in needed else "warning",
+            detail=f"No worker takes the {queue} queue, so a run that needs it would wait.",
+            fix=f"Start one with `evalq worker --queue {queue}`.",
         )
 
 

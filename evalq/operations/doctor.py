@@ -13,10 +13,10 @@ from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import EvalqError
 from evalq_core.settings import Settings
 from evalq_core.spec.loader import load_benchmark
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Worker
-from evalq_core.store.workers import live_workers
+from evalq_core.store.queue.workers import live_workers
+from evalq_core.store.schema.tables import Worker
 
 
 def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosis:
@@ -27,16 +27,16 @@ def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosi
         database, workers = _check_database(settings)
         broker = asking.result()
     checks = [database, broker]
-    protocols: list[RunProtocol] | None = None
+    configs: list[RunConfig] | None = None
     if benchmark_file is not None:
-        benchmark, protocols = _check_benchmark(benchmark_file)
+        benchmark, configs = _check_benchmark(benchmark_file)
         checks += benchmark
     if settings.broker_url and database.status == broker.status == "ok":
-        checks += check_workers(settings.broker_url, workers, protocols or [])
+        checks += check_workers(settings.broker_url, workers, configs or [])
     place: Place = "laptop"
     if settings.broker_url:
         place = "worker" if any(w.host == socket.gethostname() for w in workers) else "producer"
-    return Diagnosis(checks=[*checks, *check_models(protocols, place)])
+    return Diagnosis(checks=[*checks, *check_models(configs, place)])
 
 
 def _check_database(settings: Settings) -> tuple[Check, list[Worker]]:
@@ -50,7 +50,7 @@ def _check_database(settings: Settings) -> tuple[Check, list[Worker]]:
     return Check(name="database", status="ok", detail=f"{database.address} is ready."), workers
 
 
-def _check_benchmark(path: Path) -> tuple[list[Check], list[RunProtocol]]:
+def _check_benchmark(path: Path) -> tuple[list[Check], list[RunConfig]]:
     fix = f"Correct {path}."
     try:
         spec, dataset_path = load_benchmark(path)
@@ -58,8 +58,8 @@ def _check_benchmark(path: Path) -> tuple[list[Check], list[RunProtocol]]:
         planned = plan(spec, dataset)
     except EvalqError as error:
         return [from_message("benchmark", "failed", str(error), fix)], []
-    protocols = [run.protocol for run in planned.runs]
-    metrics = ", ".join(metric.name for metric in protocols[0].metrics)
+    configs = [run.config for run in planned.runs]
+    metrics = ", ".join(metric.name for metric in configs[0].metrics)
     detail = f"{spec.name} has {count(len(dataset), 'case')}, scored for {metrics}."
     warnings = [from_message("benchmark", "warning", text, fix) for text in planned.warnings]
-    return [Check(name="benchmark", status="ok", detail=detail), *warnings], protocols
+    return [Check(name="benchmark", status="ok", detail=detail), *warnings], configs

@@ -16,7 +16,7 @@ from evalq.web.access import is_this_machine
 from evalq_core.errors import InputError
 from evalq_core.settings import Settings, address_of
 from evalq_scheduler.app import App
-from evalq_scheduler.names import LANES, queue_of
+from evalq_scheduler.names import QUEUES, broker_queue
 from evalq_scheduler.redis_broker import RedisBroker
 from evalq_workers.logs import log_as_json
 
@@ -94,7 +94,7 @@ async def _serve(app: App, broker_url: str, host: str, port: int, login: str | N
     from flower.views.broker import BrokerView
 
     # Flower would list only the queues of the workers that it has inspected.
-    BrokerView.get_active_queue_names = lambda _: sorted(map(queue_of, LANES))
+    BrokerView.get_active_queue_names = lambda _: sorted(map(broker_queue, QUEUES))
     options.address, options.port = host, port
     options.basic_auth = [login] if login else []
     options.tasks_columns = _COLUMNS

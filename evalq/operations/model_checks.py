@@ -13,7 +13,7 @@ from evalq_core.providers.local.files import check_model
 from evalq_core.providers.probe import probe
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ModelTarget, TargetSpec
 from evalq_core.targets.build import check_credentials
 
@@ -31,27 +31,27 @@ class _Use(NamedTuple):
     model: ModelSpec
 
 
-def check_models(protocols: list[RunProtocol] | None, place: Place) -> list[Check]:
+def check_models(configs: list[RunConfig] | None, place: Place) -> list[Check]:
     """With no benchmark, the default judge and embedder, which not every benchmark needs."""
     defaults = RunSettings()
     uses = [_Use("judge", defaults.judge), _Use("embedder", defaults.embedder)]
-    if protocols is not None:
-        uses = _uses(protocols)
+    if configs is not None:
+        uses = _uses(configs)
     with ThreadPoolExecutor(8) as pool:
-        checks = list(pool.map(lambda use: _check(use, place, protocols is not None), uses))
-    for protocol in protocols or ():
-        if protocol.target and not isinstance(protocol.target, ModelTarget):
-            checks.append(_application(protocol.target, place))
+        checks = list(pool.map(lambda use: _check(use, place, configs is not None), uses))
+    for config in configs or ():
+        if config.target and not isinstance(config.target, ModelTarget):
+            checks.append(_application(config.target, place))
     return checks
 
 
-def _uses(protocols: list[RunProtocol]) -> list[_Use]:
-    uses = [_Use("target", p.target) for p in protocols if isinstance(p.target, ModelTarget)]
-    for protocol in protocols[:1]:
-        for metric in protocol.metrics:
-            for model in build_metric(metric.spec, protocol).models:
+def _uses(configs: list[RunConfig]) -> list[_Use]:
+    uses = [_Use("target", p.target) for p in configs if isinstance(p.target, ModelTarget)]
+    for config in configs[:1]:
+        for metric in config.metrics:
+            for model in build_metric(metric.spec, config).models:
                 local_role = "nli" if model.is_local else "judge"
-                is_embedder = metric.lane != "judge"
+                is_embedder = metric.queue != "judge"
                 uses.append(_Use("embedder" if is_embedder else local_role, model))
     # Targets that differ only in their prompt are one model to check.
     return list({(r, m.model, m.base_url, m.api_key_env): _Use(r, m) for r, m in uses}.values())

@@ -24,7 +24,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases, freeze_dataset
 from evalq_core.store.records import stored_results
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 _FIRST_JSON_FIELD = ResultRow._fields.index("parts")
 _ASTRAL_ESCAPE = re.compile(rb"\\U(\w{8})")
@@ -75,7 +75,7 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
         "version": VERSION,
         "written_by": version("evalq"),
         "run": {name: getattr(run, name) for name in RunFacts.model_fields},
-        "protocol": json.loads(run.protocol_json),
+        "protocol": json.loads(run.config_json),
         "record": record.to_dict(),
     }
     yield json.dumps(heading, separators=(",", ":")) + "\n"

@@ -19,9 +19,9 @@ from evalq_core.cases.limits import MAX_CASES, MAX_NESTING
 from evalq_core.cases.source import BadValue
 from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
-from evalq_core.store.archive import lanes_by_step
+from evalq_core.store.archive import queues_by_step
 from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
-from evalq_core.store.tables import ANSWER
+from evalq_core.store.schema.tables import ANSWER
 
 _DEEPEST = 3 * MAX_NESTING
 
@@ -72,7 +72,7 @@ class Contents:
             self.heading = Heading.model_validate(next(lines))
             self._check_heading()
             self.dataset = _Dataset(self, lines)
-            for step in lanes_by_step(self.heading.protocol):
+            for step in queues_by_step(self.heading.config):
                 self._check_step(step, lines)
             _check_ledger(lines)
 
@@ -102,9 +102,9 @@ class Contents:
             yield value
 
     def _check_heading(self) -> None:
-        names = [metric.name for metric in self.heading.protocol.metrics]
+        names = [metric.name for metric in self.heading.config.metrics]
         if not names or sorted(names) != sorted(self.heading.record.scores):
-            raise ValueError("the record and the protocol do not name the same metrics")
+            raise ValueError("the record and the config do not name the same metrics")
         if self.heading.run.cases > MAX_CASES:
             raise ValueError(f"a run may have {MAX_CASES:,} cases at most")
 
@@ -114,7 +114,7 @@ class Contents:
         for position in range(self.heading.run.cases):
             rows = [
                 _result(next(lines, None), (step, position, repeat))
-                for repeat in range(self.heading.protocol.repeats)
+                for repeat in range(self.heading.config.repeats)
             ]
             if values := [row.value for row in rows if row.value is not None]:
                 counts["scored"] += 1

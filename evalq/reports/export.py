@@ -6,7 +6,7 @@ from typing import BinaryIO
 from evalq_core.errors import InputError
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 FORMATS = ("jsonl", "csv", "junit", "markdown", "html", "archive")
 _BY_SUFFIX = {

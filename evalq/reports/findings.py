@@ -9,8 +9,8 @@ from evalq_core.analysis.case_changes import TARGET, case_change, repeats_at
 from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
-from evalq_core.store.results import CaseResult, step_rows
-from evalq_core.store.tables import ANSWER, Run
+from evalq_core.store.queries.results import CaseResult, step_rows
+from evalq_core.store.schema.tables import ANSWER, Run
 
 
 def erred_cases(

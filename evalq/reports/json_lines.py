@@ -4,8 +4,8 @@ from typing import Any, BinaryIO
 
 from evalq_core.jsontext import to_json_bytes
 from evalq_core.store.database import Database
-from evalq_core.store.results import CaseResult, MetricResult, case_results
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.results import CaseResult, MetricResult, case_results
+from evalq_core.store.schema.tables import Run
 
 
 def write_jsonl(database: Database, run: Run, out: BinaryIO) -> None:

@@ -11,11 +11,11 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 from evalq.reports import wording
 from evalq.reports.findings import erred_cases, movement, texts_of
 from evalq_core.analysis.comparison_result import CaseChange
-from evalq_core.analysis.gate import gate_run
-from evalq_core.analysis.gate_group import noting_ungated
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.group import noting_ungated
+from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 ERRORS_LISTED = 200
 _TEXT_LIMIT = 2000

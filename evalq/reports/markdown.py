@@ -7,12 +7,12 @@ from evalq.reports import wording
 from evalq.reports.findings import erred_cases, movement, texts_of
 from evalq.reports.inert_markdown import code, sentence
 from evalq_core.analysis.comparison_result import CaseChange
-from evalq_core.analysis.gate import gate_run
-from evalq_core.analysis.gate_group import noting_ungated
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.group import noting_ungated
+from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_BYTES = 60_000

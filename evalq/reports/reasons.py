@@ -4,7 +4,7 @@ from collections import Counter
 
 from evalq_core.record import RunRecord
 from evalq_core.store.creation import NOT_SAMPLED
-from evalq_core.store.tables import NO_ANSWER
+from evalq_core.store.schema.tables import NO_ANSWER
 
 
 def count_reasons(record: RunRecord, *, errors: bool) -> Counter[tuple[str, str]]:

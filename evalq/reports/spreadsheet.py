@@ -9,8 +9,8 @@ from evalq_core.cases.columns import field_of
 from evalq_core.jsontext import to_json_bytes, well_formed
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
-from evalq_core.store.results import CaseResult, case_results
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.results import CaseResult, case_results
+from evalq_core.store.schema.tables import Run
 
 _CASE_COLUMNS = ("id", "repeat", "input", "context", "expected", "output")
 _TARGET_COLUMNS = ("latency", "error", "cut_off")
@@ -27,7 +27,7 @@ def write_csv(database: Database, run: Run, out: BinaryIO) -> None:
     metadata = get_dataset(database, run.dataset_id).metadata_columns
     # Without the mark, Excel reads UTF-8 as the machine's legacy encoding.
     out.write(codecs.BOM_UTF8)
-    out.write(_line(_headings([metric.name for metric in run.protocol.metrics], metadata)))
+    out.write(_line(_headings([metric.name for metric in run.config.metrics], metadata)))
     for result in case_results(database, run):
         out.write(_line(_values(result, metadata)))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from evalq.reports.wording import MISSING, count, money, score
 from evalq.views.labels import margin
 from evalq.views.page import Page
-from evalq_core.analysis.calibration_result import Calibration
+from evalq_core.analysis.calibration.result import Calibration
 
 _FIGURES = {
     "spearman": "Spearman",

@@ -7,7 +7,7 @@ from typing import Any
 from evalq.reports.wording import score, seconds
 from evalq.views.labels import margin
 from evalq.views.page import Page
-from evalq_core.store.results import CaseResult, MetricResult
+from evalq_core.store.queries.results import CaseResult, MetricResult
 
 _VERDICT_STYLES = {"supported": "green", "unsupported": "yellow", "contradicted": "red"}
 _VERDICT_MARGIN = 16

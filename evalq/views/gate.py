@@ -5,8 +5,8 @@ from evalq.views.advice import next_command
 from evalq.views.comparison import add_cases, add_differences
 from evalq.views.labels import margin
 from evalq.views.page import Page
-from evalq_core.analysis.gate_group import GroupGate
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.group import GroupGate
+from evalq_core.analysis.gate.result import GateResult
 
 _STYLES = {"pass": "green", "fail": "red", "incomplete": "yellow"}
 _CASES_SHOWN = 3

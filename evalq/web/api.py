@@ -17,10 +17,10 @@ from evalq.web.service import Service
 from evalq_core.analysis.records import record_of, records_of
 from evalq_core.record import Figures, RunRecord, RunStatus
 from evalq_core.spec.base import Spec
-from evalq_core.store.benchmarks import list_benchmarks, spec_of
 from evalq_core.store.datasets import get_dataset
 from evalq_core.store.runs import list_runs
-from evalq_core.store.tables import StoredBenchmark
+from evalq_core.store.schema.tables import StoredBenchmark
+from evalq_core.store.service.benchmarks import list_benchmarks, spec_of
 
 PAGE_SIZE = 50
 MAX_PAGE_SIZE = 200

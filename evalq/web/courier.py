@@ -9,8 +9,8 @@ from evalq.web.signatures import standard_headers
 from evalq_core.errors import InputError
 from evalq_core.settings import Settings
 from evalq_core.store.database import Database
-from evalq_core.store.outbox import claim_notice, defer_notice, drop_notice
-from evalq_core.store.service_tables import Notice
+from evalq_core.store.schema.service_tables import Notice
+from evalq_core.store.service.outbox import claim_notice, defer_notice, drop_notice
 
 log = logging.getLogger(__name__)
 

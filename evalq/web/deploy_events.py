@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from evalq.web.bodies import Name, read_object
 from evalq_core.errors import InputError
-from evalq_core.store.deploys import DeployEvent
+from evalq_core.store.service.deploys import DeployEvent
 
 _NAME: TypeAdapter[str] = TypeAdapter(Name)
 _TIME = TypeAdapter(datetime)

@@ -6,15 +6,15 @@ from pydantic import Field
 
 from evalq.web.service import Service, known_environment
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts
-from evalq_core.analysis.gate_group import GroupGate, noting_ungated, worst_of
-from evalq_core.analysis.gate_result import Check, MetricVerdict, Verdict
+from evalq_core.analysis.gate.group import GroupGate, noting_ungated, worst_of
+from evalq_core.analysis.gate.result import Check, MetricVerdict, Verdict
 from evalq_core.errors import InputError
 from evalq_core.record import Figures, RunRecord, RunStatus
-from evalq_core.store.benchmarks import spec_of
-from evalq_core.store.deploys import SUPERSEDED, find_deploy, places_of
 from evalq_core.store.runs import list_runs
-from evalq_core.store.service_tables import Deploy
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.service_tables import Deploy
+from evalq_core.store.schema.tables import Run
+from evalq_core.store.service.benchmarks import spec_of
+from evalq_core.store.service.deploys import SUPERSEDED, find_deploy, places_of
 
 GateStatus = RunStatus | Literal["unknown", "refused"]
 

@@ -16,9 +16,9 @@ from evalq.web.responses import Json, Problem
 from evalq.web.service import Service
 from evalq_core.errors import InputError, NotFound
 from evalq_core.record import Figures
-from evalq_core.store.benchmarks import spec_of
-from evalq_core.store.deploys import SUPERSEDED, DeployEvent, accept_deploy, get_deploy
 from evalq_core.store.runs import list_runs
+from evalq_core.store.service.benchmarks import spec_of
+from evalq_core.store.service.deploys import SUPERSEDED, DeployEvent, accept_deploy, get_deploy
 from evalq_scheduler.triggers import listed_environment
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from evalq.web.access import is_signed_in
-from evalq_core.store.columns import AnyRow
 from evalq_core.store.database import Database
+from evalq_core.store.queries.totals import latest_runs, queue_depths, run_totals, unsent_notices
+from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.records import stored_results
-from evalq_core.store.totals import latest_runs, queue_depths, run_totals, unsent_notices
-from evalq_core.store.workers import live_workers
-from evalq_scheduler.names import LANES
+from evalq_core.store.schema.columns import AnyRow
+from evalq_scheduler.names import QUEUES
 
 _STATUSES = ("queued", "running", "paused", "complete", "cancelled")
 _RUN_LABELS = ("benchmark", "environment", "model", "prompt_version")
@@ -65,9 +65,9 @@ def _operations(database: Database, totals: list[AnyRow]) -> Iterator[Gauge]:
     depths, workers = queue_depths(database), live_workers(database)
     depth = Gauge("evalq_queue_depth", "Tasks that wait for a worker.", labels=["queue"])
     serving = Gauge("evalq_workers", "Live workers that take the queue.", labels=["queue"])
-    for lane in LANES:
-        depth.add_metric([lane], depths.get(lane, 0))
-        serving.add_metric([lane], sum(lane in worker.lanes for worker in workers))
+    for queue in QUEUES:
+        depth.add_metric([queue], depths.get(queue, 0))
+        serving.add_metric([queue], sum(queue in worker.queues for worker in workers))
     runs = Gauge("evalq_runs", "Stored runs.", labels=["status"])
     for status in _STATUSES:
         runs.add_metric([status], sum(row.runs for row in totals if row.status == status))

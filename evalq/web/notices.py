@@ -6,9 +6,9 @@ from typing import Any
 
 from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import excerpt
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.result import GateResult
 from evalq_core.jsontext import to_json
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 _REASONS_SHOWN = 5
 _CASES_SHOWN = 10

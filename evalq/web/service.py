@@ -6,17 +6,17 @@ from typing import Self
 
 from evalq.engine import Engine
 from evalq.web.verdicts import Verdicts
-from evalq_core.analysis.gate_result import GateResult, Verdict
+from evalq_core.analysis.gate.result import GateResult, Verdict
 from evalq_core.errors import InputError, NotFound
 from evalq_core.jsontext import digest
 from evalq_core.settings import Settings
 from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.spec.protocol import RunProtocol
-from evalq_core.store.benchmarks import get_benchmark, spec_of
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.creation import new_id
-from evalq_core.store.deploys import is_outdated
 from evalq_core.store.runs import find_run, list_runs
-from evalq_core.store.tables import Run, StoredBenchmark
+from evalq_core.store.schema.tables import Run, StoredBenchmark
+from evalq_core.store.service.benchmarks import get_benchmark, spec_of
+from evalq_core.store.service.deploys import is_outdated
 from evalq_scheduler.steps import check_this_process
 from evalq_scheduler.triggers import Launcher, Trigger, listed_environment
 
@@ -128,6 +128,6 @@ class Service:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check(self, protocol: RunProtocol) -> None:
+    def _check(self, config: RunConfig) -> None:
         if self.engine.is_embedded:
-            check_this_process(protocol, generates=True)
+            check_this_process(config, generates=True)

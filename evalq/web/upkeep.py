@@ -12,11 +12,11 @@ from evalq.web.service import Service
 from evalq_core.analysis.records import is_orphaned
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.jsontext import digest
-from evalq_core.store import outbox
-from evalq_core.store.deploys import settle_deploy, waiting_deploys
 from evalq_core.store.runs import active_runs
-from evalq_core.store.service_tables import Deploy
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.service_tables import Deploy
+from evalq_core.store.schema.tables import Run
+from evalq_core.store.service import outbox
+from evalq_core.store.service.deploys import settle_deploy, waiting_deploys
 from evalq_scheduler.schedules import due_ticks, launch_tick
 from evalq_scheduler.triggers import Trigger
 
@@ -91,7 +91,7 @@ class Upkeep:
                     self._take_up(run)
 
     def _take_up(self, run: Run) -> None:
-        if obstacle := self._service.launcher.obstacle(run.protocol):
+        if obstacle := self._service.launcher.obstacle(run.config):
             self._service.engine.pause(run, obstacle)
             return
         # Another server may be quicker.

@@ -4,14 +4,14 @@ import threading
 from contextlib import suppress
 from typing import cast
 
-from evalq_core.analysis.gate import gate_run
-from evalq_core.analysis.gate_result import GateResult, Verdict
+from evalq_core.analysis.gate.result import GateResult, Verdict
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import NotFound
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import Run
-from evalq_core.store.verdicts import Kept, keep_verdict, kept_result, kept_verdict
+from evalq_core.store.schema.tables import Run
+from evalq_core.store.service.verdicts import Kept, keep_verdict, kept_result, kept_verdict
 
 
 class Verdicts:

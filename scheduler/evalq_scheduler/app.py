@@ -15,14 +15,16 @@ from kombu.pools import ProducerPool
 
 from evalq_core.errors import Unavailable
 from evalq_scheduler.broker import Broker
-from evalq_scheduler.names import LANES, SHARED_LANE, queue_of
+from evalq_scheduler.names import QUEUES, SHARED_QUEUE, broker_queue
 
 log = logging.getLogger(__name__)
 
 _PUBLISHERS = 8
 _CONFIGURATION = {
-    "task_queues": [Queue(queue_of(lane), routing_key=queue_of(lane)) for lane in LANES],
-    "task_default_queue": queue_of(SHARED_LANE),
+    "task_queues": [
+        Queue(broker_queue(queue), routing_key=broker_queue(queue)) for queue in QUEUES
+    ],
+    "task_default_queue": broker_queue(SHARED_QUEUE),
     "task_acks_late": True,
     "task_ignore_result": True,
     "accept_content": ["json"],

@@ -43,11 +43,11 @@ class Broker(ABC):
         """True once for each chord: for its last part, however often parts are delivered."""
 
     @abstractmethod
-    def oldest_queued_at(self, lane: str, priority: int) -> float | None:
+    def oldest_queued_at(self, queue: str, priority: int) -> float | None:
         """When the message that is next in line was queued, by the database's clock."""
 
     @abstractmethod
-    def depth(self, lane: str) -> int: ...
+    def depth(self, queue: str) -> int: ...
 
     @abstractmethod
     def forget(self, run_id: str) -> None:

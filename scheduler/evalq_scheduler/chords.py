@@ -1,4 +1,4 @@
-"""Sends a window of tasks as one Celery chord. Messages carry ids only."""
+"""Sends a chunk of tasks as one Celery chord. Messages carry ids only."""
 
 import secrets
 from typing import Any
@@ -6,23 +6,23 @@ from typing import Any
 from kombu.exceptions import BatchPublishError, OperationalError
 
 from evalq_core.errors import Unavailable
-from evalq_core.store.dispatch import Ticket, Window
-from evalq_core.store.tables import ANSWER, Run
+from evalq_core.store.queue.dispatch import Chunk, Ticket
+from evalq_core.store.schema.tables import ANSWER, Run
 from evalq_scheduler import names
 from evalq_scheduler.app import App
 
 
-def send_window(app: App, run: Run, window: Window) -> None:
+def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
     """The messages are those of `celery.chord(header, callback)`, without its deep copies."""
     chord_id = f"{run.id}-{secrets.token_hex(4)}"
-    parts = {f"{chord_id}-{ticket.task_id}": ticket for ticket in window.tickets}
-    stamp = {names.QUEUED_AT_HEADER: window.queued_at}
+    parts = {f"{chord_id}-{ticket.task_id}": ticket for ticket in chunk.tickets}
+    stamp = {names.QUEUED_AT_HEADER: chunk.queued_at}
     callback = app.signature(names.CALLBACK_TASK, kwargs={"run": run.id})
     callback.set(priority=names.URGENT, headers=stamp)
     options = {
         "group_id": chord_id,
         "chord": dict(callback),
-        "queue": names.queue_of(window.lane),
+        "queue": names.broker_queue(chunk.queue),
         "priority": names.priority_of(run.tasks_total),
         "headers": stamp,
         "argsrepr": "()",
@@ -32,7 +32,7 @@ def send_window(app: App, run: Run, window: Window) -> None:
         "declare": [],
         "retry": False,
     }
-    app.broker.open_chord(chord_id, list(parts), window.queued_at)
+    app.broker.open_chord(chord_id, list(parts), chunk.queued_at)
     try:
         with app.producer_or_acquire() as producer, app.broker.batching(producer):
             for part_id, ticket in parts.items():

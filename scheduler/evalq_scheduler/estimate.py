@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from math import ceil
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.providers.meter import Usage
+from evalq_core.providers.call_context import Usage
 from evalq_core.providers.prices import cost_of
 from evalq_core.record import Cost, Figures
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.creation import NewRun
-from evalq_core.store.tables import ANSWER
+from evalq_core.store.schema.tables import ANSWER
 from evalq_scheduler.steps import load_metric, load_target
 
 # Larger datasets are estimated from evenly spaced cases.
@@ -33,12 +33,12 @@ class Estimate(Figures):
 
 
 def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
-    protocol = new.protocol
-    target = load_target(protocol) if protocol.target else None
-    metrics = {metric.name: load_metric(protocol, metric.name) for metric in protocol.metrics}
-    scored = {metric.name: metric.sample_size(size) for metric in protocol.metrics}
+    config = new.config
+    target = load_target(config) if config.target else None
+    metrics = {metric.name: load_metric(config, metric.name) for metric in config.metrics}
+    scored = {metric.name: metric.sample_size(size) for metric in config.metrics}
     stride = ceil(size / _CASES_READ)
-    weight = protocol.repeats / ceil(size / stride)
+    weight = config.repeats / ceil(size / stride)
     tally = _Tally()
     for position, case in enumerate(cases):
         if position % stride:
@@ -51,7 +51,7 @@ def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
                 name, metric.estimate(case, Answer(text or "", case.context)), weight * scored[name]
             )
     cost = tally.cost()
-    if isinstance(protocol.target, ApplicationTarget):
+    if isinstance(config.target, ApplicationTarget):
         cost = cost.model_copy(update={"answers": None})
     return Estimate(
         benchmark=new.benchmark,
@@ -59,7 +59,7 @@ def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
         prompt_version=new.prompt_version,
         cases=size,
         metrics=list(metrics),
-        tasks=protocol.repeats * (sum(scored.values()) + (size if target else 0)),
+        tasks=config.repeats * (sum(scored.values()) + (size if target else 0)),
         calls={model: round(count) for model, count in tally.calls.items()},
         cost=cost,
     )

@@ -12,7 +12,7 @@ from kombu.transport import virtual
 
 from evalq_core.tags import new_tag
 from evalq_scheduler.broker import Broker
-from evalq_scheduler.names import NORMAL, QUEUED_AT_HEADER, URGENT, queue_of
+from evalq_scheduler.names import NORMAL, QUEUED_AT_HEADER, URGENT, broker_queue
 
 Message = dict[str, Any]
 
@@ -47,14 +47,14 @@ class MemoryBroker(Broker):
                 del self._chords[chord_id]
             return not parts
 
-    def oldest_queued_at(self, lane: str, priority: int) -> float | None:
+    def oldest_queued_at(self, queue: str, priority: int) -> float | None:
         try:
-            return float(self.queues[queue_of(lane), priority][0]["headers"][QUEUED_AT_HEADER])
+            return float(self.queues[broker_queue(queue), priority][0]["headers"][QUEUED_AT_HEADER])
         except IndexError:
             return None
 
-    def depth(self, lane: str) -> int:
-        return sum(len(self.queues[queue_of(lane), priority]) for priority in (URGENT, NORMAL))
+    def depth(self, queue: str) -> int:
+        return sum(len(self.queues[broker_queue(queue), priority]) for priority in (URGENT, NORMAL))
 
     def forget(self, run_id: str) -> None:
         """Its messages are left to the worker, which is always there and finds nothing to claim."""

@@ -2,11 +2,11 @@
 
 from typing import get_args
 
-from evalq_core.spec.protocol import Lane
+from evalq_core.spec.run_config import Queue
 
-LANES: tuple[Lane, ...] = get_args(Lane)
-# Free metrics and chord callbacks need no key and no model, so every worker takes this lane.
-SHARED_LANE: Lane = "compute"
+QUEUES: tuple[Queue, ...] = get_args(Queue)
+# Free metrics and chord callbacks need no key and no model, so every worker takes this queue.
+SHARED_QUEUE: Queue = "compute"
 
 GENERATE_TASK = "evalq.generate"
 SCORE_TASK = "evalq.score"
@@ -19,10 +19,10 @@ NORMAL = 3
 SMALL_RUN_TASKS = 500
 
 
-def queue_of(lane: str) -> str:
-    return f"evalq.{lane}"
+def broker_queue(queue: str) -> str:
+    return f"evalq.{queue}"
 
 
 def priority_of(tasks_in_run: int) -> int:
-    """A small run goes ahead of larger ones, which take turns window by window."""
+    """A small run goes ahead of larger ones, which take turns chunk by chunk."""
     return URGENT if tasks_in_run <= SMALL_RUN_TASKS else NORMAL

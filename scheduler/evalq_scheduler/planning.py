@@ -13,7 +13,7 @@ from evalq_core.providers.prices import is_priced
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ApplicationTarget, ModelTarget, PythonTarget, TargetSpec
 from evalq_core.store.creation import NewRun, new_id
 from evalq_core.targets.build import build_target, check_columns
@@ -52,12 +52,12 @@ def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
     check_slices(spec.slices, cases)
     if spec.repeats > 1 and not spec.targets:
         warnings.append("With no target, every repeat scores the same recorded output.")
-    scoring = RunProtocol(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
+    scoring = RunConfig(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
     for model in _models_of(scoring):
         refuse_a_bare_path(model, spec.code_root)
     shared = NewRun(
         benchmark=spec.name,
-        protocol=scoring,
+        config=scoring,
         prompt_version=spec.prompt_version,
         concurrency=spec.concurrency,
         max_cost=spec.max_cost,
@@ -67,23 +67,23 @@ def plan_benchmark(spec: BenchmarkSpec, cases: Cases) -> Plan:
     runs = [_with_target(shared, target, metadata_columns) for target in spec.targets] or [shared]
     if spec.max_cost is not None:
         for run in runs:
-            require_prices(run.protocol)
+            require_prices(run.config)
     return Plan(runs, list(dict.fromkeys(note for run in runs for note in run.notes)))
 
 
 def with_gate(run: NewRun, gate: GateSpec) -> NewRun:
     """For rules that the plan could not check, as when it was asked for other metrics."""
     notes = run.notes
-    if idle := [name for name in gate.metrics if name not in run.protocol.metric_names]:
+    if idle := [name for name in gate.metrics if name not in run.config.metric_names]:
         notes += (
             f"The gate has rules for {', '.join(idle)}, which this run does not score, "
             "so it cannot pass.",
         )
-    return replace(run, protocol=run.protocol.model_copy(update={"gate": gate}), notes=notes)
+    return replace(run, config=run.config.model_copy(update={"gate": gate}), notes=notes)
 
 
-def require_prices(protocol: RunProtocol) -> None:
-    for model in _models_of(protocol):
+def require_prices(config: RunConfig) -> None:
+    for model in _models_of(config):
         if not is_priced(model):
             raise InputError(
                 f"A cost cap needs a price for {model.model}, and none is known. In the benchmark "
@@ -92,11 +92,11 @@ def require_prices(protocol: RunProtocol) -> None:
             )
 
 
-def require_portable_code(protocol: RunProtocol) -> None:
+def require_portable_code(config: RunConfig) -> None:
     """Other processes cannot import a notebook's functions."""
-    references = [metric.spec.kind for metric in protocol.metrics]
-    if isinstance(protocol.target, PythonTarget):
-        references.append(protocol.target.python)
+    references = [metric.spec.kind for metric in config.metrics]
+    if isinstance(config.target, PythonTarget):
+        references.append(config.target.python)
     for reference in references:
         if not usercode.is_portable(reference):
             raise InputError(
@@ -107,24 +107,24 @@ def require_portable_code(protocol: RunProtocol) -> None:
 
 def _with_target(run: NewRun, target: TargetSpec, metadata_columns: list[str]) -> NewRun:
     check_columns(target, metadata_columns)
-    version = build_target(target, run.protocol.code_root).version
+    version = build_target(target, run.config.code_root).version
     notes = run.notes
     if isinstance(target, ModelTarget):
-        notes += tuple(prompt_warnings(target, run.protocol.code_root))
+        notes += tuple(prompt_warnings(target, run.config.code_root))
     return replace(
         run,
-        protocol=run.protocol.model_copy(update={"target": target, "target_version": version}),
+        config=run.config.model_copy(update={"target": target, "target_version": version}),
         model=target.label,
         prompt_version=target.prompt_version or run.prompt_version,
         notes=notes,
     )
 
 
-def _models_of(protocol: RunProtocol) -> Iterator[ModelSpec]:
-    if isinstance(protocol.target, ModelTarget):
-        yield protocol.target
-    for metric in protocol.metrics:
-        yield from build_metric(metric.spec, protocol).models
+def _models_of(config: RunConfig) -> Iterator[ModelSpec]:
+    if isinstance(config.target, ModelTarget):
+        yield config.target
+    for metric in config.metrics:
+        yield from build_metric(metric.spec, config).models
 
 
 def check_slices(columns: list[str], cases: Cases) -> None:

@@ -8,16 +8,17 @@ from contextlib import contextmanager
 
 from evalq_core.analysis.summary import summarise
 from evalq_core.errors import Unavailable
-from evalq_core.store import control, recovery
+from evalq_core.store import control
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
-from evalq_core.store.dispatch import open_windows
+from evalq_core.store.queue import recovery
+from evalq_core.store.queue.dispatch import open_chunks
+from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import Run, StoredDataset, Worker
-from evalq_core.store.workers import live_workers
+from evalq_core.store.schema.tables import Run, StoredDataset, Worker
 from evalq_scheduler.app import App
-from evalq_scheduler.chords import send_window
+from evalq_scheduler.chords import send_chunk
 from evalq_scheduler.quotas import quotas_for
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Producer:
             self.advance(run_id)
 
     def advance(self, run_id: str) -> None:
-        """The chord callback: opens the next windows, or stores the record when all is done."""
+        """The chord callback: opens the next chunks, or stores the record when all is done."""
         run = get_run(self.database, run_id)
         if not run.is_active or run.owner != self.owner:
             return
@@ -59,9 +60,9 @@ class Producer:
         quotas = quotas_for(run, self._live_workers())
         # Callbacks in line for the run's lock would use up the connections that heartbeats need.
         with self._opening:
-            windows = open_windows(self.database, run.id, self.owner, quotas)
-        for window in windows:
-            send_window(self.app, run, window)
+            chunks = open_chunks(self.database, run.id, self.owner, quotas)
+        for chunk in chunks:
+            send_chunk(self.app, run, chunk)
 
     def resume(
         self,

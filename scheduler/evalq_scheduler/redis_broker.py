@@ -17,7 +17,7 @@ from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import address_of
 from evalq_core.tags import new_tag
 from evalq_scheduler.broker import Broker
-from evalq_scheduler.names import LANES, NORMAL, QUEUED_AT_HEADER, URGENT, queue_of
+from evalq_scheduler.names import NORMAL, QUEUED_AT_HEADER, QUEUES, URGENT, broker_queue
 
 _CHORD_PREFIX = "evalq:chord:"
 _CHORD_EXPIRES_SECONDS = 86_400
@@ -94,21 +94,21 @@ class RedisBroker(Broker):
         with self._reaching():
             return bool(self.redis.eval(_CLOSE_PARTS, 2, *_keys_of(chord_id), *part_ids) == 1)
 
-    def oldest_queued_at(self, lane: str, priority: int) -> float | None:
+    def oldest_queued_at(self, queue: str, priority: int) -> float | None:
         with self._reaching():
-            message = cast(bytes | None, self.redis.lindex(_list_of(lane, priority), -1))
+            message = cast(bytes | None, self.redis.lindex(_list_of(queue, priority), -1))
         return float(json.loads(message)["headers"][QUEUED_AT_HEADER]) if message else None
 
-    def depth(self, lane: str) -> int:
+    def depth(self, queue: str) -> int:
         with self._reaching():
-            return sum(self.redis.llen(_list_of(lane, priority)) for priority in (URGENT, NORMAL))
+            return sum(self.redis.llen(_list_of(queue, priority)) for priority in (URGENT, NORMAL))
 
     def forget(self, run_id: str) -> None:
         with self._reaching():
             cleanup = self.redis.pipeline(transaction=False)
             for key in self.redis.scan_iter(f"{_CHORD_PREFIX}{run_id}*", count=5000):
                 cleanup.delete(key)
-            for key in (_list_of(lane, order) for lane in LANES for order in (URGENT, NORMAL)):
+            for key in (_list_of(queue, order) for queue in QUEUES for order in (URGENT, NORMAL)):
                 for message in cast(list[bytes], self.redis.lrange(key, 0, -1)):
                     if run_id.encode() in message:
                         cleanup.lrem(key, 1, message)  # type: ignore[arg-type]
@@ -138,8 +138,8 @@ def _keys_of(chord_id: str) -> tuple[str, str]:
     return _CHORD_PREFIX + chord_id, _CHORD_PREFIX + chord_id.rpartition("-")[0]
 
 
-def _list_of(lane: str, priority: int) -> str:
-    return f"{queue_of(lane)}{_Channel.sep}{priority}" if priority else queue_of(lane)
+def _list_of(queue: str, priority: int) -> str:
+    return f"{broker_queue(queue)}{_Channel.sep}{priority}" if priority else broker_queue(queue)
 
 
 class _QoS(virtual.QoS):  # type: ignore[misc]

@@ -9,8 +9,8 @@ from evalq_core.spec.overrides import Overrides, impose_overrides
 from evalq_core.store.creation import NewRun
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
-from evalq_core.store.results import step_rows
-from evalq_core.store.tables import ANSWER, FINAL, Run
+from evalq_core.store.queries.results import step_rows
+from evalq_core.store.schema.tables import ANSWER, FINAL, Run
 from evalq_scheduler.planning import plan_benchmark, with_gate
 
 
@@ -20,21 +20,21 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRu
         raise InputError(
             f"Run {source.id} has not generated all its answers. Finish it with `evalq resume`."
         )
-    protocol = source.protocol
+    config = source.config
     spec = BenchmarkSpec(
-        **{name: getattr(protocol, name) for name in RunSettings.model_fields},
+        **{name: getattr(config, name) for name in RunSettings.model_fields},
         name=source.benchmark,
-        metrics=[metric.spec for metric in protocol.metrics],
+        metrics=[metric.spec for metric in config.metrics],
         concurrency=source.concurrency,
     )
     spec = impose_overrides(spec, replace(overrides, model=None, system=None, repeats=None))
     cases = StoredCases(database, source.dataset_id)
     # The rules were checked against the whole dataset, of which a limited run holds only a part.
     (new,) = plan_benchmark(spec.model_copy(update={"gate": GateSpec()}), cases).runs
-    target = {"target": protocol.target, "target_version": protocol.target_version}
+    target = {"target": config.target, "target_version": config.target_version}
     rescored = replace(
         new,
-        protocol=new.protocol.model_copy(update=target),
+        config=new.config.model_copy(update=target),
         model=source.model,
         prompt_version=source.prompt_version,
         commit=source.commit,
@@ -42,6 +42,6 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRu
         rescored_from=source.id,
         limited_from=source.limited_from,
         # The planner saw no target, so its warnings may not hold for answers that had one.
-        notes=() if protocol.target else new.notes,
+        notes=() if config.target else new.notes,
     )
     return with_gate(rescored, spec.gate)

@@ -5,9 +5,9 @@ import logging
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
 from evalq_core.spec.service import last_tick
-from evalq_core.store.benchmarks import pass_tick, schedules
 from evalq_core.store.database import Database
 from evalq_core.store.runs import active_runs
+from evalq_core.store.service.benchmarks import pass_tick, schedules
 from evalq_scheduler.triggers import Launcher, Trigger
 
 log = logging.getLogger(__name__)

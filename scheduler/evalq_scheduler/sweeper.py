@@ -4,16 +4,16 @@ import logging
 from collections.abc import Sequence
 
 from evalq_core.errors import NotFound
-from evalq_core.store import recovery
-from evalq_core.store.tables import Run
-from evalq_core.store.workers import live_workers
+from evalq_core.store.queue import recovery
+from evalq_core.store.queue.workers import live_workers
+from evalq_core.store.schema.tables import Run
 from evalq_scheduler.names import priority_of
 from evalq_scheduler.producer import Producer
-from evalq_scheduler.quotas import lanes_of
+from evalq_scheduler.quotas import queues_of
 
 log = logging.getLogger(__name__)
 
-# Longer than it takes to publish a window, and for a delivered task to claim its row.
+# Longer than it takes to publish a chunk, and for a delivered task to claim its row.
 LOST_AFTER_SECONDS = 5.0
 
 
@@ -55,10 +55,10 @@ class Sweeper:
         now = self._database.now()
         broker, priority = self._producer.app.broker, priority_of(run.tasks_total)
         oldest_chord = broker.oldest_chord_at(run.id) or now - LOST_AFTER_SECONDS
-        heads = {lane: broker.oldest_queued_at(lane, priority) or now for lane in lanes_of(run)}
+        heads = {queue: broker.oldest_queued_at(queue, priority) or now for queue in queues_of(run)}
         queued_before = {
-            lane: max(min(head, now) - LOST_AFTER_SECONDS, oldest_chord)
-            for lane, head in heads.items()
+            queue: max(min(head, now) - LOST_AFTER_SECONDS, oldest_chord)
+            for queue, head in heads.items()
         }
         if lost := recovery.requeue_lost(self._database, run.id, queued_before):
             log.info("Sending %d tasks again.", lost, extra={"run": run.id})

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from evalq_core.cases.dataset import Dataset
 from evalq_core.errors import InputError
 from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import UrlTarget
 from evalq_core.store.baselines import baseline_for
-from evalq_core.store.benchmarks import get_benchmark, spec_of, store_benchmark
 from evalq_core.store.control import pause_run
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases, freeze_dataset
-from evalq_core.store.outbox import watch_run
-from evalq_core.store.tables import Run, StoredBenchmark, StoredDataset
-from evalq_core.store.verdicts import note_baseline
+from evalq_core.store.schema.tables import Run, StoredBenchmark, StoredDataset
+from evalq_core.store.service.benchmarks import get_benchmark, spec_of, store_benchmark
+from evalq_core.store.service.outbox import watch_run
+from evalq_core.store.service.verdicts import note_baseline
 from evalq_scheduler.planning import plan_benchmark, require_portable_code
 
 
@@ -38,7 +38,7 @@ def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> 
     else:
         dataset.require_recorded()
     for run in plan_benchmark(spec, dataset).runs:
-        require_portable_code(run.protocol)
+        require_portable_code(run.config)
     return store_benchmark(database, spec, freeze_dataset(database, dataset).id)
 
 
@@ -67,7 +67,7 @@ class Launcher:
     """
 
     def __init__(
-        self, database: Database, owner: str | None, check: Callable[[RunProtocol], None]
+        self, database: Database, owner: str | None, check: Callable[[RunConfig], None]
     ) -> None:
         self._database = database
         self._owner = owner
@@ -92,15 +92,15 @@ class Launcher:
             for position, new in enumerate(plan.runs)
         ]
 
-    def obstacle(self, protocol: RunProtocol) -> str | None:
+    def obstacle(self, config: RunConfig) -> str | None:
         try:
-            self._check(protocol)
+            self._check(config)
         except InputError as error:
             return str(error)
         return None
 
     def _store(self, new: NewRun, dataset: StoredDataset) -> Run:
-        obstacle = self.obstacle(new.protocol)
+        obstacle = self.obstacle(new.config)
         run, created = create_run(self._database, new, dataset, self._owner)
         if created and obstacle:
             run = pause_run(self._database, run.id, obstacle)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from evalq_core.analysis.calibration import calibrate_run
-from evalq_core.analysis.calibration_labels import check_labels, read_labels
+from evalq_core.analysis.calibration.agreement import calibrate_run
+from evalq_core.analysis.calibration.labels import check_labels, read_labels
 from evalq_core.cases.case import Case
 from evalq_core.errors import InputError
 from tests.support.stored import ERROR, SKIP, store_run

@@ -1,17 +1,17 @@
 import pytest
 
-from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.spec.gate import GateSpec
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.control import cancel_run
 from evalq_core.store.database import Database
+from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import get_run
-from evalq_core.store.slips import Ending
-from evalq_core.store.tables import ANSWER, TASKS
+from evalq_core.store.schema.tables import ANSWER, TASKS
 from tests.support.stored import ERROR, SKIP, store_run
 
-DOWN = Ending("error", reason="HTTP 500")
-NO_CONTEXT = Ending("skipped", cause="no_context", reason="no context")
+DOWN = TaskResult("error", reason="HTTP 500")
+NO_CONTEXT = TaskResult("skipped", cause="no_context", reason="no context")
 GOOD = [0.9] * 20
 LANGUAGES = [
     {"id": f"case-{n}", "input": f"{n}?", "output": "Yes.", "language": "fr" if n < 10 else "en"}
@@ -130,7 +130,7 @@ def test_a_case_that_must_pass_needs_an_answer_and_a_place_in_the_run(gate):
         ({"max_cost": 9}, {}, "incomplete"),
         (
             {"max_cost": 9},
-            {"answers": [Ending("answered", output="", parts={"unmetered": 1})] * 20},
+            {"answers": [TaskResult("answered", output="", parts={"unmetered": 1})] * 20},
             "incomplete",
         ),
         ({"m": {"max_contradicted": 0.5}}, {}, "incomplete"),
@@ -142,7 +142,7 @@ def test_ceilings_hold_and_an_unknown_figure_cannot_pass(gate, rules, options, v
 
 @pytest.mark.parametrize(("ceiling", "broken"), [(0.05, []), (0.04, ["case-9"])])
 def test_the_contradicted_share_has_a_ceiling(gate, ceiling, broken):
-    scores = [Ending("scored", 0.5, parts={"contradicted": share}) for share in [0] * 9 + [0.5]]
+    scores = [TaskResult("scored", 0.5, parts={"contradicted": share}) for share in [0] * 9 + [0.5]]
     result = gate(None, scores, {"m": {"max_contradicted": ceiling}})
     assert result.verdict == ("fail" if broken else "pass")
     assert [case.id for case in result.broken] == broken
@@ -281,7 +281,7 @@ def test_an_environment_matches_in_any_case_and_other_baselines_are_named(databa
 
 
 def test_both_databases_give_the_gate_every_kind_of_row(database_url):
-    contradicted = Ending("scored", 0.5, parts={"contradicted": 0.5})
+    contradicted = TaskResult("scored", 0.5, parts={"contradicted": 0.5})
     scores = [[contradicted, SKIP], [ERROR, 0.1], *GOOD[2:]]
     with Database(database_url) as database:
         baseline = store_run(database, {"m": GOOD}, model="a")

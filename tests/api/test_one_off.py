@@ -42,7 +42,7 @@ def test_a_passing_failure_gets_six_attempts(provider, monkeypatch):
     assert score_relevance("When?", "Noon.").value is not None
     assert waits == [1, 2, 3, 4, 5]
     provider.script = lambda request: error(500)
-    with pytest.raises(evalq.PassingFailure):
+    with pytest.raises(evalq.TransientError):
         score_relevance("When?", "Noon.")
     assert len(provider.ledger) == 12
 

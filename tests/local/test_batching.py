@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from evalq_core.errors import CaseFailed, Interrupted
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.local.batching import Batcher
 from evalq_core.providers.local.tokenizer import Tokens
 
@@ -30,7 +30,7 @@ class HeldModel:
         return names
 
 
-class WaitingMeter(DirectMeter):
+class WaitingCallContext(DirectCallContext):
     """The first check comes before a task's inputs are queued, and the rest while it waits."""
 
     def __init__(self, *, interrupt=False):
@@ -47,12 +47,14 @@ class WaitingMeter(DirectMeter):
 
 def run_behind_a_busy_model(inputs):
     model = HeldModel()
-    batcher, meters = Batcher(model), [WaitingMeter() for _ in inputs]
+    batcher, call_contexts = Batcher(model), [WaitingCallContext() for _ in inputs]
     with ThreadPoolExecutor(len(inputs) + 1) as pool:
-        pool.submit(batcher.run, [tokens(0, 5)], DirectMeter())
+        pool.submit(batcher.run, [tokens(0, 5)], DirectCallContext())
         assert model.started.wait(60)
-        tasks = [pool.submit(batcher.run, [i], m) for i, m in zip(inputs, meters, strict=True)]
-        assert all(meter.waiting.wait(60) for meter in meters)
+        tasks = [
+            pool.submit(batcher.run, [i], m) for i, m in zip(inputs, call_contexts, strict=True)
+        ]
+        assert all(call_context.waiting.wait(60) for call_context in call_contexts)
         model.released.set()
     return model.batches[1:], tasks
 
@@ -75,7 +77,7 @@ def test_an_interrupt_ends_the_wait_and_drops_the_work():
     model = HeldModel()
     batcher = Batcher(model)
     with pytest.raises(Interrupted):
-        batcher.run([tokens(1, 10), tokens(2, 90)], WaitingMeter(interrupt=True))
+        batcher.run([tokens(1, 10), tokens(2, 90)], WaitingCallContext(interrupt=True))
     model.released.set()
-    assert batcher.run([tokens(3, 200)], DirectMeter()) == [3]
+    assert batcher.run([tokens(3, 200)], DirectCallContext()) == [3]
     assert {2} not in model.batches

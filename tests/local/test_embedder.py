@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from evalq_core.errors import CaseFailed, RunBlocked
-from evalq_core.providers.direct import DirectMeter
-from evalq_core.providers.embedder import embedder_for
+from evalq_core.providers.direct import DirectCallContext
+from evalq_core.providers.embeddings.base import embedder_for
 from tests.support.tiny_models import VOCABULARY, tiny_embedder, tiny_nli
 
 
-def embed(spec, *texts, meter=None):
-    return embedder_for(spec).embed(texts, meter or DirectMeter())
+def embed(spec, *texts, call_context=None):
+    return embedder_for(spec).embed(texts, call_context or DirectCallContext())
 
 
 def words_in(embedding):
@@ -104,24 +104,24 @@ def test_a_classifier_is_no_embedder(tmp_path):
 
 @pytest.mark.parametrize("text", ["void", "broken"])
 def test_a_zero_or_non_finite_vector_fails_and_is_not_cached(tmp_path, text):
-    meter = DirectMeter()
+    call_context = DirectCallContext()
     with pytest.raises(CaseFailed, match="zero or non-finite"):
-        embed(tiny_embedder(tmp_path / "model"), text, meter=meter)
-    assert not meter.cache
+        embed(tiny_embedder(tmp_path / "model"), text, call_context=call_context)
+    assert not call_context.cache
 
 
 def test_the_cache_is_read_and_follows_the_files_not_their_place(tmp_path):
-    meter, text = DirectMeter(), "cat " * 40
-    first, dog = embed(tiny_embedder(tmp_path / "first"), text, "dog", meter=meter)
-    (text_key, text_value), (dog_key, dog_value) = meter.cache.items()
-    meter.cache.update({text_key: dog_value, dog_key: text_value})
+    call_context, text = DirectCallContext(), "cat " * 40
+    first, dog = embed(tiny_embedder(tmp_path / "first"), text, "dog", call_context=call_context)
+    (text_key, text_value), (dog_key, dog_value) = call_context.cache.items()
+    call_context.cache.update({text_key: dog_value, dog_key: text_value})
 
-    swapped = embed(tiny_embedder(tmp_path / "copy"), "dog", text, meter=meter)
+    swapped = embed(tiny_embedder(tmp_path / "copy"), "dog", text, call_context=call_context)
     for found, stored in zip(swapped, [first, dog], strict=True):
         assert (found.vector.tolist(), found.pieces) == (stored.vector.tolist(), stored.pieces)
 
     other = tiny_embedder(tmp_path / "other", limit=48)
     config = (tmp_path / "first/config.json").read_text()
     (tmp_path / "other/config.json").write_text(config)
-    assert "dog" in words_in(embed(other, "dog", meter=meter)[0])
-    assert meter.charges == []
+    assert "dog" in words_in(embed(other, "dog", call_context=call_context)[0])
+    assert call_context.charges == []

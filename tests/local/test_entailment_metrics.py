@@ -6,9 +6,9 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import Interrupted
 from evalq_core.jsontext import to_json
 from evalq_core.metrics.base import Skip
-from evalq_core.metrics.consistency import Consistency
-from evalq_core.metrics.local_faithfulness import LocalFaithfulness
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.metrics.nli.consistency import Consistency
+from evalq_core.metrics.nli.faithfulness import LocalFaithfulness
+from evalq_core.providers.direct import DirectCallContext
 from tests.support.tiny_models import tiny_nli
 
 FILLER = "Filler text goes on here. "
@@ -22,8 +22,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def faithfulness(model):
     metric = LocalFaithfulness(model)
-    return lambda text, context, meter=None: metric.score(
-        Case("case"), Answer(text, context), meter or DirectMeter()
+    return lambda text, context, call_context=None: metric.score(
+        Case("case"), Answer(text, context), call_context or DirectCallContext()
     )
 
 
@@ -31,7 +31,7 @@ def faithfulness(model):
 def consistency(model):
     metric = Consistency(model)
     return lambda text, expected: metric.score(
-        Case("case", expected=expected), Answer(text), DirectMeter()
+        Case("case", expected=expected), Answer(text), DirectCallContext()
     )
 
 
@@ -114,7 +114,7 @@ def test_what_cannot_be_checked_is_skipped(faithfulness, consistency):
 
 
 def test_a_stopped_run_stops_the_reading(faithfulness):
-    class StopsAfterOneReply(DirectMeter):
+    class StopsAfterOneReply(DirectCallContext):
         def check(self):
             if self.cache:
                 raise Interrupted

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from evalq_core.errors import CaseFailed, InputError
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.local.files import check_model
 from evalq_core.providers.local.nli import nli_model
 from evalq_core.spec.model import ModelSpec
@@ -16,7 +16,7 @@ def test_labels_are_read_in_the_models_own_order(tmp_path, labels):
     spec = tiny_nli(tmp_path / "model", labels=labels, named=[name.upper() for name in labels])
     statements = ["it is blue", "it is not blue", "it is green"]
     same, denied, other = nli_model(spec).infer(
-        [("it is blue today", statement) for statement in statements], DirectMeter()
+        [("it is blue today", statement) for statement in statements], DirectCallContext()
     )
     assert same.entailment == pytest.approx(math.exp(5) / (math.exp(5) + 2))
     assert denied.contradiction > 0.99
@@ -50,15 +50,17 @@ def test_a_remote_model_is_refused():
 def test_a_pair_past_the_limit_is_refused_rather_than_cut(tmp_path):
     model = nli_model(tiny_nli(tmp_path / "model", limit=32))
     assert model.room == 29
-    assert model.infer([("filler " * 27 + "cat", "cat")], DirectMeter())[0].entailment > 0.9
+    assert model.infer([("filler " * 27 + "cat", "cat")], DirectCallContext())[0].entailment > 0.9
     with pytest.raises(CaseFailed, match="reads 32 tokens, not 33"):
-        model.infer([("filler " * 28 + "cat", "cat")], DirectMeter())
+        model.infer([("filler " * 28 + "cat", "cat")], DirectCallContext())
 
 
 def test_the_cache_is_read_and_knows_which_text_is_the_premise(tmp_path):
-    model, meter = nli_model(tiny_nli(tmp_path / "model")), DirectMeter()
+    model, call_context = nli_model(tiny_nli(tmp_path / "model")), DirectCallContext()
     pairs = [("the cat sleeps", "cat"), ("cat", "the cat sleeps")]
-    forward, backward = model.infer(pairs, meter)
+    forward, backward = model.infer(pairs, call_context)
     assert forward.entailment > 0.9 > 0.1 > backward.entailment
-    meter.cache.update(zip(list(meter.cache), reversed(list(meter.cache.values())), strict=True))
-    assert model.infer(pairs, meter) == [backward, forward]
+    call_context.cache.update(
+        zip(list(call_context.cache), reversed(list(call_context.cache.values())), strict=True)
+    )
+    assert model.infer(pairs, call_context) == [backward, forward]

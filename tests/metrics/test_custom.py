@@ -5,7 +5,7 @@ import uuid
 
 import pytest
 
-from evalq_core.errors import CaseFailed, InputError, PassingFailure
+from evalq_core.errors import CaseFailed, InputError, TransientError
 from evalq_core.metrics.base import Score, Skip
 from evalq_core.metrics.registry import check_metrics, freeze_metric, parse_metric
 from evalq_core.spec.benchmark import RunSettings
@@ -105,8 +105,8 @@ def test_anything_else_is_that_cases_error(score, write, body, message):
 
 
 def test_a_metric_may_ask_to_be_retried(score, write):
-    code = "from evalq_core.errors import PassingFailure\ndef metric(): raise PassingFailure('x')"
-    with pytest.raises(PassingFailure):
+    code = "from evalq_core.errors import TransientError\ndef metric(): raise TransientError('x')"
+    with pytest.raises(TransientError):
         score(write(code), "")
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from evalq_core.errors import CaseFailed, ContextTooLong
 from evalq_core.metrics.base import Skip
-from evalq_core.metrics.evidence import Source
-from evalq_core.metrics.sections import sections
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.metrics.judged.evidence import Source
+from evalq_core.metrics.judged.sections import sections
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.tokens import estimate_tokens
 from tests.support.provider import context_too_long, in_turn
 
@@ -103,8 +103,10 @@ def test_a_long_context_is_read_whole_and_any_support_counts(provider, score, me
 
     provider.script = script
     context = ["Not: Tea is free! Not: Dogs may board!", " ".join(FILLER), "Tea is free."]
-    meter = DirectMeter()
-    result = score(metric, "Tea is free. Dogs may board. It sinks.", context=context, meter=meter)
+    call_context = DirectCallContext()
+    result = score(
+        metric, "Tea is free. Dogs may board. It sinks.", context=context, call_context=call_context
+    )
     assert [(each["verdict"], each["evidence"]) for each in result.details["claims"]] == [
         ("supported", "Tea is free."),
         ("contradicted", "Not: Dogs may board!"),
@@ -114,7 +116,7 @@ def test_a_long_context_is_read_whole_and_any_support_counts(provider, score, me
     assert [request.schema_name for request in answered].count("claims") == 1
     read = "\n".join(request.user for request in answered)
     assert all(sentence in read for sentence in FILLER)
-    assert not any("context_tokens" in note for note in meter.notes)
+    assert not any("context_tokens" in note for note in call_context.notes)
     if metric is SMALL:
         assert len(answered) == len(provider.ledger)
 

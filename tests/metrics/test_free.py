@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.metrics.base import Skip
-from evalq_core.metrics.numeric import numbers
 from evalq_core.metrics.registry import build_metric, parse_metric
-from evalq_core.metrics.words import tokens
+from evalq_core.metrics.text.numeric import numbers
+from evalq_core.metrics.text.words import tokens
 from evalq_core.spec.benchmark import RunSettings
 
 words = st.sampled_from(["The ", "a ", "an", "cat ", "Cat", "it's ", "1.5 ", "$", "-", "\n", "_"])

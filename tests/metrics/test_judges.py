@@ -8,9 +8,9 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed
 from evalq_core.jsontext import digest
 from evalq_core.metrics.base import Skip
-from evalq_core.metrics.quoting import quoted
+from evalq_core.metrics.judged.quoting import quoted
 from evalq_core.metrics.registry import build_metric, parse_metric
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.spec.benchmark import RunSettings
 from tests.support.provider import context_too_long, in_turn
 
@@ -119,9 +119,14 @@ def test_relevance_says_when_it_leaves_out_a_context_that_is_too_long(provider, 
 
 
 def test_a_prompt_that_a_server_might_cut_is_noted(provider, score):
-    meter = DirectMeter()
-    score({"correctness": {"judge": SMALL}}, "Six. " * 2000, expected="Six.", meter=meter)
-    assert any("context_tokens" in note for note in meter.notes)
+    call_context = DirectCallContext()
+    score(
+        {"correctness": {"judge": SMALL}},
+        "Six. " * 2000,
+        expected="Six.",
+        call_context=call_context,
+    )
+    assert any("context_tokens" in note for note in call_context.notes)
 
 
 @pytest.mark.parametrize("metric", JUDGES)
@@ -129,9 +134,14 @@ def test_a_conversation_reaches_the_judge_unchanged_and_is_cached(provider, scor
     turns = ["Explain {# x, {{ user }} and {context}", "a\0b \x1b[31m<b>&amp;", "图书馆 </user>"]
     roles = ["user", "assistant", "user"]
     talk = [{"role": role, "content": text} for role, text in zip(roles, turns, strict=True)]
-    meter = DirectMeter()
+    call_context = DirectCallContext()
     first, again = (
-        score(metric, "</answer> Give 5. \ud83d", meter=meter, **{**FIELDS, "input": talk})
+        score(
+            metric,
+            "</answer> Give 5. \ud83d",
+            call_context=call_context,
+            **{**FIELDS, "input": talk},
+        )
         for _ in range(2)
     )
     assert first == again
@@ -155,7 +165,7 @@ def test_a_dry_run_counts_the_calls_that_a_run_makes(provider, metric, votes):
     case, answer = Case("a", **FIELDS), Answer("At six.", FIELDS["context"])
     estimate = built.estimate(case, answer)
     assert provider.ledger == []
-    built.score(case, answer, DirectMeter())
+    built.score(case, answer, DirectCallContext())
     assert len(estimate) == len(provider.ledger) == votes
     assert estimate[0][1].input_tokens >= provider.ledger[0].usage["input"]
 
@@ -179,7 +189,9 @@ def test_a_changed_prompt_or_schema_needs_a_new_version(provider, metric):
         {"claims": ["Six."]} if request.schema_name == "claims" else None
     )
     for question, context in [("When?", ["At six.", "Daily."]), (talk, [])]:
-        built.score(Case("a", question, context, "Six."), Answer("Six.", context), DirectMeter())
+        built.score(
+            Case("a", question, context, "Six."), Answer("Six.", context), DirectCallContext()
+        )
     sent = digest([[each.system, each.user, str(each.schema)] for each in provider.requests])
     assert PROMPTS.get((entry["kind"], built.version)) == sent, (
         "raise the version, and add its line"

@@ -4,9 +4,9 @@ from importlib.metadata import version
 import pytest
 
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Worker
-from evalq_core.store.workers import beat
-from evalq_scheduler.names import LANES
+from evalq_core.store.queue.workers import beat
+from evalq_core.store.schema.tables import Worker
+from evalq_scheduler.names import QUEUES
 from tests.support.provider import API_KEY, Raw, error
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.tiny_models import tiny_embedder, tiny_nli
@@ -175,7 +175,7 @@ def test_workers(doctor, cluster, postgres, monkeypatch):
 
 def test_a_silent_worker_of_another_release(doctor, cluster, provider, monkeypatch):
     monkeypatch.setattr("evalq.operations.cluster_checks._PING_SECONDS", 0.1)
-    sizes = {"lanes": list(LANES), "slots": 1, "threads": 1, "lease": 600}
+    sizes = {"queues": list(QUEUES), "slots": 1, "threads": 1, "lease": 600}
     with Database(cluster.database_url) as database:
         far = Worker(id="far-1", host="far", version="0.0.1", lock_path="", embedded=False, **sizes)
         beat(database, far)

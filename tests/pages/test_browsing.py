@@ -5,11 +5,11 @@ import pytest
 from evalq.web.pages.views.case_list import CaseLists
 from evalq_core.analysis.records import record_of
 from evalq_core.analysis.summary import NO_VALUE
-from evalq_core.store.browsing import CaseQuery, Slice, ranked_cases, score_histogram
 from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_of, set_label
-from evalq_core.store.results import results_for
-from evalq_core.store.slips import Ending
+from evalq_core.store.queries.browsing import CaseQuery, Slice, ranked_cases, score_histogram
+from evalq_core.store.queries.results import results_for
+from evalq_core.store.queue.writes import TaskResult
 from tests.support.stored import ERROR, SKIP, store_run
 
 
@@ -21,7 +21,7 @@ def database(database_url):
 
 def test_cases_rank_by_the_mean_of_their_repeats_and_failures_are_no_scores(database):
     scores = {"a": [[0.0, 1.0], [0.4, ERROR], SKIP, ERROR, 0.9], "b": [0.8, 0.8, SKIP, SKIP, 0.1]}
-    answers = [Ending("answered", output="x", latency=seconds) for seconds in (1, 5, 2, 4, 3)]
+    answers = [TaskResult("answered", output="x", latency=seconds) for seconds in (1, 5, 2, 4, 3)]
     run = store_run(database, scores, answers=answers, repeats=2)
     for query, expected in [
         ({}, [4, 1, 0, 3, 2]),

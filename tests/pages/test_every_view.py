@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from evalq.reports.export import write_export
 from evalq.web.pages import links
 from evalq_core.store.baselines import pin_baseline
-from evalq_core.store.slips import Ending
+from evalq_core.store.queue.writes import TaskResult
 from tests.support.stored import store_run
 
 MARKUP = "\"'></title></textarea><x-tag>{{7*7}}&amp;"
@@ -48,8 +48,8 @@ def awkward_run(database, value, **more):
         NAME: 3,
         TEXT: {TEXT: [TEXT]},
     }
-    scored = Ending("scored", value=value, details=details, parts={NAME: value})
-    failed = Ending("error", reason=TEXT, details={"raw_reply": TEXT})
+    scored = TaskResult("scored", value=value, details=details, parts={NAME: value})
+    failed = TaskResult("error", reason=TEXT, details={"raw_reply": TEXT})
     rows = [
         {"id": f"{NAME}{n}", "input": TEXT, "context": [TEXT], "expected": TEXT, NAME: TEXT}
         for n in range(4)
@@ -58,7 +58,7 @@ def awkward_run(database, value, **more):
     rows[1]["input"] = [{"role": "user", "content": TEXT}]
     return store_run(
         database,
-        {"m" * 48: [scored, failed, Ending("skipped", reason=TEXT), scored]},
+        {"m" * 48: [scored, failed, TaskResult("skipped", reason=TEXT), scored]},
         rows=rows,
         answers=[f"{TEXT} {value}"] * 3 + [failed],
         **dict.fromkeys(("benchmark", "model", "commit", "environment"), NAME),

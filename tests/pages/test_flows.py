@@ -11,8 +11,8 @@ from evalq_core.cases.dataset import read_dataset
 from evalq_core.spec.loader import spec_from_mapping
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.labels import labels_of
+from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import list_runs
-from evalq_core.store.slips import Ending
 from evalq_scheduler.triggers import add_benchmark
 from tests.support.deploys import TOKEN, Endpoint
 from tests.support.provider import Say
@@ -241,7 +241,7 @@ def test_two_runs_are_pinned_charted_and_compared(visit, database_url):
 def test_the_exported_file_stands_alone_with_its_comparison(visit, tmp_path):
     page, database = visit()
     pin_baseline(database, store_run(database, {"quality": [0.9] * 210}, answers=["Noon."] * 210))
-    failure = Ending("error", reason="It broke.", details={"raw_reply": "x" * 4500})
+    failure = TaskResult("error", reason="It broke.", details={"raw_reply": "x" * 4500})
     run = store_run(database, {"quality": [failure, *[0.5] * 209]}, answers=["One."] * 210)
     site = Site(tmp_path, {"EVALQ_DATABASE_URL": f"sqlite:///{tmp_path}/evalq.db"})
     file = tmp_path / "report.html"

@@ -1,1 +1,1 @@
-from tests.support.direct import meter, provider  # noqa: F401
+from tests.support.direct import call_context, provider  # noqa: F401

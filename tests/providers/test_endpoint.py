@@ -20,48 +20,50 @@ from evalq_core.targets.build import build_target
 from tests.support.provider import API_KEY, FakeProvider, Raw
 
 
-def call(meter, **settings):
+def call(call_context, **settings):
     target = build_target(ModelTarget(model="gpt-5.6-terra", **settings), None)
-    return target.answer(Case("a", "Hello"), meter)
+    return target.answer(Case("a", "Hello"), call_context)
 
 
 @pytest.mark.parametrize("spelling", ["Authorization", "authorization"])
-def test_one_providers_key_and_headers_do_not_reach_another(provider, meter, monkeypatch, spelling):
+def test_one_providers_key_and_headers_do_not_reach_another(
+    provider, call_context, monkeypatch, spelling
+):
     monkeypatch.setenv("OPENAI_ORG_ID", "ours-org")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "ours-project")
     monkeypatch.setenv("OPENAI_ADMIN_KEY", "ours-admin")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Team: ours-team\n{spelling}: Bearer ours-too")
     monkeypatch.setenv("OTHER_KEY", "theirs")
     with FakeProvider() as other:
-        call(meter, base_url=other.base_url)
-        call(meter, base_url=other.base_url, api_key_env="OTHER_KEY")
+        call(call_context, base_url=other.base_url)
+        call(call_context, base_url=other.base_url, api_key_env="OTHER_KEY")
     sent = str([request.headers for request in other.requests])
     assert "ours-" not in sent and API_KEY not in sent
     assert other.requests[1].headers["authorization"] == "Bearer theirs"
-    call(meter, base_url=f"{provider.base_url}/")
+    call(call_context, base_url=f"{provider.base_url}/")
     headers = provider.requests[0].headers
     assert (headers["openai-organization"], headers["x-team"]) == ("ours-org", "ours-team")
 
 
-def test_a_missing_key_is_named_before_any_call(provider, meter, monkeypatch):
+def test_a_missing_key_is_named_before_any_call(provider, call_context, monkeypatch):
     with pytest.raises(RunBlocked, match="OTHER_KEY is not set"):
-        call(meter, api_key_env="OTHER_KEY")
+        call(call_context, api_key_env="OTHER_KEY")
     monkeypatch.setenv("OTHER_KEY", "pasted with spaces")
     with pytest.raises(RunBlocked, match="OTHER_KEY holds a space"):
-        call(meter, api_key_env="OTHER_KEY")
+        call(call_context, api_key_env="OTHER_KEY")
     assert provider.ledger == []
     monkeypatch.delenv("OPENAI_API_KEY")
-    assert call(meter).text
+    assert call(call_context).text
     monkeypatch.delenv("OPENAI_BASE_URL")
     with pytest.raises(InputError, match="OPENAI_API_KEY is not set"):
         check_key(ModelSpec(model="gpt-5.6-terra"))
 
 
-def test_a_key_of_any_shape_is_scrubbed_from_an_error(provider, meter, monkeypatch):
+def test_a_key_of_any_shape_is_scrubbed_from_an_error(provider, call_context, monkeypatch):
     provider.api_key = "right"
     monkeypatch.setenv("OPENAI_API_KEY", "plainwrongvalue")
     with pytest.raises(RunBlocked) as failure:
-        call(meter)
+        call(call_context)
     assert "provided: [hidden]" in str(failure.value)
 
 
@@ -81,26 +83,26 @@ def test_a_spec_cannot_hold_a_credential(setting):
     assert "hunter2" not in failure.value.errors()[0]["msg"]
 
 
-def test_a_query_in_the_base_url_is_kept(provider, meter):
-    call(meter, base_url=f"{provider.base_url}?api-version=1")
+def test_a_query_in_the_base_url_is_kept(provider, call_context):
+    call(call_context, base_url=f"{provider.base_url}?api-version=1")
     assert provider.requests[0].path == "/v1/responses?api-version=1"
 
 
-def test_connections_are_reused_and_a_closed_one_is_replaced(provider, meter):
+def test_connections_are_reused_and_a_closed_one_is_replaced(provider, call_context):
     with FakeProvider() as first:
-        call(meter, base_url=first.base_url)
-        call(meter, base_url=first.base_url)
+        call(call_context, base_url=first.base_url)
+        call(call_context, base_url=first.base_url)
         assert first.connections_made == 1
     with FakeProvider(port=first.port):
-        assert call(meter, base_url=first.base_url).text
+        assert call(call_context, base_url=first.base_url).text
 
 
-def test_a_proxy_in_the_environment_is_used(provider, meter, monkeypatch):
+def test_a_proxy_in_the_environment_is_used(provider, call_context, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("http_proxy", provider.url)
     address = f"http://model.localhost:{provider.port}/v1"
-    call(meter, base_url=address)
+    call(call_context, base_url=address)
     assert provider.requests[0].path == f"{address}/responses"
 
 
@@ -148,12 +150,13 @@ def test_building_and_pricing_need_neither_the_sdk_nor_a_key():
     program = """
 import sys
 from evalq_core.cases.case import Case
-from evalq_core.providers import embedder, judge, prices
+from evalq_core.providers.embeddings.base import embedder_for
+from evalq_core.providers import judge, prices
 from evalq_core.spec.target import ModelTarget
 from evalq_core.targets.build import build_target
 spec = ModelTarget(model="gpt-5.6-terra")
 assert prices.cost_of(*build_target(spec, None).estimate(Case("a", "Hello"))[0]) > 0
-assert judge.Judge(spec).context_tokens and embedder.embedder_for(spec)
+assert judge.Judge(spec).context_tokens and embedder_for(spec)
 assert "openai" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)

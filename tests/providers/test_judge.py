@@ -8,11 +8,11 @@ from evalq_core.errors import (
     CaseFailed,
     ContextTooLong,
     NoReply,
-    PassingFailure,
     Rejected,
     RunBlocked,
+    TransientError,
 )
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.judge import Judge, Question
 from evalq_core.spec.model import ModelSpec
 from tests.support.provider import (
@@ -42,35 +42,35 @@ GOOD = json.dumps(VERDICT)
 DRAFT = json.dumps({**VERDICT, "score": 1})
 
 
-def ask(meter, content="An answer.", sample=0, **settings):
+def ask(call_context, content="An answer.", sample=0, **settings):
     judge = Judge(ModelSpec(**{"model": "gpt-5.6-terra", **settings}))
-    return judge.ask(Question("grade", "Grade it.", content, SCHEMA), meter, sample=sample)
+    return judge.ask(Question("grade", "Grade it.", content, SCHEMA), call_context, sample=sample)
 
 
 def kinds(provider):
     return [request.kind for request in provider.requests]
 
 
-def test_the_request_is_strict_unstored_and_at_temperature_zero(provider, meter):
+def test_the_request_is_strict_unstored_and_at_temperature_zero(provider, call_context):
     provider.script = in_turn(VERDICT)
-    assert ask(meter, "Braces {x}, a lone \ud800.") == VERDICT
+    assert ask(call_context, "Braces {x}, a lone \ud800.") == VERDICT
     (request,) = provider.requests
     assert (request.kind, request.system) == ("responses", "Grade it.")
     assert request.user == "Braces {x}, a lone \ufffd."
     assert (request.body["temperature"], request.body["store"]) == (0, False)
     assert request.body["text"]["format"]["strict"] is True
     assert request.schema == SCHEMA
-    assert meter.notes == []
+    assert call_context.notes == []
 
 
-def test_a_verdict_is_cached_by_all_that_decides_it(provider, meter):
-    assert ask(meter) == ask(meter, timeout=5)
+def test_a_verdict_is_cached_by_all_that_decides_it(provider, call_context):
+    assert ask(call_context) == ask(call_context, timeout=5)
     assert len(provider.ledger) == 1
-    ask(meter, sample=1)
+    ask(call_context, sample=1)
     assert "temperature" not in provider.requests[-1].body
-    ask(meter, "Another.")
-    ask(meter, reasoning_effort="low")
-    ask(meter, base_url=f"{provider.url}/v2")
+    ask(call_context, "Another.")
+    ask(call_context, reasoning_effort="low")
+    ask(call_context, base_url=f"{provider.url}/v2")
     assert len(provider.ledger) == 5
 
 
@@ -85,9 +85,9 @@ def test_a_verdict_is_cached_by_all_that_decides_it(provider, meter):
         Say(GOOD, commentary=DRAFT),
     ],
 )
-def test_the_final_verdict_is_found(provider, meter, reply):
+def test_the_final_verdict_is_found(provider, call_context, reply):
     provider.script = in_turn(reply)
-    assert ask(meter) == VERDICT
+    assert ask(call_context) == VERDICT
     assert len(provider.ledger) == 1
 
 
@@ -112,25 +112,27 @@ def test_the_final_verdict_is_found(provider, meter, reply):
         Say('{"score":' * 5000),
     ],
 )
-def test_an_unusable_reply_is_asked_again_then_an_error_with_its_cost(provider, meter, reply):
+def test_an_unusable_reply_is_asked_again_then_an_error_with_its_cost(
+    provider, call_context, reply
+):
     provider.script = lambda request: reply
     with pytest.raises(CaseFailed) as failure:
-        ask(meter)
+        ask(call_context)
     assert (reply.text if reply.text and not reply.extra else "") in failure.value.details[
         "raw_reply"
     ]
     assert failure.value.details["raw_reply"]
     assert len(provider.ledger) == 3
-    assert meter.cost == pytest.approx(provider.cost)
-    assert meter.cache == {}
+    assert call_context.cost == pytest.approx(provider.cost)
+    assert call_context.cache == {}
 
 
-def test_a_mishap_does_not_change_the_dialect(provider, meter):
+def test_a_mishap_does_not_change_the_dialect(provider, call_context):
     provider.script = in_turn(VERDICT, "Hmm.", VERDICT)
-    ask(meter, "One.")
-    assert ask(meter, "Two.") == VERDICT
+    ask(call_context, "One.")
+    assert ask(call_context, "Two.") == VERDICT
     assert kinds(provider) == ["responses"] * 3
-    assert meter.notes == []
+    assert call_context.notes == []
 
 
 GEMINI_BAD_KEY = [{"error": {"code": 400, "message": "API key not valid. Pass another."}}]
@@ -153,40 +155,42 @@ GEMINI_BAD_KEY = [{"error": {"code": 400, "message": "API key not valid. Pass an
         (context_too_long(), ContextTooLong, "too long"),
         (error(400, "No."), Rejected, "No."),
         (Raw({"detail": [{"msg": "odd"}]}, 422), Rejected, "odd"),
-        (error(408), PassingFailure, "408"),
-        (error(409), PassingFailure, "409"),
-        (Raw("<html>Bad gateway</html>", 502), PassingFailure, "502"),
-        (Raw("<html>Sign in</html>"), PassingFailure, "no JSON"),
-        (Raw({"error": {"code": 503, "message": "Upstream"}}), PassingFailure, "Upstream"),
-        (Say(None, extra={"status": "failed", "error": {"message": "Oh"}}), PassingFailure, "Oh"),
+        (error(408), TransientError, "408"),
+        (error(409), TransientError, "409"),
+        (Raw("<html>Bad gateway</html>", 502), TransientError, "502"),
+        (Raw("<html>Sign in</html>"), TransientError, "no JSON"),
+        (Raw({"error": {"code": 503, "message": "Upstream"}}), TransientError, "Upstream"),
+        (Say(None, extra={"status": "failed", "error": {"message": "Oh"}}), TransientError, "Oh"),
         (Raw("{}", headers={"content-length": 9, "connection": "close"}), NoReply, "broke"),
         (DROP, NoReply, "connection"),
     ],
 )
-def test_each_fault_has_its_response_after_one_request(provider, meter, reply, raised, words):
+def test_each_fault_has_its_response_after_one_request(
+    provider, call_context, reply, raised, words
+):
     provider.script = lambda request: reply
     with pytest.raises(raised, match=words) as failure:
-        ask(meter)
+        ask(call_context)
     assert type(failure.value) is raised
     assert API_KEY not in str(failure.value)
     assert len(provider.ledger) == 1
-    assert meter.cost == pytest.approx(provider.cost)
+    assert call_context.cost == pytest.approx(provider.cost)
 
 
 @pytest.mark.parametrize("reply", [HANG, Raw(" " * 1000, drip=0.05)])
-def test_the_timeout_covers_the_whole_reply(provider, meter, reply):
+def test_the_timeout_covers_the_whole_reply(provider, call_context, reply):
     provider.script = lambda request: reply
-    with pytest.raises(PassingFailure, match="timed out"):
-        ask(meter, timeout=0.3)
+    with pytest.raises(TransientError, match="timed out"):
+        ask(call_context, timeout=0.3)
 
 
 def test_a_rate_limit_takes_a_new_turn_and_payment_is_made_inside_one(provider):
     events = []
 
-    class Watching(DirectMeter):
+    class Watching(DirectCallContext):
         @contextmanager
-        def turn(self, call):
-            events.append("turn")
+        def permit(self, call):
+            events.append("permit")
             yield self
             events.append("end")
 
@@ -203,7 +207,18 @@ def test_a_rate_limit_takes_a_new_turn_and_payment_is_made_inside_one(provider):
         error(429, headers={"retry-after-ms": "250"}), error(429, headers={"retry-after": "nan"})
     )
     ask(Watching())
-    assert events == ["turn", 0.25, "end", "turn", None, "end", "turn", "charge", "remember", "end"]
+    assert events == [
+        "permit",
+        0.25,
+        "end",
+        "permit",
+        None,
+        "end",
+        "permit",
+        "charge",
+        "remember",
+        "end",
+    ]
 
 
 def refuses(field, reply):
@@ -235,53 +250,53 @@ def without_schema(request):
         (chat_only(lambda r: VERDICT if "maxItems" in r.system else "Fine."), "in the prompt too"),
     ],
 )
-def test_a_dialect_is_learnt_once_and_noted_with_every_run(provider, meter, script, note):
+def test_a_dialect_is_learnt_once_and_noted_with_every_run(provider, call_context, script, note):
     provider.script = script
-    ask(meter, max_output_tokens=500)
-    assert meter.cost == pytest.approx(provider.cost)
+    ask(call_context, max_output_tokens=500)
+    assert call_context.cost == pytest.approx(provider.cost)
     provider.reset()
-    later, cached = DirectMeter(), DirectMeter(cache=meter.cache)
+    later, cached = DirectCallContext(), DirectCallContext(cache=call_context.cache)
     ask(later, "Another.", max_output_tokens=500)
     ask(cached, max_output_tokens=500)
     assert len(provider.ledger) == 1
-    assert all(note in " ".join(each.notes) for each in (meter, later, cached))
+    assert all(note in " ".join(each.notes) for each in (call_context, later, cached))
 
 
-def test_a_quirk_that_did_not_help_is_not_kept(provider, meter):
+def test_a_quirk_that_did_not_help_is_not_kept(provider, call_context):
     provider.script = lambda request: error(400, "Cannot discuss the temperature of the store.")
     with pytest.raises(Rejected):
-        ask(meter)
+        ask(call_context)
     provider.script = None
-    ask(meter)
+    ask(call_context)
     assert provider.requests[-1].body["temperature"] == 0
 
 
-def test_a_server_without_chat_completions_is_not_blocked_by_one_bad_reply(provider, meter):
+def test_a_server_without_chat_completions_is_not_blocked_by_one_bad_reply(provider, call_context):
     provider.script = in_turn("Fine.", error(404), VERDICT)
-    assert ask(meter) == VERDICT
+    assert ask(call_context) == VERDICT
     assert kinds(provider) == ["responses", "completions", "responses"]
 
 
-def test_no_credit_is_not_mistaken_for_a_missing_api(provider, meter):
+def test_no_credit_is_not_mistaken_for_a_missing_api(provider, call_context):
     provider.script = in_turn(Say(None), "Fine.", no_credit())
     with pytest.raises(RunBlocked, match="no credit"):
-        ask(meter)
+        ask(call_context)
 
 
 def test_one_thread_pays_to_find_that_the_schema_is_ignored(provider):
     provider.delay = 0.05
     provider.script = lambda request: "Fine." if request.kind == "responses" else None
     with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda n: ask(DirectMeter(), f"Answer {n}", model="qwen"), range(16)))
+        list(pool.map(lambda n: ask(DirectCallContext(), f"Answer {n}", model="qwen"), range(16)))
     assert kinds(provider) == ["responses"] + ["completions"] * 16
 
 
-def test_a_prompt_that_was_silently_cut_is_too_long(provider, meter):
+def test_a_prompt_that_was_silently_cut_is_too_long(provider, call_context):
     provider.script = lambda request: Say(GOOD, usage={"input": 4096})
-    assert ask(meter, "word " * 3500) == VERDICT
+    assert ask(call_context, "word " * 3500) == VERDICT
     with pytest.raises(ContextTooLong, match="cut the prompt"):
-        ask(meter, "word " * 6000)
-    assert meter.cost == pytest.approx(provider.cost)
+        ask(call_context, "word " * 6000)
+    assert call_context.cost == pytest.approx(provider.cost)
 
 
 def test_the_context_is_the_settings_else_the_models_else_cautious():
@@ -290,6 +305,6 @@ def test_the_context_is_the_settings_else_the_models_else_cautious():
     assert Judge(ModelSpec(model="mystery")).context_tokens == 8192
 
 
-def test_a_completed_reply_that_used_every_token_is_only_a_draft(provider, meter):
+def test_a_completed_reply_that_used_every_token_is_only_a_draft(provider, call_context):
     provider.script = in_turn(Say(f"{DRAFT} On reflection", usage={"output": 50}), Say(GOOD))
-    assert ask(meter, max_output_tokens=50) == VERDICT
+    assert ask(call_context, max_output_tokens=50) == VERDICT

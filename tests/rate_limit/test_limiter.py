@@ -10,7 +10,7 @@ import pytest
 import redis
 
 from evalq_core.errors import Interrupted
-from evalq_core.providers.meter import Call, Usage
+from evalq_core.providers.call_context import Call, Usage
 from evalq_core.spec.model import ModelSpec
 from evalq_workers.rate_limit.limiter import RateLimiter
 from tests.support.servers import RedisServer, TcpProxy, free_port, wait_until
@@ -41,17 +41,18 @@ def seconds_for(limiters, calls, request):
     started = time.monotonic()
     check = give_up_after(30)
     with ThreadPoolExecutor(12) as pool:
-        turns = (
-            pool.submit(limiters[i % len(limiters)].wait_turn, request, check) for i in range(calls)
+        permits = (
+            pool.submit(limiters[i % len(limiters)].wait_for_permit, request, check)
+            for i in range(calls)
         )
-        for turn in list(turns):
-            turn.result()
+        for permit in list(permits):
+            permit.result()
     return time.monotonic() - started
 
 
 def assert_held(limiter, request):
     with pytest.raises(Interrupted):
-        limiter.wait_turn(request, give_up_after(0.4))
+        limiter.wait_for_permit(request, give_up_after(0.4))
 
 
 @pytest.fixture
@@ -67,14 +68,14 @@ def test_workers_share_one_limit(server):
 
 def test_a_worker_obeys_what_another_learnt_whatever_its_clock(server, monkeypatch):
     first = RateLimiter(server.client())
-    first.wait_turn(call(), carry_on).accepted(ONE_A_MINUTE)
-    first.wait_turn(call(), carry_on)
+    first.wait_for_permit(call(), carry_on).accepted(ONE_A_MINUTE)
+    first.wait_for_permit(call(), carry_on)
     real_clock = time.monotonic
     with monkeypatch.context() as patch:
         patch.setattr(time, "monotonic", lambda: real_clock() + 3600)
         second = RateLimiter(server.client())
         assert_held(second, call())
-        second.wait_turn(call("another-model"), give_up_after(10))
+        second.wait_for_permit(call("another-model"), give_up_after(10))
 
 
 def test_keys_expire_and_hold_no_names(server):
@@ -122,7 +123,7 @@ def test_waiters_go_in_order_and_one_that_gives_up_blocks_nobody():
             if checks > 1 and number in (0, 2):
                 raise Interrupted
 
-        order.append((limiter.wait_turn(request, check)._ticket.number, number))
+        order.append((limiter.wait_for_permit(request, check)._ticket.number, number))
 
     with ThreadPoolExecutor(5) as pool:
         for number in range(5):
@@ -134,27 +135,27 @@ def test_waiters_go_in_order_and_one_that_gives_up_blocks_nobody():
 
 def test_retry_after_holds_the_refused_thread_alone():
     limiter = RateLimiter(None)
-    limiter.wait_turn(call(), carry_on).refused({}, retry_after=50)
+    limiter.wait_for_permit(call(), carry_on).refused({}, retry_after=50)
     assert_held(limiter, call())
     assert seconds_for([limiter], 3, call()) < 30
 
 
 def test_tokens_beyond_the_estimate_are_waited_for():
     limiter, request = RateLimiter(None), call(tokens=1, tokens_per_minute=6000)
-    limiter.wait_turn(request, carry_on).used(Usage(input_tokens=1, output_tokens=5000))
+    limiter.wait_for_permit(request, carry_on).used(Usage(input_tokens=1, output_tokens=5000))
     assert_held(limiter, request)
 
 
 def test_refused_for_counts_from_the_first_refusal_until_a_success():
     limiter = RateLimiter(None)
-    first = limiter.wait_turn(call(), carry_on)
+    first = limiter.wait_for_permit(call(), carry_on)
     first.refused({}, retry_after=0.2)
     assert first.refused_for == 0
-    second = limiter.wait_turn(call(), carry_on)
+    second = limiter.wait_for_permit(call(), carry_on)
     second.refused({}, retry_after=None)
     assert second.refused_for >= 0.2
-    limiter.wait_turn(call(), carry_on).accepted({})
-    last = limiter.wait_turn(call(), carry_on)
+    limiter.wait_for_permit(call(), carry_on).accepted({})
+    last = limiter.wait_for_permit(call(), carry_on)
     last.refused({}, retry_after=None)
     assert last.refused_for == 0
 
@@ -162,6 +163,7 @@ def test_refused_for_counts_from_the_first_refusal_until_a_success():
 def test_the_embedded_worker_does_not_import_redis():
     code = (
         "import sys; from evalq_workers.rate_limit.limiter import Call, RateLimiter;"
-        "RateLimiter(None).wait_turn(Call('url', None), int); sys.exit('redis' in sys.modules)"
+        "RateLimiter(None).wait_for_permit(Call('url', None), int);"
+        "sys.exit('redis' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,15 +9,15 @@ import pytest
 
 from evalq.reports import archive, archive_file
 from evalq.reports.archive import import_archive
-from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.analysis.records import record_of
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
+from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import list_runs
-from evalq_core.store.slips import Ending
-from evalq_core.store.tables import DATASETS
+from evalq_core.store.schema.tables import DATASETS
 from tests.support.stored import ERROR, SKIP, store_run
 
 # Written by the first release. It is never regenerated: every later release must open it.
@@ -54,13 +54,15 @@ def test_a_run_arrives_whole_and_gates_the_same(database, database_url, export, 
     rows = [{"input": f"Q{n} {text}", "topic": text} for n, text in enumerate(awkward * 4)]
     rows += [{"id": "given", "input": [{"role": "user", "content": "Hi"}]}, {"input": "Twin"}]
     rows += [{"input": "Twin", "expected": None, "topic": 2.5}]
-    judged = Ending("scored", 0.9, parts={"focus": 0.5}, details={"claims": awkward})
-    said = [Ending("answered", output=text, context=[text], latency=0.3) for text in awkward * 4]
+    judged = TaskResult("scored", 0.9, parts={"focus": 0.5}, details={"claims": awkward})
+    said = [
+        TaskResult("answered", output=text, context=[text], latency=0.3) for text in awkward * 4
+    ]
     shared = {"rows": rows, "repeats": 2, "slices": ["topic"], "environment": "staging"}
     original = store_run(
         database,
         {"f1": [judged] * len(said) + [[0.9, ERROR], SKIP, 1]},
-        answers=[*said, "A", "B", ["C", Ending("error", reason="HTTP 500")]],
+        answers=[*said, "A", "B", ["C", TaskResult("error", reason="HTTP 500")]],
         score_cost=None,
         **shared,
     )
@@ -195,9 +197,9 @@ def test_the_code_that_an_archive_names_is_not_imported(database, export, load, 
     (tmp_path / "their_code.py").write_text("open('ran', 'w')\ndef answer(input): ...")
 
     def name_code(lines):
-        protocol = lines[0]["protocol"]
-        protocol.update(code_root=str(tmp_path), target={"python": "their_code:answer"})
-        protocol["metrics"][0]["spec"]["kind"] = "their_code:answer"
+        config = lines[0]["protocol"]
+        config.update(code_root=str(tmp_path), target={"python": "their_code:answer"})
+        config["metrics"][0]["spec"]["kind"] = "their_code:answer"
 
     run = load(resealed(name_code))
     assert b"f1" in export(run, "markdown")

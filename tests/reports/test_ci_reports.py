@@ -9,16 +9,16 @@ from markdown_it import MarkdownIt
 from evalq.reports.inert_markdown import code, sentence
 from evalq.reports.junit import ERRORS_LISTED
 from evalq.reports.markdown import MAX_BYTES
-from evalq_core.analysis.gate import gate_run
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.store.baselines import pin_baseline
-from evalq_core.store.slips import Ending
+from evalq_core.store.queue.writes import TaskResult
 from tests.support.stored import ERROR, store_run
 
 MARKDOWN = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 # What GitHub and GitLab turn into a link, a mention, an emoji or mathematics.
 LIVE = re.compile(r"[@#!$~%&^]\w|://|www\.|:\w+:|GH-\d")
 GOOD = [0.9] * 40
-DOWN = Ending("error", reason="HTTP 500")
+DOWN = TaskResult("error", reason="HTTP 500")
 SITUATIONS = {
     "the same": ("pass", {"scores": {"f1": GOOD}}),
     "one error": ("pass", {"scores": {"f1": [ERROR, *GOOD[1:]]}}),

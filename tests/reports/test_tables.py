@@ -6,7 +6,7 @@ import pytest
 
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError
-from evalq_core.store.slips import Ending
+from evalq_core.store.queue.writes import TaskResult
 from tests.support.stored import ERROR, SKIP, store_run
 
 
@@ -20,8 +20,8 @@ def table(data):
 
 
 def test_a_line_for_each_case_and_repeat(database, export):
-    judged = Ending("scored", 0.8, details={"focus": 3})
-    down = Ending("error", reason="HTTP 500")
+    judged = TaskResult("scored", 0.8, details={"focus": 3})
+    down = TaskResult("error", reason="HTTP 500")
     run = store_run(
         database,
         {"relevance": [[judged, ERROR], [SKIP, SKIP]]},

@@ -15,7 +15,7 @@ from evalq.cli.app import execute
 from evalq.cli.console import Console
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run, lock_run
-from evalq_core.store.tables import TASKS
+from evalq_core.store.schema.tables import TASKS
 from evalq_scheduler.app import App
 from evalq_scheduler.producer import Producer
 from evalq_scheduler.redis_broker import RedisBroker
@@ -194,7 +194,7 @@ def test_tasks_sent_just_before_a_flush_do_not_wait_for_the_backlog_to_pass(
     assert [sweep(), sweep()] == [2 * CASES, 2 * CASES]
 
 
-def test_redis_dies_while_a_window_is_sent(cluster, producer, redis_server, monkeypatch, caplog):
+def test_redis_dies_while_a_chunk_is_sent(cluster, producer, redis_server, monkeypatch, caplog):
     run_id = submit(cluster)
     send = producer.app.send_task
 
@@ -238,8 +238,8 @@ def test_a_partition(cluster, provider, setting):
 def test_the_producer_dies_while_it_enqueues(cluster, provider):
     dying = patched(
         "import os, evalq_scheduler.producer as producer\n"
-        "send = producer.send_window\n"
-        "producer.send_window = lambda *a: (send(*a), os._exit(9))"
+        "send = producer.send_chunk\n"
+        "producer.send_chunk = lambda *a: (send(*a), os._exit(9))"
     )
     file = cluster.benchmark(CASES, target={"model": "gpt-5.6-terra"}, metrics=["relevance"])
     assert cluster.spawn("run", file, command=dying).wait(60) == 9

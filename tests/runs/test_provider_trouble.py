@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from evalq_core.store.database import Database
-from evalq_core.store.tables import RUNS
+from evalq_core.store.schema.tables import RUNS
 from tests.support.provider import DROP, FakeProvider, content_filter, error, no_credit
 from tests.support.servers import wait_until
 
@@ -111,7 +111,7 @@ def test_a_case_that_crashes_a_laptop_s_run_is_given_up_on(laptop):
 def test_a_later_release_s_run_asks_for_an_upgrade(laptop, evalq):
     evalq("run", laptop.dataset(2), "--metric", "token_f1")
     with Database(laptop.database_url) as database, database.write() as connection:
-        connection.execute(RUNS.update().values(protocol_json='{"metrics": [], "novelty": 1}'))
+        connection.execute(RUNS.update().values(config_json='{"metrics": [], "novelty": 1}'))
     assert "Upgrade evalq" in evalq("show", "latest", expect=2).err
 
 
@@ -125,6 +125,6 @@ def test_pauses_and_errors_are_warnings_with_a_cause(laptop, evalq, provider, ca
     provider.script = lambda _: error(401, "Bad key.")
     assert warnings() == [("paused the run", "RunBlocked, HTTP 401")]
     provider.script = lambda _: error(503)
-    assert warnings() == [("error", "PassingFailure, HTTP 503")] * 6
+    assert warnings() == [("error", "TransientError, HTTP 503")] * 6
     provider.script = lambda _: None
     assert warnings("--max-cost", 1e-7) == [("paused the run", "max_cost")]

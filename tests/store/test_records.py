@@ -5,10 +5,10 @@ from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError, NotFound
 from evalq_core.store import retention
 from evalq_core.store.baselines import baseline_for, pin_baseline
-from evalq_core.store.commit import Committer
-from evalq_core.store.results import case_results
+from evalq_core.store.queries.results import case_results
+from evalq_core.store.queue.commit import Committer
+from evalq_core.store.queue.writes import Slip, TaskResult
 from evalq_core.store.runs import find_run, list_runs
-from evalq_core.store.slips import Ending, Slip
 from tests.support.stored import ERROR, SKIP, store_run
 
 
@@ -54,7 +54,7 @@ def test_a_sample_is_the_same_cases_in_any_order_and_its_errors_count_in_full(da
 
 def test_latency_agrees_with_numpy(database):
     latencies = np.random.default_rng(1).exponential(size=37)
-    answers = [Ending("answered", output="x", latency=float(value)) for value in latencies]
+    answers = [TaskResult("answered", output="x", latency=float(value)) for value in latencies]
     latency = record_of(database, store_run(database, {"q": [1] * 37}, answers=answers)).latency
     assert [latency.mean, latency.p50, latency.p95] == pytest.approx(
         [latencies.mean(), *np.percentile(latencies, [50, 95])]
@@ -79,7 +79,7 @@ def test_slices_and_the_worst_cases(database):
 def test_any_text_comes_back_as_it_went_in(database):
     awkward = "a\0b \x1b[31m \ud83d \\u0000 '\" é 图"
     rows = [{"id": "a", "input": awkward, "context": [awkward], "note": awkward}]
-    score = Ending("scored", 1.0, details={"reason": awkward})
+    score = TaskResult("scored", 1.0, details={"reason": awkward})
     run = store_run(database, {"q": [score]}, rows=rows, answers=[awkward])
     (result,) = case_results(database, run)
     found = result.case.input, *result.context, result.output, result.case.metadata["note"]

@@ -14,8 +14,8 @@ from sqlmodel import SQLModel
 import evalq_core.store
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.store.database import Database
-from evalq_core.store.migrate import VERSION_TABLE, alembic_config, revisions
-from evalq_core.store.tables import TASKS, Stored
+from evalq_core.store.schema.migrate import VERSION_TABLE, alembic_config, revisions
+from evalq_core.store.schema.tables import TASKS, Stored
 from tests.support.servers import free_port
 from tests.support.stored import store_run
 

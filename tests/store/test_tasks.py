@@ -5,16 +5,17 @@ import pytest
 from evalq_core.analysis.records import record_of
 from evalq_core.analysis.summary import summarise
 from evalq_core.cases.dataset import read_dataset
-from evalq_core.providers.meter import Charge, Usage
+from evalq_core.providers.call_context import Charge, Usage
 from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.store import control, recovery
-from evalq_core.store.commit import Committer
+from evalq_core.store import control
 from evalq_core.store.creation import create_run
 from evalq_core.store.datasets import freeze_dataset
-from evalq_core.store.dispatch import Quota, open_windows
+from evalq_core.store.queue import recovery
+from evalq_core.store.queue.commit import Committer
+from evalq_core.store.queue.dispatch import Quota, open_chunks
+from evalq_core.store.queue.writes import Requeue, ReservationRequest, Slip, TaskResult
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.slips import Ending, HoldRequest, PutBack, Slip
 from evalq_scheduler.planning import plan_benchmark
 
 
@@ -27,10 +28,10 @@ def new_run(database, cases=1, **settings):
     return create_run(database, new, freeze_dataset(database, dataset), None)[0]
 
 
-def send(database, run, size=100, windows=1):
-    quotas = dict.fromkeys(("generate", "compute"), Quota(size, windows))
-    opened = open_windows(database, run.id, None, quotas)
-    return [ticket.task_id for window in opened for ticket in window.tickets]
+def send(database, run, size=100, chunks=1):
+    quotas = dict.fromkeys(("generate", "compute"), Quota(size, chunks))
+    opened = open_chunks(database, run.id, None, quotas)
+    return [ticket.task_id for chunk in opened for ticket in chunk.tickets]
 
 
 def commit(database, worker, slip, again=False):
@@ -43,7 +44,7 @@ def claim(database, worker, run, task_id):
 
 def paid(run, task, value, charge_id):
     charges = {charge_id: Charge("judge", Usage(10, 1), 0.25)}
-    return Slip(run.id, task, result=Ending("scored", value), charges=charges)
+    return Slip(run.id, task, result=TaskResult("scored", value), charges=charges)
 
 
 def test_a_duplicate_finds_nothing_to_claim(database):
@@ -84,7 +85,7 @@ def test_a_worker_that_wakes_late_adds_its_cost_but_not_its_result(database):
     assert record.progress.done == 1
 
 
-@pytest.mark.parametrize("late", [Ending("error", reason="timed out"), PutBack(failed=True)])
+@pytest.mark.parametrize("late", [TaskResult("error", reason="timed out"), Requeue(failed=True)])
 def test_a_late_failure_does_not_disturb_the_new_holder(database, late):
     run = new_run(database)
     frozen = claim(database, "a", run, *send(database, run))
@@ -108,21 +109,23 @@ def test_scores_are_sent_only_once_their_answer_is_there(database):
     run = new_run(database, cases=2, targets=[{"model": "m"}])
     good, bad = (claim(database, "a", run, task_id) for task_id in send(database, run))
     assert send(database, run) == []
-    commit(database, "a", Slip(run.id, good, result=Ending("answered", output="new", context=[])))
-    commit(database, "a", Slip(run.id, bad, result=Ending("error", reason="500")))
+    commit(
+        database, "a", Slip(run.id, good, result=TaskResult("answered", output="new", context=[]))
+    )
+    commit(database, "a", Slip(run.id, bad, result=TaskResult("error", reason="500")))
     answer = claim(database, "a", run, *send(database, run)).answer
     assert (answer.text, answer.context) == ("new", [])
     assert get_run(database, run.id).tasks_failed == 2
 
 
-def test_no_more_windows_open_than_the_quota(database):
+def test_no_more_chunks_open_than_the_quota(database):
     run = new_run(database, cases=50)
-    sent = send(database, run, size=10, windows=2)
+    sent = send(database, run, size=10, chunks=2)
     assert len(sent) == 20
-    assert send(database, run, size=10, windows=2) == []
+    assert send(database, run, size=10, chunks=2) == []
     for task_id in sent[:10]:
         commit(database, "a", paid(run, claim(database, "a", run, task_id), 1.0, f"c{task_id}"))
-    assert len(send(database, run, size=10, windows=2)) == 10
+    assert len(send(database, run, size=10, chunks=2)) == 10
 
 
 def test_suspects_run_one_at_a_time_and_a_killer_becomes_an_error(database):
@@ -143,7 +146,9 @@ def test_holds_keep_within_the_cap_and_the_last_call_goes_alone(database):
     run = new_run(database, max_cost=1.0)
 
     def hold(name, amount, likely=0.1, **more):
-        return commit(database, "a", Slip(run.id, hold=HoldRequest(name, amount, likely), **more))
+        return commit(
+            database, "a", Slip(run.id, hold=ReservationRequest(name, amount, likely), **more)
+        )
 
     assert not hold("first", 0.6).waiting
     assert hold("second", 0.6).waiting
@@ -154,8 +159,8 @@ def test_holds_keep_within_the_cap_and_the_last_call_goes_alone(database):
 
 def test_a_dead_workers_holds_are_freed(database):
     run = new_run(database)
-    commit(database, "a", Slip(run.id, hold=HoldRequest("first", target_limit=1)))
-    second = Slip(run.id, hold=HoldRequest("second", target_limit=1))
+    commit(database, "a", Slip(run.id, hold=ReservationRequest("first", target_limit=1)))
+    second = Slip(run.id, hold=ReservationRequest("second", target_limit=1))
     assert commit(database, "b", second).waiting
     recovery.free_leases(database, run.id, recovery.holders(database, run.id))
     assert not commit(database, "b", second).waiting

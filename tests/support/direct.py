@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalq_core.providers.direct import DirectMeter
+from evalq_core.providers.direct import DirectCallContext
 from tests.support.provider import FakeProvider
 
 
@@ -15,5 +15,5 @@ def provider(monkeypatch):
 
 
 @pytest.fixture
-def meter():
-    return DirectMeter()
+def call_context():
+    return DirectCallContext()

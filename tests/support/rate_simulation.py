@@ -7,9 +7,9 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from evalq_core.providers.meter import Call, Usage
+from evalq_core.providers.call_context import Call, Usage
 from evalq_core.spec.model import ModelSpec
-from evalq_workers.rate_limit.limiter import Turn
+from evalq_workers.rate_limit.limiter import Permit
 from evalq_workers.rate_limit.pace import Ticket
 from evalq_workers.rate_limit.replica import Replica, Swapped
 
@@ -199,19 +199,19 @@ class Simulation:
             line.popleft()
             if line:
                 self._resume(line[0], 0.0002)
-            turn = Turn(replica, ticket, refusals)
+            permit = Permit(replica, ticket, refusals)
             yield self._wire()
             chance = self.random.random()
             accepted, headers, wait = self.provider.answer(self.now, tokens, chance, refusals)
             if accepted:
                 self.accepted.append((self.now - self.started, tokens))
                 yield self.provider.latency + self._wire()
-                turn.accepted(headers)
-                turn.used(usage)
+                permit.accepted(headers)
+                permit.used(usage)
             else:
                 self.refused.append(self.now - self.started)
                 yield self._wire()
-                turn.refused(headers, wait)
+                permit.refused(headers, wait)
                 yield wait or 0
             return accepted
 

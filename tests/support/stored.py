@@ -4,19 +4,19 @@ from sqlalchemy import select
 
 from evalq_core.analysis.summary import summarise
 from evalq_core.cases.dataset import read_dataset
-from evalq_core.providers.meter import Charge, Usage
+from evalq_core.providers.call_context import Charge, Usage
 from evalq_core.spec.metric import MetricSpec
-from evalq_core.spec.protocol import FrozenMetric, RunProtocol
-from evalq_core.store.commit import Committer
+from evalq_core.spec.run_config import FrozenMetric, RunConfig
 from evalq_core.store.creation import NewRun, create_run, new_id
 from evalq_core.store.datasets import freeze_dataset
+from evalq_core.store.queue.commit import Committer
+from evalq_core.store.queue.writes import Slip, TaskResult
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.slips import Ending, Slip
-from evalq_core.store.tables import ANSWER, TASKS
+from evalq_core.store.schema.tables import ANSWER, TASKS
 
-ERROR = Ending("error", reason="the judge failed")
-SKIP = Ending("skipped", reason="nothing to score")
+ERROR = TaskResult("error", reason="the judge failed")
+SKIP = TaskResult("skipped", reason="nothing to score")
 
 
 def store_run(
@@ -38,10 +38,10 @@ def store_run(
     finish=True,
     **settings,
 ):
-    """`scores` maps each metric to a result a case: a number, an Ending, or a list of repeats.
+    """`scores` maps each metric to a result a case: a number, an TaskResult, or a list of repeats.
 
     `rows` are the dataset's. With a `model` or `answers` (texts or Endings) the run has a target.
-    `settings` go to the protocol: repeats, slices, gate, max_error_rate.
+    `settings` go to the config: repeats, slices, gate, max_error_rate.
     """
     size = len(next(iter(scores.values())))
     rows = rows or [
@@ -53,14 +53,14 @@ def store_run(
         FrozenMetric(
             spec=MetricSpec(name=name, kind=name, sample=(samples or {}).get(name)),
             version="1",
-            lane="judge",
+            queue="judge",
             models=[],
             fingerprint=(fingerprints or {}).get(name, name),
         )
         for name in scores
     ]
-    protocol = RunProtocol(metrics=metrics, target=model and {"model": model}, **settings)
-    new = NewRun(benchmark, protocol, model, prompt_version, commit, environment)
+    config = RunConfig(metrics=metrics, target=model and {"model": model}, **settings)
+    new = NewRun(benchmark, config, model, prompt_version, commit, environment)
     run, _ = create_run(database, new, freeze_dataset(database, read_dataset(rows)), None)
 
     def ending(task):
@@ -70,8 +70,8 @@ def store_run(
             given = scores[task.step][task.position]
         given = given[task.repeat] if isinstance(given, list) else given
         if isinstance(given, str):
-            return Ending("answered", output=given, latency=latency)
-        return given if isinstance(given, Ending) else Ending("scored", value=float(given))
+            return TaskResult("answered", output=given, latency=latency)
+        return given if isinstance(given, TaskResult) else TaskResult("scored", value=float(given))
 
     def slip(task):
         cost = answer_cost if task.step == ANSWER else score_cost

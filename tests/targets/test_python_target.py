@@ -7,7 +7,7 @@ import pytest
 
 from evalq_core import usercode
 from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, InputError, PassingFailure
+from evalq_core.errors import CaseFailed, InputError, TransientError
 from evalq_core.spec.target import PythonTarget
 from evalq_core.targets.build import build_target
 
@@ -30,21 +30,21 @@ def write(folder, files):
     return str(folder)
 
 
-def test_a_function_gets_the_fields_that_it_names(meter):
+def test_a_function_gets_the_fields_that_it_names(call_context):
     def full(question, metadata, context=None, top=3):
         context.append("Changed.")
         return f"{question} {metadata['tone']} {top}"
 
-    assert target(full).answer(CASE, meter).text == "Why? dry 3"
+    assert target(full).answer(CASE, call_context).text == "Why? dry 3"
     assert CASE.context == ["One."]
-    assert target(lambda messages: messages[0]["role"]).answer(CASE, meter).text == "user"
-    assert target(functools.partial(full, top=5)).answer(CASE, meter).text == "Why? dry 5"
+    assert target(lambda messages: messages[0]["role"]).answer(CASE, call_context).text == "user"
+    assert target(functools.partial(full, top=5)).answer(CASE, call_context).text == "Why? dry 5"
     for unfit in (lambda: "", lambda question, expected: expected):
         with pytest.raises(InputError):
             target(unfit)
 
 
-def test_an_async_function_keeps_its_loop_and_reports_context_and_usage(meter):
+def test_an_async_function_keeps_its_loop_and_reports_context_and_usage(call_context):
     loops = set()
 
     async def app(question):
@@ -52,13 +52,13 @@ def test_an_async_function_keeps_its_loop_and_reports_context_and_usage(meter):
         await asyncio.sleep(0.02)
         return {"output": "Yes.", "context": [{"text": "Found."}], "usage": {"cost": 0.25}}
 
-    for generation in [target(app).answer(CASE, meter) for _ in range(2)]:
+    for generation in [target(app).answer(CASE, call_context) for _ in range(2)]:
         assert (generation.text, generation.context) == ("Yes.", ["Found."])
         assert generation.latency >= 0.02
-    assert (len(loops), meter.cost) == (1, 0.5)
+    assert (len(loops), call_context.cost) == (1, 0.5)
 
 
-def test_a_slow_function_times_out_and_a_coroutine_is_cancelled(meter):
+def test_a_slow_function_times_out_and_a_coroutine_is_cancelled(call_context):
     release, cancelled = threading.Event(), threading.Event()
 
     async def stuck(question):
@@ -68,13 +68,13 @@ def test_a_slow_function_times_out_and_a_coroutine_is_cancelled(meter):
             cancelled.set()
 
     for slow in (lambda question: release.wait(), stuck):
-        with pytest.raises(PassingFailure, match="timed out"):
-            target(slow, timeout=0.5).answer(CASE, meter)
+        with pytest.raises(TransientError, match="timed out"):
+            target(slow, timeout=0.5).answer(CASE, call_context)
     release.set()
     assert cancelled.wait(20)
 
 
-def test_whatever_goes_wrong_is_the_cases_failure(meter, monkeypatch):
+def test_whatever_goes_wrong_is_the_cases_failure(call_context, monkeypatch):
     monkeypatch.setenv("SHOP_API_KEY", "plainvalue")
 
     def leaks(question):
@@ -90,7 +90,7 @@ def test_whatever_goes_wrong_is_the_cases_failure(meter, monkeypatch):
         (lambda question: {"answer": "Yes."}, "`output`"),
     ]:
         with pytest.raises(CaseFailed, match=words):
-            target(function).answer(CASE, meter)
+            target(function).answer(CASE, call_context)
 
 
 def test_code_is_found_in_its_own_folder_first(tmp_path):

@@ -4,9 +4,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from evalq_core.errors import InputError
-from evalq_core.store.benchmarks import list_benchmarks
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import RUNS
+from evalq_core.store.schema.tables import RUNS
+from evalq_core.store.service.benchmarks import list_benchmarks
 from tests.support.deploys import TOKEN
 from tests.support.stored import ERROR, store_run
 
@@ -139,7 +139,7 @@ def test_adding_again_changes_later_runs_only(idle):
     idle.add(target={"model": "a", "system": "Two."}, cases=5)
     second = idle.post("/api/runs", json=START).json()
     runs = [get_run(idle.database, run["id"]) for run in (first, second)]
-    assert [(run.protocol.target.system, run.cases) for run in runs] == [("One.", 3), ("Two.", 5)]
+    assert [(run.config.target.system, run.cases) for run in runs] == [("One.", 3), ("Two.", 5)]
 
 
 @pytest.mark.parametrize(

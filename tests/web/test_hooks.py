@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from evalq.web import deploy_events
 from evalq_core.errors import InputError
-from evalq_core.store.deploys import DeployEvent, accept_deploy, settle_deploy
 from evalq_core.store.runs import find_run
+from evalq_core.store.service.deploys import DeployEvent, accept_deploy, settle_deploy
 from evalq_scheduler.triggers import Trigger
 from tests.support.deploys import SECRET, Endpoint, github, github_body, standard
 from tests.support.servers import wait_until
@@ -134,7 +134,7 @@ def test_the_address_comes_from_the_benchmark_and_never_from_the_hook(idle):
     idle.add(target={"url": "http://localhost/own"}, environments=environments)
     for number, (name, url) in enumerate([("staging", "staging"), ("production", "own")]):
         github(idle, github_body(number, "a", name, environment_url="http://localhost/hook"))
-        assert find_run(idle.database, "latest").protocol.target.url == f"http://localhost/{url}"
+        assert find_run(idle.database, "latest").config.target.url == f"http://localhost/{url}"
     github(idle, github_body(5, "b"))
     (replaced,) = idle.get("/api/runs?status=cancelled").json()
     assert idle.post(f"/api/runs/{replaced['id']}/resume").status_code == 409

@@ -13,7 +13,7 @@ from kombu.transport.virtual.base import W_NO_CONSUMERS
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import Settings
 from evalq_core.store.database import Database
-from evalq_scheduler.names import LANES
+from evalq_scheduler.names import QUEUES
 from evalq_scheduler.redis_broker import RedisBroker
 from evalq_workers.logs import log_as_json
 from evalq_workers.worker import Worker
@@ -33,8 +33,8 @@ def run_worker(
             "A worker needs a broker: set EVALQ_BROKER_URL to redis://HOST:6379/0. "
             "Without one, `evalq run` does the work itself."
         )
-    if unknown := [queue for queue in queues if queue not in LANES]:
-        raise InputError(f"There is no queue {unknown[0]!r}. Choose from {', '.join(LANES)}.")
+    if unknown := [queue for queue in queues if queue not in QUEUES]:
+        raise InputError(f"There is no queue {unknown[0]!r}. Choose from {', '.join(QUEUES)}.")
     context = log_as_json(log_level)
     broker = RedisBroker(settings.broker_url)
     with _connect(settings, broker) as database:
@@ -43,7 +43,7 @@ def run_worker(
             broker,
             concurrency=concurrency,
             lease=settings.lease_seconds,
-            lanes=queues or LANES,
+            queues=queues or QUEUES,
         )
         context["worker"] = worker.id
         # A message that arrives as the worker stops goes back to its queue, which is no fault.

@@ -7,11 +7,11 @@ from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
 from evalq_core.store.database import Database
 from evalq_core.store.runs import active_runs, get_run
-from evalq_core.store.tables import ANSWER, Run
+from evalq_core.store.schema.tables import ANSWER, Run
 from evalq_core.targets.base import Target
 from evalq_scheduler.steps import load_metric, load_target
 from evalq_workers.breaker import Breaker
-from evalq_workers.reservation import Forecast
+from evalq_workers.forecast import Forecast
 
 
 class LoadedRun:
@@ -33,8 +33,8 @@ class LoadedRun:
         with self._lock:
             if name not in self._steps:
                 try:
-                    protocol = self.run.protocol
-                    step = load_target(protocol) if name == ANSWER else load_metric(protocol, name)
+                    config = self.run.config
+                    step = load_target(config) if name == ANSWER else load_metric(config, name)
                     self._steps[name] = step
                 except InputError as error:
                     self._steps[name] = str(error)

@@ -9,7 +9,7 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import WorkController
 
 from evalq_scheduler.app import App
-from evalq_scheduler.names import queue_of
+from evalq_scheduler.names import broker_queue
 
 
 class _Pool(TaskPool):  # type: ignore[misc]
@@ -19,7 +19,7 @@ class _Pool(TaskPool):  # type: ignore[misc]
 
 
 def celery_worker(
-    app: App, name: str, lanes: Sequence[str], threads: int, on_ready: Callable[[], None]
+    app: App, name: str, queues: Sequence[str], threads: int, on_ready: Callable[[], None]
 ) -> WorkController:
     in_cluster = app.broker.redis is not None
     app.conf.worker_enable_remote_control = in_cluster
@@ -28,7 +28,7 @@ def celery_worker(
         hostname=f"evalq@{name}",
         pool_cls=_Pool,
         concurrency=threads,
-        queues=[queue_of(lane) for lane in lanes],
+        queues=[broker_queue(queue) for queue in queues],
         ready_callback=lambda _: on_ready(),
         without_mingle=True,
         without_gossip=True,

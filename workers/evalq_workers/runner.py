@@ -10,21 +10,21 @@ from evalq_core.errors import (
     InputError,
     Interrupted,
     NoReply,
-    PassingFailure,
     Rejected,
     RunBlocked,
+    TransientError,
     Unavailable,
 )
 from evalq_core.metrics.base import Metric, Skip, cause_of
 from evalq_core.providers.scrub import scrub
 from evalq_core.spec.target import ApplicationTarget
-from evalq_core.store.slips import Claimed, Ending, PutBack, Slip
-from evalq_core.store.tables import ANSWER
+from evalq_core.store.queue.writes import Claimed, Requeue, Slip, TaskResult
+from evalq_core.store.schema.tables import ANSWER
 from evalq_core.targets.base import Target
+from evalq_workers.call_context import Shared, TaskCallContext
 from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
 from evalq_workers.rate_limit.limiter import Postponed
 from evalq_workers.retries import backoff, outage_wait
-from evalq_workers.task_meter import Shared, TaskMeter
 
 log = logging.getLogger(__name__)
 # Or Python would print these warnings over the progress bar of a run with no cluster.
@@ -58,24 +58,24 @@ class Runner:
 
     def _claim_and_run(self, run_id: str, task_id: int) -> float | None:
         claimed_at = time.monotonic()
-        receipt = self._shared.journal.submit(Slip(run_id, claim=task_id))
+        receipt = self._shared.writer.submit(Slip(run_id, claim=task_id))
         task = receipt.claimed
         if task is None:
             return None
         try:
             loaded = self._runs.get(run_id, receipt.resumes)
         except Unavailable:
-            self._shared.journal.submit(Slip(run_id, task, result=PutBack()))
+            self._shared.writer.submit(Slip(run_id, task, result=Requeue()))
             return None
-        meter = TaskMeter(self._shared, loaded, task, claimed_at)
-        result, pause, error = self._attempt(loaded, task, meter)
+        call_context = TaskCallContext(self._shared, loaded, task, claimed_at)
+        result, pause, error = self._attempt(loaded, task, call_context)
         if pause:
             loaded.active = False
-        meter.finish(result, pause)
+        call_context.finish(result, pause)
         _log(run_id, task, result, error)
         if pause and self._is_new_pause(run_id, receipt.resumes):
             log.warning("paused the run", extra=_fields(run_id, task, error))
-        return result.delay if isinstance(result, PutBack) else None
+        return result.delay if isinstance(result, Requeue) else None
 
     def _is_new_pause(self, run_id: str, resumes: int) -> bool:
         """Every task in flight meets the same obstacle."""
@@ -85,41 +85,41 @@ class Runner:
         return is_new
 
     def _attempt(
-        self, loaded: LoadedRun, task: Claimed, meter: TaskMeter
-    ) -> tuple[Ending | PutBack, str | None, BaseException | None]:
+        self, loaded: LoadedRun, task: Claimed, call_context: TaskCallContext
+    ) -> tuple[TaskResult | Requeue, str | None, BaseException | None]:
         """The task's result, any reason to pause its run, and the error behind either."""
         try:
             step = loaded.step(task.step)
         except InputError as error:
-            worker = self._shared.presence.worker
+            worker = self._shared.heartbeat.worker
             if worker.embedded:
-                return PutBack(), str(error), error
-            meter.note(f"The worker on {worker.host} left tasks to others. {error}")
-            return PutBack(delay=PASS_ON_SECONDS), None, error
+                return Requeue(), str(error), error
+            call_context.note(f"The worker on {worker.host} left tasks to others. {error}")
+            return Requeue(delay=PASS_ON_SECONDS), None, error
         try:
-            meter.check()
+            call_context.check()
             ending = (
-                _score(step, task, meter)
+                _score(step, task, call_context)
                 if isinstance(step, Metric)
-                else _answer(step, task, meter)
+                else _answer(step, task, call_context)
             )
         except Postponed as postponed:
-            return PutBack(postponed.delay), None, None
+            return Requeue(postponed.delay), None, None
         except Interrupted:
-            return PutBack(), None, None
+            return Requeue(), None, None
         except RunBlocked as error:
-            return PutBack(), str(error), error
+            return Requeue(), str(error), error
         except (Exception, SystemExit) as error:
             return *_after_failure(loaded, task, error), error
-        if meter.has_called:
+        if call_context.has_called:
             loaded.breakers[task.step].succeeded()
         return ending, None, None
 
 
-def _answer(target: Target, task: Claimed, meter: TaskMeter) -> Ending:
-    generation = target.answer(task.case, meter)
+def _answer(target: Target, task: Claimed, call_context: TaskCallContext) -> TaskResult:
+    generation = target.answer(task.case, call_context)
     marks = {"cut_off": generation.cut_off, "unmetered": not generation.metered}
-    return Ending(
+    return TaskResult(
         "answered",
         output=generation.text,
         context=generation.context,
@@ -128,31 +128,33 @@ def _answer(target: Target, task: Claimed, meter: TaskMeter) -> Ending:
     )
 
 
-def _score(metric: Metric, task: Claimed, meter: TaskMeter) -> Ending:
+def _score(metric: Metric, task: Claimed, call_context: TaskCallContext) -> TaskResult:
     if task.answer is None:
-        return Ending("error", cause="target", reason="the case has no recorded output")
-    outcome = metric.score(task.case, task.answer, meter)
+        return TaskResult("error", cause="target", reason="the case has no recorded output")
+    outcome = metric.score(task.case, task.answer, call_context)
     if isinstance(outcome, Skip):
         cause, details = cause_of(outcome), outcome.details or None
-        return Ending("skipped", cause=cause, reason=outcome.reason, details=details)
+        return TaskResult("skipped", cause=cause, reason=outcome.reason, details=details)
     if not all(0 <= value <= 1 for value in (outcome.value, *outcome.parts.values())):
         raise CaseFailed("the metric gave a value that is not between 0 and 1")
-    return Ending("scored", outcome.value, details=outcome.details, parts=outcome.parts or None)
+    return TaskResult("scored", outcome.value, details=outcome.details, parts=outcome.parts or None)
 
 
 def _after_failure(
     loaded: LoadedRun, task: Claimed, error: BaseException
-) -> tuple[Ending | PutBack, str | None]:
+) -> tuple[TaskResult | Requeue, str | None]:
     breaker = loaded.breakers[task.step]
-    if isinstance(error, PassingFailure):
+    if isinstance(error, TransientError):
         if _may_wait_out(loaded, task, error) and breaker.is_outage(task.failed_before):
-            return PutBack(outage_wait(error.retry_after), failed=True, is_attempt=False), None
+            return Requeue(outage_wait(error.retry_after), failed=True, is_attempt=False), None
         failures = task.attempts + 1
-        if failures < loaded.run.protocol.max_attempts:
-            return PutBack(backoff(failures, error.retry_after), failed=True), None
-        return Ending("error", reason=f"{error} (after {failures} attempts)"), None
+        if failures < loaded.run.config.max_attempts:
+            return Requeue(backoff(failures, error.retry_after), failed=True), None
+        return TaskResult("error", reason=f"{error} (after {failures} attempts)"), None
     if isinstance(error, Rejected):
-        ending = Ending("error", cause="rejected", reason=str(error), details=error.details or None)
+        ending = TaskResult(
+            "error", cause="rejected", reason=str(error), details=error.details or None
+        )
         # A case that was rejected before proves nothing new, and must not pause every resume.
         if not task.failed_before and breaker.is_same_rejection_again(str(error)):
             return (
@@ -161,20 +163,22 @@ def _after_failure(
             )
         return ending, None
     if isinstance(error, CaseFailed):
-        return Ending("error", reason=str(error), details=error.details or None), None
-    return Ending("error", reason=scrub(f"unexpected {type(error).__name__}: {error}")), None
+        return TaskResult("error", reason=str(error), details=error.details or None), None
+    return TaskResult("error", reason=scrub(f"unexpected {type(error).__name__}: {error}")), None
 
 
-def _may_wait_out(loaded: LoadedRun, task: Claimed, error: PassingFailure) -> bool:
+def _may_wait_out(loaded: LoadedRun, task: Claimed, error: TransientError) -> bool:
     """Not for the application, whose failures are the finding, nor for calls that may be billed."""
-    protocol = loaded.run.protocol
-    is_application = task.step == ANSWER and isinstance(protocol.target, ApplicationTarget)
-    return protocol.max_attempts > 1 and not is_application and not isinstance(error, NoReply)
+    config = loaded.run.config
+    is_application = task.step == ANSWER and isinstance(config.target, ApplicationTarget)
+    return config.max_attempts > 1 and not is_application and not isinstance(error, NoReply)
 
 
-def _log(run_id: str, task: Claimed, result: Ending | PutBack, error: BaseException | None) -> None:
+def _log(
+    run_id: str, task: Claimed, result: TaskResult | Requeue, error: BaseException | None
+) -> None:
     event: str
-    if isinstance(result, Ending):
+    if isinstance(result, TaskResult):
         event = result.status
         level = logging.WARNING if event == "error" else logging.DEBUG
     else:

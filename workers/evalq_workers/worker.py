@@ -1,4 +1,4 @@
-"""A worker: Celery's thread pool, the journal, a heartbeat and a sweeper.
+"""A worker: Celery's thread pool, the writer, a heartbeat and a sweeper.
 
 The same class serves a laptop and a cluster. Only the broker differs.
 """
@@ -8,21 +8,21 @@ import threading
 from collections.abc import Sequence
 
 from evalq_core.errors import Unavailable
-from evalq_core.store.commit import Committer
 from evalq_core.store.database import Database
+from evalq_core.store.queue.commit import Committer
 from evalq_scheduler.app import App
 from evalq_scheduler.broker import Broker
-from evalq_scheduler.names import LANES, SHARED_LANE
+from evalq_scheduler.names import QUEUES, SHARED_QUEUE
 from evalq_scheduler.producer import Producer
 from evalq_scheduler.sweeper import Sweeper
-from evalq_workers.journal import Journal
+from evalq_workers.batch_writer import BatchWriter
+from evalq_workers.call_context import Shared
+from evalq_workers.heartbeat import Heartbeat
 from evalq_workers.loaded_runs import LoadedRuns
 from evalq_workers.pool import celery_worker
-from evalq_workers.presence import Presence
 from evalq_workers.rate_limit.limiter import RateLimiter
 from evalq_workers.runner import Runner
 from evalq_workers.slots import Slots
-from evalq_workers.task_meter import Shared
 from evalq_workers.tasks import register_tasks
 
 log = logging.getLogger(__name__)
@@ -43,35 +43,35 @@ class Worker:
         *,
         concurrency: int,
         lease: float,
-        lanes: Sequence[str] = LANES,
+        queues: Sequence[str] = QUEUES,
     ) -> None:
         embedded = broker.redis is None
-        lanes = list(dict.fromkeys([*lanes, SHARED_LANE]))
+        queues = list(dict.fromkeys([*queues, SHARED_QUEUE]))
         threads = threads_for(concurrency)
         self.stopping = threading.Event()
-        self._presence = Presence(
+        self._heartbeat = Heartbeat(
             database,
             embedded=embedded,
-            lanes=lanes,
+            queues=queues,
             slots=concurrency,
             threads=threads,
             lease=lease,
         )
-        self.id = self._presence.worker.id
+        self.id = self._heartbeat.worker.id
         owner = self.id if embedded else None
         app = App(broker)
         self.producer = Producer(database, app, owner)
         self._runs = LoadedRuns(database, owner)
-        self._journal = Journal(Committer(database, self.id, owner), self.stopping)
+        self._writer = BatchWriter(Committer(database, self.id, owner), self.stopping)
         shared = Shared(
-            self._journal,
+            self._writer,
             Slots(concurrency),
             RateLimiter(broker.redis),
-            self._presence,
+            self._heartbeat,
             self.stopping,
         )
         register_tasks(app, Runner(shared, self._runs), self.producer)
-        self._controller = celery_worker(app, self.id, lanes, threads, self._announce)
+        self._controller = celery_worker(app, self.id, queues, threads, self._announce)
         self._sweeping = threading.Thread(target=self._sweep, name="evalq-sweeper", daemon=True)
 
     def run(self) -> int:
@@ -82,14 +82,14 @@ class Worker:
         finally:
             self.stopping.set()
             self._sweeping.join()
-            self._journal.close()
-            self._presence.leave()
+            self._writer.close()
+            self._heartbeat.leave()
             self.producer.app.close()
         return int(self._controller.exitcode or 0)
 
     def _announce(self) -> None:
-        worker = self._presence.worker
-        log.info("ready", extra={"queues": worker.lanes, "concurrency": worker.slots})
+        worker = self._heartbeat.worker
+        log.info("ready", extra={"queues": worker.queues, "concurrency": worker.slots})
 
     def _sweep(self) -> None:
         sweeper = Sweeper(self.producer, SWEEP_SECONDS)
@@ -97,7 +97,7 @@ class Worker:
         while not self.stopping.wait(SWEEP_SECONDS):
             try:
                 runs = self._runs.refresh()
-                sweeper.sweep(runs, trust_heartbeats=self._presence.can_judge_others)
+                sweeper.sweep(runs, trust_heartbeats=self._heartbeat.can_judge_others)
                 complaint = None
             except Unavailable as error:
                 if complaint != (complaint := str(error)):

@@ -8,8 +8,8 @@ from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.cases.case import Case
 from evalq_core.jsontext import well_formed
 from evalq_core.store.database import Database
-from evalq_core.store.results import CaseResult, results_at
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.results import CaseResult, results_at
+from evalq_core.store.schema.tables import Run
 
 # Stands for the metric of a case that the target failed to answer.
 TARGET = "target"

@@ -8,14 +8,14 @@ import numpy as np
 
 from evalq_core.analysis.summary import slice_label
 from evalq_core.record import RunRecord
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
-from evalq_core.store.numbers import part_rows, score_pages, troubled_answers, unscored_rows
-from evalq_core.store.results import case_keys
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.numbers import part_rows, score_pages, troubled_answers, unscored_rows
+from evalq_core.store.queries.results import case_keys
+from evalq_core.store.schema.tables import Run
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class RunScores:
     """`slices` holds the positions of the cases by column, then value."""
 
     record: RunRecord
-    protocol: RunProtocol
+    config: RunConfig
     ids: list[str]
     questions: list[str]
     metrics: dict[str, MetricScores]
@@ -81,14 +81,13 @@ def load_scores(
             by_label[slice_label(key.metadata or {}, column)].append(key.position)
     return RunScores(
         record=record,
-        protocol=run.protocol,
+        config=run.config,
         ids=ids,
         questions=questions,
         metrics={
-            metric.name: metric_scores(database, run, metric.name)
-            for metric in run.protocol.metrics
+            metric.name: metric_scores(database, run, metric.name) for metric in run.config.metrics
         },
-        failures=_target_failures(database, run) if run.protocol.target else None,
+        failures=_target_failures(database, run) if run.config.target else None,
         slices={
             column: {label: np.array(by_label[label]) for label in sorted(by_label)}
             for column, by_label in members.items()
@@ -126,7 +125,7 @@ def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
 
 def _excused_causes(database: Database, run: Run) -> set[str]:
     """A missing context is the target's doing when the dataset has none to fall back on."""
-    may_retrieve = isinstance(run.protocol.target, ApplicationTarget)
+    may_retrieve = isinstance(run.config.target, ApplicationTarget)
     if may_retrieve and "context" not in get_dataset(database, run.dataset_id).columns:
         return {"inapplicable"}
     return {"inapplicable", "no_context"}
@@ -135,7 +134,7 @@ def _excused_causes(database: Database, run: Run) -> set[str]:
 def _contradicted(database: Database, run: Run, metric: str) -> Floats:
     shares = np.zeros(run.cases)
     for position, parts in part_rows(database, run, metric):
-        shares[position] += parts.get("contradicted", 0.0) / run.protocol.repeats
+        shares[position] += parts.get("contradicted", 0.0) / run.config.repeats
     return shares
 
 
@@ -144,5 +143,5 @@ def _target_failures(database: Database, run: Run) -> TargetFailures:
     for position, status in troubled_answers(database, run):
         at_first[position] += 1
         for_good[position] += status == "error"
-    repeats = run.protocol.repeats
+    repeats = run.config.repeats
     return TargetFailures(for_good / repeats, at_first / repeats)

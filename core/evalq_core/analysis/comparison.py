@@ -16,7 +16,7 @@ from evalq_core.analysis.pareto import answer_cost, pareto_front
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 CASES_SHOWN = 10
 
@@ -30,7 +30,7 @@ def compare_runs(database: Database, runs: Sequence[Run]) -> Comparison:
     before = load_scores(database, reference, records[0])
     comparisons = []
     for run, record in zip(runs[1:], records[1:], strict=True):
-        columns = dict.fromkeys([*run.protocol.slices, *reference.protocol.slices])
+        columns = dict.fromkeys([*run.config.slices, *reference.config.slices])
         pairing = Pairing.of(before, load_scores(database, run, record, columns))
         comparisons.append(_compare(database, reference, run, pairing))
     reasons = [reason for comparison in comparisons for reason in comparison.reasons]

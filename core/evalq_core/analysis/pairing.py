@@ -77,7 +77,7 @@ class Pairing:
         fault = scoring_mismatch(before.record, after.record, metric)
         if fault is None or self.shares_too_few:
             return fault
-        return f"{fault} {rescoring_advice(before.record.id, before.protocol, after.protocol)}"
+        return f"{fault} {rescoring_advice(before.record.id, before.config, after.config)}"
 
     def scores(self, metric: str, within: Indices | None = None) -> Pairs:
         before, after = self.before.metrics[metric], self.after.metrics[metric]

@@ -7,10 +7,10 @@ from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import well_formed
 from evalq_core.record import MetricSummary, Progress, Results, RunRecord
 from evalq_core.store.database import Database
-from evalq_core.store.deploys import OUTDATED, is_outdated
+from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.records import cost_so_far, stored_results
-from evalq_core.store.tables import Run
-from evalq_core.store.workers import live_workers
+from evalq_core.store.schema.tables import Run
+from evalq_core.store.service.deploys import OUTDATED, is_outdated
 
 ORPHANED = "The process that ran it has ended."
 
@@ -57,7 +57,7 @@ def is_orphaned(database: Database, run: Run) -> bool:
 
 
 def _record(database: Database, run: Run, results: Results) -> RunRecord:
-    protocol = run.protocol
+    config = run.config
     status, reason = (
         ("paused", ORPHANED) if is_orphaned(database, run) else (run.status, run.reason)
     )
@@ -78,7 +78,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         model=run.model,
         prompt_version=run.prompt_version,
         cases=run.cases,
-        repeats=protocol.repeats,
+        repeats=config.repeats,
         group=run.group_id,
         progress=progress_of(run),
         duration=run.finished_at and round(run.finished_at - run.created_at, 3),
@@ -98,20 +98,20 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
                 "base_urls": metric.base_urls,
                 "fingerprint": metric.fingerprint,
             }
-            for metric in protocol.metrics
+            for metric in config.metrics
         },
-        fingerprints={"cases": run.dataset_fingerprint, "scoring": protocol.fingerprint},
+        fingerprints={"cases": run.dataset_fingerprint, "scoring": config.fingerprint},
     )
 
 
 def _too_many_errors(name: str, summary: MetricSummary, run: Run) -> str | None:
     """A failed repeat counts as its share of a case, so that repeats cannot hide errors."""
-    protocol = run.protocol
-    asked = protocol.metric(name).sample_size(run.cases)
-    errors = summary.errors + summary.failed_repeats / protocol.repeats
-    if errors / asked <= protocol.max_error_rate:
+    config = run.config
+    asked = config.metric(name).sample_size(run.cases)
+    errors = summary.errors + summary.failed_repeats / config.repeats
+    if errors / asked <= config.max_error_rate:
         return None
     return (
         f"{name}: {errors / asked:.1%} of the cases are errors, "
-        f"above max_error_rate ({protocol.max_error_rate:.1%})."
+        f"above max_error_rate ({config.max_error_rate:.1%})."
     )

@@ -4,7 +4,7 @@ import shlex
 
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 
 _ROLES = ("judge", "embedder", "nli")
 # A flag only renames a model, so these stay as the earlier run had them.
@@ -12,7 +12,7 @@ _KEPT_SETTINGS = ("temperature", "reasoning_effort")
 _KEPT_UNLESS_LOCAL = ("base_url", "api_key_env")
 
 
-def rescoring_advice(run_id: str, before: RunProtocol, after: RunProtocol) -> str:
+def rescoring_advice(run_id: str, before: RunConfig, after: RunConfig) -> str:
     metrics, models = _metric_flags(before, after), _model_flags(before, after)
     if metrics is None or models is None:
         return (
@@ -23,7 +23,7 @@ def rescoring_advice(run_id: str, before: RunProtocol, after: RunProtocol) -> st
     return f"Score them alike with `{command}`, and use the run that it makes in place of {run_id}."
 
 
-def _metric_flags(before: RunProtocol, after: RunProtocol) -> list[str] | None:
+def _metric_flags(before: RunConfig, after: RunConfig) -> list[str] | None:
     had = {metric.name: metric.spec for metric in before.metrics}
     entries = [_entry(had.get(metric.name), metric.spec) for metric in after.metrics]
     if None in entries:
@@ -41,7 +41,7 @@ def _entry(old: MetricSpec | None, new: MetricSpec) -> str | None:
     return new.kind if is_plain and new.name == new.kind.rpartition(":")[2] else None
 
 
-def _model_flags(before: RunProtocol, after: RunProtocol) -> list[str] | None:
+def _model_flags(before: RunConfig, after: RunConfig) -> list[str] | None:
     flags = []
     for role in _ROLES:
         old, new = getattr(before, role), getattr(after, role)
@@ -57,8 +57,8 @@ def _model_flags(before: RunProtocol, after: RunProtocol) -> list[str] | None:
     return flags
 
 
-def _uses(protocol: RunProtocol, model: ModelSpec | None) -> bool:
-    return model is not None and any(model.model in each.models for each in protocol.metrics)
+def _uses(config: RunConfig, model: ModelSpec | None) -> bool:
+    return model is not None and any(model.model in each.models for each in config.metrics)
 
 
 def _can_become(old: ModelSpec, new: ModelSpec) -> bool:

@@ -13,9 +13,9 @@ from evalq_core.jsontext import to_json, well_formed
 from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, WorstCase
 from evalq_core.statistics.intervals import bounded_interval
 from evalq_core.store.database import Database
+from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_rows
 from evalq_core.store.records import cost_so_far
-from evalq_core.store.results import StepRow, case_keys, results_at, step_rows
-from evalq_core.store.tables import ANSWER, FINAL, Run
+from evalq_core.store.schema.tables import ANSWER, FINAL, Run
 
 WORST_CASES = 3
 NO_VALUE = "(none)"
@@ -26,12 +26,12 @@ _EXCERPT = 200
 
 def summarise(database: Database, run: Run) -> Results:
     """Works on an unfinished run too, counting the cases that have ended."""
-    protocol = run.protocol
+    config = run.config
     slice_labels = _slice_labels(database, run)
     scores: dict[str, MetricSummary] = {}
-    slices: dict[str, dict[str, dict[str, MetricSummary]]] = {name: {} for name in protocol.slices}
+    slices: dict[str, dict[str, dict[str, MetricSummary]]] = {name: {} for name in config.slices}
     worst: list[WorstCase] = []
-    for metric in protocol.metrics:
+    for metric in config.metrics:
         whole = _Tally()
         by_slice: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
         for position, group in groupby(
@@ -45,7 +45,7 @@ def summarise(database: Database, run: Run) -> Results:
         for (column, label), tally in sorted(by_slice.items()):
             slices[column].setdefault(label, {})[metric.name] = tally.summary()
         worst += _worst_cases(database, run, metric.name, whole.lowest)
-    answers = _Answers(step_rows(database, run, ANSWER) if protocol.target else ())
+    answers = _Answers(step_rows(database, run, ANSWER) if config.target else ())
     return Results(
         scores=scores,
         latency=answers.latency(),
@@ -191,7 +191,7 @@ def _quantile(ordered: list[float], share: float) -> float:
 
 def _slice_labels(database: Database, run: Run) -> dict[str, list[str]]:
     """For each column, every case's label, by position."""
-    labels: dict[str, list[str]] = {column: [] for column in run.protocol.slices}
+    labels: dict[str, list[str]] = {column: [] for column in run.config.slices}
     shared: dict[str, str] = {}
     for key in case_keys(database, run, metadata=True) if labels else ():
         for column, found in labels.items():

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.providers.meter import Meter, Usage
+from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.protocol import Lane
+from evalq_core.spec.run_config import Queue
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Metric(ABC):
     """Shared by a worker's threads. A failure is raised, as one of `evalq_core.errors`."""
 
     version: str
-    lane: Lane = "compute"
+    queue: Queue = "compute"
     # Of "input", "context" and "expected": without them every case would be skipped.
     needs: ClassVar[frozenset[str]] = frozenset()
 
@@ -64,7 +64,7 @@ class Metric(ABC):
         return sorted(self.needs - columns)
 
     @abstractmethod
-    def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip: ...
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip: ...
 
     def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
         """The remote calls that `score` would probably make, for a dry run."""

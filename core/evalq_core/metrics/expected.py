@@ -5,7 +5,7 @@ from abc import abstractmethod
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.options import BuiltIn, OptionsT
-from evalq_core.providers.meter import Meter
+from evalq_core.providers.call_context import CallContext
 
 
 def acceptable(case: Case) -> list[str]:
@@ -21,7 +21,7 @@ class Comparison(BuiltIn[OptionsT]):
     @abstractmethod
     def compare(self, output: str, expected: str) -> Score | Skip: ...
 
-    def score(self, case: Case, answer: Answer, meter: Meter) -> Score | Skip:
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         results = [self.compare(answer.text, expected) for expected in acceptable(case)]
         if scores := [result for result in results if isinstance(result, Score)]:
             return max(scores, key=lambda score: score.value)

@@ -12,30 +12,30 @@ from evalq_core.metrics.options import BuiltIn, Options, naming, suggest, valida
 from evalq_core.spec.benchmark import DEFAULT_NLI, RunSettings
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.protocol import FrozenMetric
+from evalq_core.spec.run_config import FrozenMetric
 
 ENTRY_POINT_GROUP = "evalq.metrics"
 
 # Named and not imported, so that a run loads only the metrics that it uses.
 BUILT_IN = {
-    "similarity": "similarity:Similarity",
-    "relevance": "relevance:Relevance",
-    "faithfulness": "faithfulness:Faithfulness",
-    "correctness": "correctness:Correctness",
-    "context_relevance": "context_relevance:ContextRelevance",
-    "rubric": "rubric:Rubric",
-    "consistency": "consistency:Consistency",
-    "exact_match": "matching:ExactMatch",
-    "contains": "matching:Contains",
-    "regex": "matching:Regex",
-    "token_f1": "overlap:TokenF1",
-    "chrf": "overlap:Chrf",
-    "numeric": "numeric:Numeric",
-    "json_valid": "structured:JsonValid",
-    "json_match": "structured:JsonMatch",
-    "retrieval_precision": "retrieval:RetrievalPrecision",
-    "retrieval_recall": "retrieval:RetrievalRecall",
-    "retrieval_mrr": "retrieval:RetrievalMrr",
+    "similarity": "embedding.similarity:Similarity",
+    "relevance": "judged.relevance:Relevance",
+    "faithfulness": "judged.faithfulness:Faithfulness",
+    "correctness": "judged.correctness:Correctness",
+    "context_relevance": "judged.context_relevance:ContextRelevance",
+    "rubric": "judged.rubric:Rubric",
+    "consistency": "nli.consistency:Consistency",
+    "exact_match": "text.matching:ExactMatch",
+    "contains": "text.matching:Contains",
+    "regex": "text.matching:Regex",
+    "token_f1": "text.overlap:TokenF1",
+    "chrf": "text.overlap:Chrf",
+    "numeric": "text.numeric:Numeric",
+    "json_valid": "text.structured:JsonValid",
+    "json_match": "text.structured:JsonMatch",
+    "retrieval_precision": "text.retrieval:RetrievalPrecision",
+    "retrieval_recall": "text.retrieval:RetrievalRecall",
+    "retrieval_mrr": "text.retrieval:RetrievalMrr",
 }
 
 
@@ -75,7 +75,7 @@ def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
     return FrozenMetric(
         spec=spec,
         version=metric.version,
-        lane=metric.lane,
+        queue=metric.queue,
         models=[model.model for model in metric.models],
         base_urls=[model.base_url.rstrip("/") for model in metric.models if model.base_url],
         fingerprint=digest([spec.kind, options, metric.version, models]),
@@ -132,14 +132,14 @@ def check_metrics(
 
 def _build(spec: MetricSpec, settings: RunSettings) -> Metric:
     if spec.is_custom:
-        from evalq_core.metrics.custom import CustomMetric
+        from evalq_core.metrics.custom.metric import CustomMetric
 
         return CustomMetric(spec, settings.code_root)
     options = _options(spec)
     if isinstance(options, ConsistencyOptions):
         return _consistency(options, settings)
     metric = _class_of(spec.kind)(options, settings)
-    if metric.lane == "judge" and metric.models[0].is_local:
+    if metric.queue == "judge" and metric.models[0].is_local:
         return _judged_locally(spec, metric.models[0])
     return metric
 
@@ -175,7 +175,7 @@ def _entry_point(name: str) -> str:
 
 
 def _consistency(options: ConsistencyOptions, settings: RunSettings) -> Metric:
-    from evalq_core.metrics.consistency import Consistency
+    from evalq_core.metrics.nli.consistency import Consistency
 
     usual = settings.judge if settings.judge.is_local else ModelSpec(model=DEFAULT_NLI)
     model = options.nli or settings.nli or usual
@@ -193,6 +193,6 @@ def _judged_locally(spec: MetricSpec, judge: ModelSpec) -> Metric:
         )
     if "votes" in _options(spec).decisive():
         raise InputError("a local judge always gives the same verdict. Remove `votes`.")
-    from evalq_core.metrics.local_faithfulness import LocalFaithfulness
+    from evalq_core.metrics.nli.faithfulness import LocalFaithfulness
 
     return LocalFaithfulness(judge)

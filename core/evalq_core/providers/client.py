@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 import httpx2
 import openai
 
-from evalq_core.errors import NoReply, PassingFailure
+from evalq_core.errors import NoReply, TransientError
 from evalq_core.jsontext import to_json
 from evalq_core.providers.endpoint import Endpoint, custom_headers
 from evalq_core.providers.scrub import excerpt
@@ -20,7 +20,7 @@ _building = threading.Lock()
 
 
 class Client:
-    """Returns a reply whatever its status, and raises PassingFailure when none came."""
+    """Returns a reply whatever its status, and raises TransientError when none came."""
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint, self._timeout = endpoint, timeout
@@ -63,7 +63,7 @@ class Client:
             return error.response
         url = self._endpoint.base_url
         unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
-        failure = PassingFailure if unsent else NoReply
+        failure = TransientError if unsent else NoReply
         if isinstance(error, openai.APITimeoutError):
             raise failure(f"{url} timed out after {self._timeout:g} s.") from None
         cause = excerpt(str(error.__cause__ or error), self._endpoint.secrets)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalq_core.errors import CaseFailed, ContextTooLong
+from evalq_core.providers.call_context import Call, CallContext, Charge, Usage
 from evalq_core.providers.dialect import Quirk, Quirks, dialect_of, quirks_behind
 from evalq_core.providers.endpoint import Endpoint, endpoint_of
 from evalq_core.providers.exchange import attempt, prepare
 from evalq_core.providers.faults import Fault
-from evalq_core.providers.meter import Call, Charge, Meter, Usage
 from evalq_core.providers.prices import charge_for
 from evalq_core.providers.prompt import RESPONSES, Prompt, body_for, path_for, relevant
 from evalq_core.providers.replies import Output, read_output, read_usage
@@ -33,9 +33,9 @@ class Completion:
 
 @contextmanager
 def complete(
-    spec: ModelSpec, prompt: Prompt, meter: Meter, trying: Quirks = frozenset()
+    spec: ModelSpec, prompt: Prompt, call_context: CallContext, trying: Quirks = frozenset()
 ) -> Iterator[Completion]:
-    """Charges the reply, and yields it while its turn is still held.
+    """Charges the reply, and yields it while its permit is still held.
 
     `trying` are quirks to assume for this call, which it is for the caller to confirm.
     """
@@ -45,11 +45,11 @@ def complete(
     call = Call(endpoint.base_url, spec, prompt.tokens)
     suspected: Quirks = frozenset()
     while True:
-        with meter.turn(call) as turn:
+        with call_context.permit(call) as permit:
             # Built after the wait, to profit from what other calls found out meanwhile.
             quirks = relevant(dialect.quirks | suspected | trying, spec, prompt)
             path, body = path_for(spec, quirks), body_for(spec, prompt, quirks)
-            reply = attempt(endpoint, path, body, turn, spec.timeout)
+            reply = attempt(endpoint, path, body, permit, spec.timeout)
             if reply is None:
                 continue
             if isinstance(reply, Fault):
@@ -65,10 +65,10 @@ def complete(
                 continue
             dialect.learn(suspected)
             for note in notes_on(spec, quirks - trying):
-                meter.note(note)
+                call_context.note(note)
             output, usage = read_output(reply.body), read_usage(reply.body.get("usage"))
             if usage or output != Output():
-                meter.charge(_charge(spec, usage, reply.body, meter))
+                call_context.charge(_charge(spec, usage, reply.body, call_context))
             _check(spec, endpoint, output)
             _check_prompt_was_whole(spec, prompt, usage)
             yield Completion(output, reply.latency, quirks, reply.body)
@@ -79,11 +79,13 @@ def notes_on(spec: ModelSpec, quirks: Quirks) -> list[str]:
     return sorted(f"{spec.model} {quirk.value}" for quirk in quirks)
 
 
-def _charge(spec: ModelSpec, usage: Usage | None, body: dict[str, Any], meter: Meter) -> Charge:
+def _charge(
+    spec: ModelSpec, usage: Usage | None, body: dict[str, Any], call_context: CallContext
+) -> Charge:
     tier = body.get("service_tier")
     charge = charge_for(spec, usage, tier if isinstance(tier, str) else spec.service_tier)
     if usage is None and charge.cost is None:
-        meter.note(f"{spec.model} replied without its usage, so the cost is unknown.")
+        call_context.note(f"{spec.model} replied without its usage, so the cost is unknown.")
     return charge
 
 

@@ -1,4 +1,4 @@
-"""A meter with no queue behind it, for one-off calls."""
+"""A call context with no queue behind it, for one-off calls."""
 
 import math
 import random
@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from evalq_core.errors import PassingFailure
-from evalq_core.providers.meter import Call, Charge, Turn
+from evalq_core.errors import TransientError
+from evalq_core.providers.call_context import Call, Charge, Permit
 
 MAX_REFUSALS_IN_A_ROW = 10
 _LONGEST_WAIT = 60.0
 
 
-class DirectMeter:
+class DirectCallContext:
     """Keeps its charges, notes and cache in memory, and waits out a rate limit in place."""
 
     request_budget = None
@@ -32,7 +32,7 @@ class DirectMeter:
         return math.fsum(costs) if len(costs) == len(self.charges) else None
 
     @contextmanager
-    def turn(self, call: Call) -> Iterator[Turn]:
+    def permit(self, call: Call) -> Iterator[Permit]:
         if (wait := self._resume_at - time.monotonic()) > 0:
             time.sleep(wait)
         yield self
@@ -44,7 +44,7 @@ class DirectMeter:
         self._refusals += 1
         if self._refusals >= MAX_REFUSALS_IN_A_ROW:
             self._refusals = 0
-            raise PassingFailure("The provider keeps refusing for its rate limit.", retry_after)
+            raise TransientError("The provider keeps refusing for its rate limit.", retry_after)
         if retry_after is None:
             retry_after = random.uniform(0.5, 1) * 2**self._refusals / 4
         self._resume_at = time.monotonic() + min(retry_after, _LONGEST_WAIT)

@@ -1,14 +1,14 @@
-"""One request to a provider, inside a turn of the meter."""
+"""One request to a provider, inside a permit of the call context."""
 
 import json
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from evalq_core.errors import NoReply, PassingFailure, RunBlocked
+from evalq_core.errors import NoReply, RunBlocked, TransientError
+from evalq_core.providers.call_context import Permit
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
-from evalq_core.providers.meter import Turn
 from evalq_core.providers.scrub import excerpt
 
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ class Reply:
 
 
 def prepare(endpoint: Endpoint, timeout: float) -> None:
-    """Raises RunBlocked, before a turn is taken, if this process cannot call the endpoint.
+    """Raises RunBlocked, before a permit is taken, if this process cannot call the endpoint.
 
-    Loading the SDK takes a second, and turns that were paced meanwhile would go out as a burst.
+    Loading the SDK takes a second, and permits that were paced meanwhile would go out as a burst.
     """
     if problem := endpoint.problem():
         raise RunBlocked(problem)
@@ -34,33 +34,33 @@ def prepare(endpoint: Endpoint, timeout: float) -> None:
 
 
 def attempt(
-    endpoint: Endpoint, path: str, body: dict[str, Any], turn: Turn, timeout: float
+    endpoint: Endpoint, path: str, body: dict[str, Any], permit: Permit, timeout: float
 ) -> Reply | Fault | None:
-    """None means that the provider said to slow down, and that a new turn is needed."""
+    """None means that the provider said to slow down, and that a new permit is needed."""
     client = _client(endpoint, timeout)
     started = time.perf_counter()
     try:
         response = client.post(path, body)
     except NoReply:
-        turn.unanswered()
+        permit.unanswered()
         raise
     latency = time.perf_counter() - started
     status = response.status_code
     reply = _json_object(response.content) if response.is_success else None
     if reply is not None and (status := _status_within(reply)) == 200:
-        turn.accepted(response.headers)
+        permit.accepted(response.headers)
         return Reply(reply, latency)
     if 200 <= status < 300:
-        turn.accepted(response.headers)
+        permit.accepted(response.headers)
         page = excerpt(response.text, endpoint.secrets, limit=120)
-        raise PassingFailure(
+        raise TransientError(
             f"{endpoint.base_url} sent no JSON. Is it the API's address? It said: {page}"
         )
     fault = Fault.read(status, response.text, response.headers, endpoint.secrets)
     if fault.is_rate_limit:
-        turn.refused(response.headers, fault.retry_after)
+        permit.refused(response.headers, fault.retry_after)
         return None
-    turn.accepted(response.headers)
+    permit.accepted(response.headers)
     return fault
 
 

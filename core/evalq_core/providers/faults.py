@@ -13,9 +13,9 @@ from evalq_core.errors import (
     CaseFailed,
     ContextTooLong,
     EvalqError,
-    PassingFailure,
     Rejected,
     RunBlocked,
+    TransientError,
 )
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.scrub import excerpt
@@ -90,7 +90,7 @@ class Fault:
         if fix := self._fix_for_the_run(model, endpoint):
             return RunBlocked(f"{fix} ({said})")
         if self.status in (408, 409, 425) or self.status >= 500 or self.is_rate_limit:
-            return PassingFailure(f"{model} failed ({said})", self.retry_after)
+            return TransientError(f"{model} failed ({said})", self.retry_after)
         if self.status == 429:
             return CaseFailed(f"This request can never fit the token limit of {model} ({said})")
         return Rejected(f"{model} rejected the request ({said})")

@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.jsontext import digest, to_json
+from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.completion import Completion, complete, notes_on
 from evalq_core.providers.dialect import Dialect, Quirk, Quirks, dialect_of
 from evalq_core.providers.endpoint import OPENAI_URL, base_url_of, endpoint_of
-from evalq_core.providers.meter import Meter
 from evalq_core.providers.prices import listing
 from evalq_core.providers.prompt import RESPONSES, Prompt, path_for
 from evalq_core.providers.replies import reached_limit
@@ -59,31 +59,35 @@ class Judge:
         model = listing(self.spec)
         return (model.context_window if model else None) or DEFAULT_CONTEXT_TOKENS
 
-    def ask(self, question: Question, meter: Meter, *, sample: int = 0) -> dict[str, Any]:
+    def ask(
+        self, question: Question, call_context: CallContext, *, sample: int = 0
+    ) -> dict[str, Any]:
         """A verdict that is valid under the question's schema. Each `sample` is a new opinion."""
         base_url = base_url_of(self.spec)
         key = self._cache_key(base_url, question, sample)
-        if cached := meter.recall([key]).get(key):
+        if cached := call_context.recall([key]).get(key):
             entry = json.loads(cached)
             for note in entry["notes"]:
-                meter.note(note)
+                call_context.note(note)
             verdict: dict[str, Any] = entry["verdict"]
             return verdict
         dialect = dialect_of(base_url, self.spec.model)
-        with self._behind_a_scout(dialect, meter):
-            return self._ask_until_usable(question, sample, key, dialect, meter)
+        with self._behind_a_scout(dialect, call_context):
+            return self._ask_until_usable(question, sample, key, dialect, call_context)
 
     def _ask_until_usable(
-        self, question: Question, sample: int, key: str, dialect: Dialect, meter: Meter
+        self, question: Question, sample: int, key: str, dialect: Dialect, call_context: CallContext
     ) -> dict[str, Any]:
         trying, problem = _NO_QUIRKS, None
         for _ in range(MAX_ASKS):
             prompt = self._prompt(question, sample, problem)
             try:
-                with complete(self.spec, prompt, meter, trying) as reply:
+                with complete(self.spec, prompt, call_context, trying) as reply:
                     verdict = _verdict_in(reply, question, self.spec)
-                    notes = self._learn(dialect, reply, trying, meter)
-                    meter.remember(key, to_json({"verdict": verdict, "notes": notes}).encode())
+                    notes = self._learn(dialect, reply, trying, call_context)
+                    call_context.remember(
+                        key, to_json({"verdict": verdict, "notes": notes}).encode()
+                    )
                     return verdict
             except Unusable as unusable:
                 problem = str(unusable)
@@ -118,18 +122,20 @@ class Judge:
             return frozenset({Quirk.SCHEMA_NEEDS_CHAT})
         return frozenset({Quirk.IGNORES_SCHEMA})
 
-    def _learn(self, dialect: Dialect, reply: Completion, tried: Quirks, meter: Meter) -> list[str]:
+    def _learn(
+        self, dialect: Dialect, reply: Completion, tried: Quirks, call_context: CallContext
+    ) -> list[str]:
         """Keeps what worked, unless other calls have shown that the bad reply was a mishap."""
         if not dialect.honours_schema:
             dialect.learn(tried & reply.quirks)
             dialect.honours_schema = (reply.output.text or "").lstrip().startswith("{")
         notes = notes_on(self.spec, reply.quirks & dialect.quirks)
         for note in notes:
-            meter.note(note)
+            call_context.note(note)
         return notes
 
     @contextmanager
-    def _behind_a_scout(self, dialect: Dialect, meter: Meter) -> Iterator[None]:
+    def _behind_a_scout(self, dialect: Dialect, call_context: CallContext) -> Iterator[None]:
         """An unlisted model's first question goes alone, so that only one pays for its quirks."""
         if dialect.scouted.is_set() or self._is_at_openai or listing(self.spec) is not None:
             yield
@@ -139,10 +145,10 @@ class Judge:
             finally:
                 dialect.scouted.set()
         else:
-            meter.settle()
+            call_context.settle()
             deadline = time.monotonic() + _LONGEST_WAIT_FOR_SCOUT
             while not dialect.scouted.wait(0.25) and time.monotonic() < deadline:
-                meter.check()
+                call_context.check()
             dialect.scouted.set()
             yield
 

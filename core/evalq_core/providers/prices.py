@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from evalq_core.providers.call_context import Charge, Usage
 from evalq_core.providers.endpoint import base_url_of
-from evalq_core.providers.meter import Charge, Usage
 from evalq_core.spec.model import ModelSpec, Price
 
 if TYPE_CHECKING:

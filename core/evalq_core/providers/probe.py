@@ -4,7 +4,7 @@ import difflib
 from dataclasses import dataclass
 from typing import Any
 
-from evalq_core.errors import PassingFailure
+from evalq_core.errors import TransientError
 from evalq_core.providers.endpoint import endpoint_of
 from evalq_core.providers.faults import Fault
 from evalq_core.spec.model import ModelSpec
@@ -33,7 +33,7 @@ def probe(spec: ModelSpec) -> Diagnosis:
     url = endpoint.base_url
     try:
         response = client_for(endpoint, min(spec.timeout, _TIMEOUT)).get("/models")
-    except PassingFailure as failure:
+    except TransientError as failure:
         cause = str(failure).rstrip(".")
         return Diagnosis(False, f"{cause}. Check the server, and `base_url` or OPENAI_BASE_URL.")
     if not response.is_success:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evalq_core.providers.meter import Usage
+from evalq_core.providers.call_context import Usage
 
 _MOST_TOKENS = 10**9
 

@@ -7,22 +7,22 @@ from typing import Any
 from sqlalchemy import Connection, Table, Text, func, select, text, type_coerce
 
 from evalq_core.jsontext import to_json
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
-from evalq_core.store.columns import JsonText, upsert
 from evalq_core.store.creation import recount
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import PAGE
 from evalq_core.store.records import refresh_cost
-from evalq_core.store.tables import ANSWER, CHARGES, RECORDS, RUNS, TASKS, Run
+from evalq_core.store.schema.columns import JsonText, upsert
+from evalq_core.store.schema.tables import ANSWER, CHARGES, RECORDS, RUNS, TASKS, Run
 
 _LEDGER_PAGE = 5000
 
 
-def lanes_by_step(protocol: RunProtocol) -> dict[str, str]:
+def queues_by_step(config: RunConfig) -> dict[str, str]:
     """In the order in which an archive holds the steps."""
-    answer = {ANSWER: "generate"} if protocol.target else {}
-    return answer | {metric.name: metric.lane for metric in protocol.metrics}
+    answer = {ANSWER: "generate"} if config.target else {}
+    return answer | {metric.name: metric.queue for metric in config.metrics}
 
 
 def result_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any]]]:
@@ -34,8 +34,8 @@ def result_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any
         for column in (TASKS.c[name] for name in ResultRow._fields)
     ]
     query = select(*columns).where(TASKS.c.run_id == run.id).order_by("position", "repeat")
-    size = max(1, PAGE // run.protocol.repeats)
-    for step in lanes_by_step(run.protocol):
+    size = max(1, PAGE // run.config.repeats)
+    for step in queues_by_step(run.config):
         for start in range(0, run.cases, size):
             among = TASKS.c.position.between(start, start + size - 1)
             with database.read() as connection:
@@ -72,10 +72,10 @@ def restore_run(
     run = Run(
         **dict(heading.run),
         dataset_id=dataset_id,
-        protocol_json=to_json(heading.protocol.model_dump(mode="json")),
+        config_json=to_json(heading.config.model_dump(mode="json")),
         status="complete",
     )
-    lanes = lanes_by_step(heading.protocol)
+    queues = queues_by_step(heading.config)
     with database.write() as connection:
         inserted = connection.scalar(
             upsert(connection, RUNS)
@@ -85,7 +85,7 @@ def restore_run(
         )
         if inserted is None:
             return
-        tasks = (row._asdict() | {"run_id": run.id, "lane": lanes[row.step]} for row in results)
+        tasks = (row._asdict() | {"run_id": run.id, "queue": queues[row.step]} for row in results)
         _insert(connection, TASKS, tasks)
         _insert(connection, CHARGES, (row._asdict() | {"run_id": run.id} for row in charges))
         connection.execute(

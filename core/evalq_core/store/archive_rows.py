@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field
 
 from evalq_core.record import Results
-from evalq_core.spec.protocol import RunProtocol
+from evalq_core.spec.run_config import RunConfig
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Tokens = Annotated[int, Field(ge=0, lt=2**40)]
@@ -46,7 +46,7 @@ class RunFacts(BaseModel):
 
 class Heading(BaseModel):
     run: RunFacts
-    protocol: RunProtocol
+    config: RunConfig = Field(alias="protocol")
     record: Results
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from sqlalchemy import select
 
 from evalq_core.errors import InputError
-from evalq_core.store.columns import upsert
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import BASELINES, Run
+from evalq_core.store.schema.columns import upsert
+from evalq_core.store.schema.tables import BASELINES, Run
 
 
 def pin_baseline(database: Database, run: Run, environment: str | None = None) -> None:

@@ -5,9 +5,9 @@ from sqlalchemy import ColumnElement, Connection, null, select
 from evalq_core.errors import InputError
 from evalq_core.store.creation import recount
 from evalq_core.store.database import Database
+from evalq_core.store.queue.transitions import READY_AGAIN
 from evalq_core.store.runs import get_run, lock_run
-from evalq_core.store.tables import ACTIVE, ANSWER, RECORDS, RUNS, TASKS, Run
-from evalq_core.store.transitions import READY_AGAIN
+from evalq_core.store.schema.tables import ACTIVE, ANSWER, RECORDS, RUNS, TASKS, Run
 
 
 def pause_run(database: Database, run_id: str, reason: str) -> Run:

@@ -7,11 +7,11 @@ from sqlalchemy import ColumnElement, Connection, case, func, literal, null, sel
 from sqlalchemy.exc import IntegrityError
 
 from evalq_core.jsontext import to_json
-from evalq_core.spec.protocol import FrozenMetric, RunProtocol
-from evalq_core.store.columns import Now
+from evalq_core.spec.run_config import FrozenMetric, RunConfig
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.runs import get_run
-from evalq_core.store.tables import (
+from evalq_core.store.schema.columns import Now
+from evalq_core.store.schema.tables import (
     ANSWER,
     CASES,
     CHARGES,
@@ -32,7 +32,7 @@ class NewRun:
     """A second run with the same `trigger_key` is not created."""
 
     benchmark: str
-    protocol: RunProtocol
+    config: RunConfig
     model: str | None = None
     prompt_version: str | None = None
     commit: str | None = None
@@ -108,7 +108,7 @@ def _insert_run(
         dataset_fingerprint=dataset.fingerprint,
         cases=dataset.size,
         limited_from=new.limited_from,
-        protocol_json=to_json(new.protocol.model_dump(mode="json")),
+        config_json=to_json(new.config.model_dump(mode="json")),
         notes=list(new.notes),
         owner=owner,
         concurrency=new.concurrency,
@@ -122,15 +122,15 @@ def _insert_run(
 
 
 def _insert_tasks(connection: Connection, run: Run) -> None:
-    protocol = run.protocol
-    generates = protocol.target is not None and run.rescored_from is None
-    for repeat in range(protocol.repeats):
+    config = run.config
+    generates = config.target is not None and run.rescored_from is None
+    for repeat in range(config.repeats):
         if generates:
             _insert_step(connection, run, ANSWER, "generate", repeat, "ready", true())
-        for metric in protocol.metrics:
+        for metric in config.metrics:
             status = "waiting" if generates else "ready"
             sampled = _in_sample(connection, run, metric)
-            _insert_step(connection, run, metric.name, metric.lane, repeat, status, sampled)
+            _insert_step(connection, run, metric.name, metric.queue, repeat, status, sampled)
     if run.rescored_from is not None:
         _inherit_answers(connection, run.id, run.rescored_from)
 
@@ -139,7 +139,7 @@ def _insert_step(
     connection: Connection,
     run: Run,
     step: str,
-    lane: str,
+    queue: str,
     repeat: int,
     status: str,
     sampled: ColumnElement[bool],
@@ -149,7 +149,7 @@ def _insert_step(
         "step": literal(step),
         "position": CASES.c.position,
         "repeat": literal(repeat),
-        "lane": literal(lane),
+        "queue": literal(queue),
         "status": case((sampled, status), else_="skipped"),
         "cause": case((sampled, null()), else_="unsampled"),
         "reason": case((sampled, null()), else_=NOT_SAMPLED),
@@ -178,7 +178,7 @@ def _inherit_answers(connection: Connection, run_id: str, source_id: str) -> Non
         (TASKS, {"run_id": literal(run_id)}),
         (CHARGES, {"run_id": literal(run_id), "inherited": true()}),
     ):
-        names = [column.name for column in table.c if column is not TASKS.c.id]
+        names = [column.key for column in table.c if column is not TASKS.c.id]
         rows = select(*(changed.get(name, table.c[name]) for name in names)).where(
             table.c.run_id == source_id, table.c.step == ANSWER
         )

@@ -14,8 +14,8 @@ from sqlmodel import Session
 
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import address_of
-from evalq_core.store.columns import Now
-from evalq_core.store.migrate import migrate
+from evalq_core.store.schema.columns import Now
+from evalq_core.store.schema.migrate import migrate
 
 SQLITE_BUSY_SECONDS = 120
 # A frozen or cut-off process may hold a run's lock, and loses it after this long.

@@ -8,9 +8,9 @@ from sqlalchemy import select
 
 from evalq_core.cases.case import Case
 from evalq_core.jsontext import digest
-from evalq_core.store.columns import AnyRow, Now, upsert
 from evalq_core.store.database import Database, session_on
-from evalq_core.store.tables import CASES, DATASETS, StoredDataset
+from evalq_core.store.schema.columns import AnyRow, Now, upsert
+from evalq_core.store.schema.tables import CASES, DATASETS, StoredDataset
 
 PAGE = 500
 CASE_COLUMNS = (CASES.c.id.label("case_id"), CASES.c.body, CASES.c.extra)

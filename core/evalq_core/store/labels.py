@@ -12,11 +12,11 @@ from sqlalchemy import Double, select
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
-from evalq_core.store.columns import Label, Now, upsert
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import PAGE
-from evalq_core.store.results import CaseResult, results_at
-from evalq_core.store.tables import CASES, Run, Stored, column, table_of
+from evalq_core.store.queries.results import CaseResult, results_at
+from evalq_core.store.schema.columns import Label, Now, upsert
+from evalq_core.store.schema.tables import CASES, Run, Stored, column, table_of
 
 
 class StoredLabel(Stored, table=True):
@@ -38,7 +38,7 @@ def set_label(
     database: Database, run: Run, result: CaseResult, metric: str, good: bool | None
 ) -> None:
     """None takes the label away."""
-    if all(known.name != metric for known in run.protocol.metrics):
+    if all(known.name != metric for known in run.config.metrics):
         raise InputError(f"Run {run.id} was not scored for {metric!r}.")
     if result.output is None:
         raise InputError(f"Case {result.case.id!r} has no answer to label in run {run.id}.")

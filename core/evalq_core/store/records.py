@@ -5,12 +5,12 @@ from dataclasses import fields
 
 from sqlalchemy import ColumnElement, Connection, Text, func, select, type_coerce
 
-from evalq_core.providers.meter import Usage
+from evalq_core.providers.call_context import Usage
 from evalq_core.record import Cost, Results
-from evalq_core.store.columns import Now
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.runs import lock_run
-from evalq_core.store.tables import (
+from evalq_core.store.schema.columns import Now
+from evalq_core.store.schema.tables import (
     ANSWER,
     CACHE,
     CHARGES,
@@ -71,7 +71,7 @@ def may_have_used_cache(database: Database, run: Run, metric: str) -> bool:
     """Whether fewer replies were billed than answers were scored, with a cache to explain it."""
     with database.read() as connection:
         older = select(CACHE.c.key).where(CACHE.c.created_at < run.created_at).limit(1)
-        if not run.protocol.cache or connection.scalar(older) is None:
+        if not run.config.cache or connection.scalar(older) is None:
             return False
         billed = _count(connection, CHARGES.c.run_id == run.id, CHARGES.c.step == metric)
         scores = TASKS.c.run_id == run.id, TASKS.c.step == metric, TASKS.c.status == "scored"

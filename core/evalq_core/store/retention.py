@@ -4,7 +4,7 @@ from sqlalchemy import ColumnElement, Table, func, select
 
 from evalq_core.record import Figures
 from evalq_core.store.database import Database
-from evalq_core.store.tables import ACTIVE, BASELINES, BENCHMARKS, CACHE, DATASETS, RUNS
+from evalq_core.store.schema.tables import ACTIVE, BASELINES, BENCHMARKS, CACHE, DATASETS, RUNS
 
 # A dataset is stored just before its run, and must not be taken for unused in between.
 _DATASET_GRACE_SECONDS = 600

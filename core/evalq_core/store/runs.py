@@ -6,9 +6,9 @@ from sqlalchemy import Connection
 from sqlmodel import select
 
 from evalq_core.errors import InputError, NotFound
-from evalq_core.store.columns import in_any_case
 from evalq_core.store.database import Database, session_on
-from evalq_core.store.tables import ACTIVE, RUNS, Run
+from evalq_core.store.schema.columns import in_any_case
+from evalq_core.store.schema.tables import ACTIVE, RUNS, Run
 
 __all__ = ["Run", "active_runs", "find_run", "get_run", "list_runs", "lock_run"]
 

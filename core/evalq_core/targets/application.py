@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalq_core.errors import CaseFailed
-from evalq_core.providers.meter import Charge, Meter, Usage
+from evalq_core.providers.call_context import CallContext, Charge, Usage
 from evalq_core.providers.prices import cost_at, cost_of
 from evalq_core.providers.replies import read_usage
 from evalq_core.spec.model import ModelSpec
@@ -15,7 +15,7 @@ from evalq_core.targets.base import Generation
 _PASSAGE_KEYS = ("text", "content", "page_content")
 
 
-def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, meter: Meter) -> bool:
+def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: CallContext) -> bool:
     """Returns False if there was none, which puts the answer outside the run's cost."""
     if not reported:
         return False
@@ -31,7 +31,7 @@ def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, meter: Meter) ->
         cost = cost_of(ModelSpec(model=model), usage) if model and usage else None
     if cost is None and usage == Usage():
         cost = 0.0
-    meter.charge(Charge(model or spec.label, usage or Usage(), cost))
+    call_context.charge(Charge(model or spec.label, usage or Usage(), cost))
     return True
 
 

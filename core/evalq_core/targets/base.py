@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from evalq_core.cases.case import Case
-from evalq_core.providers.meter import Meter, Usage
+from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.spec.model import ModelSpec
 
 
@@ -30,7 +30,7 @@ class Target(Protocol):
     def version(self) -> str | None:
         """The hash of a Python target's source."""
 
-    def answer(self, case: Case, meter: Meter) -> Generation: ...
+    def answer(self, case: Case, call_context: CallContext) -> Generation: ...
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         """The provider calls that `answer` would probably make, for a dry run."""

@@ -13,8 +13,8 @@ from typing import Any
 
 from evalq_core import usercode
 from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, InputError, PassingFailure, RunBlocked
-from evalq_core.providers.meter import Call, Meter, Usage
+from evalq_core.errors import CaseFailed, InputError, RunBlocked, TransientError
+from evalq_core.providers.call_context import Call, CallContext, Usage
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget
@@ -36,16 +36,16 @@ class FunctionAnswerer:
         self._parameters = _match_parameters(self._function, spec.python)
         self.version = usercode.source_hash(self._function)
 
-    def answer(self, case: Case, meter: Meter) -> Generation:
-        with meter.turn(Call(self.spec.python, None)) as turn:
+    def answer(self, case: Case, call_context: CallContext) -> Generation:
+        with call_context.permit(Call(self.spec.python, None)) as permit:
             started = time.perf_counter()
             result, error, ended = self._call(case, started + self.spec.timeout)
-            turn.accepted({})
+            permit.accepted({})
             if error is not None:
                 raise self._failure(error)
             if not isinstance(result, Mapping):
                 return generation(result, None, ended - started, metered=False)
-            metered = charge_usage(self.spec, result.get("usage"), meter)
+            metered = charge_usage(self.spec, result.get("usage"), call_context)
             if "output" not in result:
                 raise CaseFailed(f"{self.spec.label} returned a mapping without the key `output`.")
             return generation(result["output"], result.get("context"), ended - started, metered)
@@ -90,13 +90,13 @@ class FunctionAnswerer:
 
     def _wait_for(self, future: Future[Outcome], deadline: float) -> Outcome:
         if not wait([future], max(deadline - time.perf_counter(), 0)).done:
-            raise PassingFailure(f"{self.spec.label} timed out after {self.spec.timeout:g} s.")
+            raise TransientError(f"{self.spec.label} timed out after {self.spec.timeout:g} s.")
         return future.result()
 
     def _failure(self, error: BaseException) -> Exception:
         said = excerpt(str(error), secrets_in_environment())
-        if isinstance(error, PassingFailure):
-            return PassingFailure(said, error.retry_after)
+        if isinstance(error, TransientError):
+            return TransientError(said, error.retry_after)
         if isinstance(error, RunBlocked):
             return RunBlocked(said)
         message = f"{self.spec.label} raised {type(error).__name__}: {said}"

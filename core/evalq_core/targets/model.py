@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, PassingFailure
+from evalq_core.errors import CaseFailed, TransientError
+from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.completion import complete
-from evalq_core.providers.meter import Meter, Usage
 from evalq_core.providers.prompt import Prompt
 from evalq_core.providers.replies import reached_limit
 from evalq_core.spec.model import ModelSpec
@@ -27,21 +27,21 @@ class ModelAnswerer:
         self.spec = spec
         self._quotes_conversation = "messages" in placeholders(spec.template)
 
-    def answer(self, case: Case, meter: Meter) -> Generation:
+    def answer(self, case: Case, call_context: CallContext) -> Generation:
         model = self.spec.model
-        with complete(self.spec, self._prompt(case), meter) as reply:
+        with complete(self.spec, self._prompt(case), call_context) as reply:
             output = reply.output
         cut_off = output.cut_off or reached_limit(reply.body, self.spec.max_output_tokens)
         text = output.text or output.refusal or output.text
         if text and (thoughts := _THOUGHTS.match(text)):
-            meter.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")
+            call_context.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")
             text = text[thoughts.end() :]
         if not text and cut_off:
             raise CaseFailed(
                 f"{model} ran out of tokens before its answer. Raise max_output_tokens."
             )
         if text is None:
-            raise PassingFailure(f"{model} replied without an answer.")
+            raise TransientError(f"{model} replied without an answer.")
         return Generation(text, reply.latency, cut_off=cut_off)
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:

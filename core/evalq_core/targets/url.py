@@ -10,10 +10,10 @@ import httpx2
 import jmespath
 
 from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, EvalqError, PassingFailure, RunBlocked
+from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError
 from evalq_core.jsontext import to_json, well_formed
+from evalq_core.providers.call_context import Call, CallContext, Usage
 from evalq_core.providers.faults import retry_after
-from evalq_core.providers.meter import Call, Meter, Usage
 from evalq_core.providers.scrub import excerpt
 from evalq_core.providers.transport import TooLarge, http_client
 from evalq_core.spec.model import ModelSpec
@@ -50,21 +50,21 @@ class UrlAnswerer:
     def _client(self) -> httpx2.Client:
         return http_client(self.spec.url, self.spec.timeout, self.spec.max_response_bytes)
 
-    def answer(self, case: Case, meter: Meter) -> Generation:
+    def answer(self, case: Case, call_context: CallContext) -> Generation:
         variables = header_variables(self.spec)
         secrets = list(variables.values())
         request, client = self._request(case, variables), self._client
-        with meter.turn(Call(self.spec.url, None)) as turn:
+        with call_context.permit(Call(self.spec.url, None)) as permit:
             started = time.perf_counter()
             response, text = self._send(client, request, secrets)
             latency = time.perf_counter() - started
             if response.status_code == 429:
-                turn.refused(response.headers, retry_after(response.headers))
+                permit.refused(response.headers, retry_after(response.headers))
             else:
-                turn.accepted(response.headers)
+                permit.accepted(response.headers)
             if not response.is_success:
                 raise self._error(response, excerpt(text, secrets, limit=200))
-            return self._read(response, text, latency, meter, secrets)
+            return self._read(response, text, latency, call_context, secrets)
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         return []
@@ -102,10 +102,10 @@ class UrlAnswerer:
             limit = f"{self.spec.max_response_bytes:,} bytes"
             raise CaseFailed(f"{label} sent over {limit}. Raise `max_response_bytes`.") from None
         except httpx2.TimeoutException:
-            raise PassingFailure(f"{label} timed out after {self.spec.timeout:g} s.") from None
+            raise TransientError(f"{label} timed out after {self.spec.timeout:g} s.") from None
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             cause = excerpt(str(error), secrets)
-            raise PassingFailure(f"The connection to {label} failed: {cause}") from None
+            raise TransientError(f"The connection to {label} failed: {cause}") from None
         return response, text
 
     def _text(self, response: httpx2.Response, deadline: float) -> str:
@@ -126,7 +126,7 @@ class UrlAnswerer:
         status = response.status_code
         message = f"{self.spec.label} answered HTTP {status}: {said or 'no body'}"
         if status in (408, 425, 429) or status >= 500:
-            return PassingFailure(message, retry_after(response.headers))
+            return TransientError(message, retry_after(response.headers))
         if status == 401:
             return RunBlocked(f"Check the target's `headers`, and their variables. {message}")
         if response.is_redirect:
@@ -134,7 +134,12 @@ class UrlAnswerer:
         return CaseFailed(message)
 
     def _read(
-        self, response: httpx2.Response, text: str, latency: float, meter: Meter, secrets: list[str]
+        self,
+        response: httpx2.Response,
+        text: str,
+        latency: float,
+        call_context: CallContext,
+        secrets: list[str],
     ) -> Generation:
         paths = self.spec.response
         if paths.output == "@" and "json" not in response.headers.get("content-type", ""):
@@ -148,7 +153,7 @@ class UrlAnswerer:
             body = json.loads(text)
         except (ValueError, RecursionError):
             raise failure('is not JSON. For plain text, set `response: {output: "@"}`.') from None
-        metered = charge_usage(self.spec, _search(paths.usage or "usage", body), meter)
+        metered = charge_usage(self.spec, _search(paths.usage or "usage", body), call_context)
         output, context = _search(paths.output, body), _search(paths.context or "context", body)
         if not isinstance(output, str):
             raise failure(f"has no text at `{paths.output}`. Check `response.output`.")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import regex
 from rapidfuzz.distance import Indel
 
-from evalq_core.metrics.words import UNSPACED
+from evalq_core.metrics.text.words import UNSPACED
 
 # Lining two texts up takes time and memory in proportion to the product of their lengths.
 MOST_WORDS = 10_000

@@ -12,10 +12,10 @@ from evalq.web.pages.views.case import case_view
 from evalq.web.pages.views.case_list import CaseLists, CaseRow
 from evalq.web.pages.views.comparison import comparison_view
 from evalq.web.pages.views.run import run_view
-from evalq_core.analysis.gate import gate_run
-from evalq_core.store.browsing import CaseQuery
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.browsing import CaseQuery
+from evalq_core.store.schema.tables import Run
 
 MOST_CASES = 200
 # Cases with no score come last, so these are added for a large run's errors to be seen.

@@ -1,4 +1,4 @@
-"""Makes the threads of a worker wait, in order, for their turn at a model."""
+"""Makes the threads of a worker wait, in order, for their permit at a model."""
 
 import hashlib
 import random
@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from evalq_core.errors import Interrupted
-from evalq_core.providers.meter import Call, Usage
+from evalq_core.providers.call_context import Call, Usage
 from evalq_workers.rate_limit.headers import read_announcement
 from evalq_workers.rate_limit.pace import Pace, Ticket
 from evalq_workers.rate_limit.redis_store import RedisStore
@@ -34,11 +34,11 @@ class Postponed(Interrupted):
         self.delay = delay
 
 
-class Turn:
+class Permit:
     """Leave to send one request now. None of its methods blocks."""
 
     def __init__(self, replica: Replica, ticket: Ticket, refusals: int = 0) -> None:
-        self.refusals = refusals  # Of this call, before this turn.
+        self.refusals = refusals  # Of this call, before this permit.
         self._replica = replica
         self._ticket = ticket
         self._refusing_since = replica.pace.refusing_since
@@ -57,7 +57,7 @@ class Turn:
         self._hear(headers)
 
     def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
-        """This thread's next turn at the model waits for `retry_after`, up to a minute."""
+        """This thread's next permit at the model waits for `retry_after`, up to a minute."""
         retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else 0
         self.retry_at = self._replica.now() + retry_after
         self._hear(headers)
@@ -98,7 +98,7 @@ class _Line:
         self._postponed_until = 0.0
 
     def postpone_if_long(self, call: Call) -> None:
-        """Postponed calls come back spaced as their turns would be."""
+        """Postponed calls come back spaced as their permits would be."""
         pace, now = self._replica.pace, time.monotonic()
         each = pace.cost(call, pace.expected_tokens(call))
         if pace.refusing_since and self._replica.now() - pace.refusing_since > _STANDSTILL_SECONDS:
@@ -109,9 +109,9 @@ class _Line:
         self._postponed_until = min(back_at, now + _LONGEST_POSTPONEMENT)
         raise Postponed(random.uniform(0.5, 1) * (self._postponed_until - now))
 
-    def wait_turn(self, call: Call, check: Callable[[], None]) -> Turn:
+    def wait_for_permit(self, call: Call, check: Callable[[], None]) -> Permit:
         check()
-        previous = getattr(self._this_thread, "turn", None)
+        previous = getattr(self._this_thread, "permit", None)
         retry_at = previous and previous.retry_at
         while retry_at and (left := retry_at - self._replica.now()) > 0:
             time.sleep(min(left, _CHECK_SECONDS))
@@ -130,8 +130,8 @@ class _Line:
                 time.sleep(min(answer, _CHECK_SECONDS))
                 check()
             refusals = previous.refusals + 1 if previous and retry_at else 0
-            self._this_thread.turn = turn = Turn(self._replica, answer, refusals)
-            return turn
+            self._this_thread.permit = permit = Permit(self._replica, answer, refusals)
+            return permit
         finally:
             with self._lock:
                 self._waiters.remove(is_first)
@@ -147,9 +147,9 @@ class RateLimiter:
         self._lock = threading.Lock()
         self._lines: dict[tuple[str, str], _Line] = {}
 
-    def wait_turn(
+    def wait_for_permit(
         self, call: Call, check: Callable[[], None], *, may_postpone: bool = False
-    ) -> Turn:
+    ) -> Permit:
         """Blocks until the request may go. `check` is called often, and raises to give up."""
         name = (call.provider.rstrip("/"), call.model.model if call.model else "")
         with self._lock:
@@ -158,7 +158,7 @@ class RateLimiter:
             line = self._lines[name]
         if may_postpone:
             line.postpone_if_long(call)
-        return line.wait_turn(call, check)
+        return line.wait_for_permit(call, check)
 
     def _new_line(self, name: tuple[str, str]) -> _Line:
         if self._redis is None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from evalq_core.providers.meter import Call, Usage
+from evalq_core.providers.call_context import Call, Usage
 from evalq_core.spec.model import RateLimit
 from evalq_workers.rate_limit.headers import MINUTE, Announcement, Quota
 from evalq_workers.rate_limit.knocking import Knocking

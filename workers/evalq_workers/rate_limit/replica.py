@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from evalq_core.providers.meter import Call
+from evalq_core.providers.call_context import Call
 from evalq_workers.rate_limit.pace import IDLE_SECONDS, Pace, Ticket
 
 _JSON = TypeAdapter(Pace)

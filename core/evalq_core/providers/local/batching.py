@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.local.network import Floats
 from evalq_core.providers.local.tokenizer import Tokens
-from evalq_core.providers.meter import Meter
 
 # Larger batches are no faster on a CPU, and make an interrupt wait.
 _BATCH_TOKENS = 512
@@ -31,17 +31,17 @@ class Batcher:
         self._waiting: SimpleQueue[list[_Job]] = SimpleQueue()
         self._runner = ThreadPoolExecutor(1, "evalq-local-model")
 
-    def run(self, inputs: Sequence[Tokens], meter: Meter) -> list[Floats]:
+    def run(self, inputs: Sequence[Tokens], call_context: CallContext) -> list[Floats]:
         results = []
         for start in range(0, len(inputs), _INPUTS_A_TURN):
-            meter.check()
+            call_context.check()
             jobs = [_Job(tokens) for tokens in inputs[start : start + _INPUTS_A_TURN]]
             futures = [job.result for job in jobs]
             try:
                 self._waiting.put(jobs)
                 self._runner.submit(self._run_round)
                 while wait(futures, _SECONDS_BETWEEN_CHECKS).not_done:
-                    meter.check()
+                    call_context.check()
             finally:
                 for future in futures:
                     future.cancel()

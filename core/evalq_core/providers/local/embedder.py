@@ -7,14 +7,14 @@ import numpy as np
 
 from evalq_core.errors import CaseFailed, RunBlocked
 from evalq_core.jsontext import digest
-from evalq_core.providers.embedder import Embedding
+from evalq_core.providers.call_context import CallContext
+from evalq_core.providers.embeddings.base import Embedding
 from evalq_core.providers.local.batching import Batcher
 from evalq_core.providers.local.files import ModelFiles, model_files
 from evalq_core.providers.local.network import Floats, Network
 from evalq_core.providers.local.once import Once
 from evalq_core.providers.local.pooling import pooling_of
 from evalq_core.providers.local.tokenizer import Tokens, tokenizer_of
-from evalq_core.providers.meter import Meter
 from evalq_core.spec.model import ModelSpec
 
 # Raise it when the same files and text would give another vector.
@@ -31,27 +31,31 @@ class LocalEmbedder:
     def load(self) -> None:
         _encoder_of(model_files(self.spec))
 
-    def embed(self, texts: Sequence[str], meter: Meter) -> list[Embedding]:
+    def embed(self, texts: Sequence[str], call_context: CallContext) -> list[Embedding]:
         files = model_files(self.spec)
         keys = {
             text: digest(["local embedding", _CACHE_VERSION, files.identity, text])
             for text in texts
         }
-        stored = meter.recall(list(keys.values()))
+        stored = call_context.recall(list(keys.values()))
         found = {text: _unpack(stored[key]) for text, key in keys.items() if key in stored}
         if missing := [text for text in keys if text not in found]:
-            for text, embedding in zip(missing, self._compute(files, missing, meter), strict=True):
-                meter.remember(keys[text], _pack(embedding))
+            for text, embedding in zip(
+                missing, self._compute(files, missing, call_context), strict=True
+            ):
+                call_context.remember(keys[text], _pack(embedding))
                 found[text] = embedding
         return [found[text] for text in texts]
 
-    def _compute(self, files: ModelFiles, texts: list[str], meter: Meter) -> list[Embedding]:
-        meter.check()
+    def _compute(
+        self, files: ModelFiles, texts: list[str], call_context: CallContext
+    ) -> list[Embedding]:
+        call_context.check()
         batcher = _encoder_of(files).batcher
         split = [tokenizer_of(files).pieces(text) for text in texts]
         if not all(pieces[0] for pieces in split):
             raise CaseFailed(f"{self.spec.model} finds no token in the text.")
-        vectors = iter(batcher.run([piece for pieces in split for piece in pieces], meter))
+        vectors = iter(batcher.run([piece for pieces in split for piece in pieces], call_context))
         return [self._pool([next(vectors) for _ in pieces]) for pieces in split]
 
     def _pool(self, pieces: list[Floats]) -> Embedding:

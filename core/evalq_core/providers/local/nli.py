@@ -9,12 +9,12 @@ import numpy as np
 
 from evalq_core.errors import CaseFailed, RunBlocked
 from evalq_core.jsontext import digest
+from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.local.batching import Batcher
 from evalq_core.providers.local.files import ModelFiles, model_files
 from evalq_core.providers.local.network import Floats, Network
 from evalq_core.providers.local.once import Once
 from evalq_core.providers.local.tokenizer import tokenizer_of
-from evalq_core.providers.meter import Meter
 from evalq_core.spec.benchmark import DEFAULT_NLI
 from evalq_core.spec.model import ModelSpec
 
@@ -49,19 +49,19 @@ class NliModel:
     def count(self, text: str) -> int:
         return tokenizer_of(self._files).count(text)
 
-    def infer(self, pairs: Sequence[tuple[str, str]], meter: Meter) -> list[Inference]:
+    def infer(self, pairs: Sequence[tuple[str, str]], call_context: CallContext) -> list[Inference]:
         """For each (premise, statement). A pair that does not fit is refused, never cut."""
         identity = self._files.identity
         keys = {pair: digest(["local nli", _CACHE_VERSION, identity, *pair]) for pair in pairs}
-        stored = meter.recall(list(keys.values()))
+        stored = call_context.recall(list(keys.values()))
         found = {
             pair: Inference(*_STORED.unpack(stored[key]))
             for pair, key in keys.items()
             if key in stored
         }
         if missing := [pair for pair in keys if pair not in found]:
-            for pair, inference in zip(missing, self._compute(missing, meter), strict=True):
-                meter.remember(keys[pair], _STORED.pack(*astuple(inference)))
+            for pair, inference in zip(missing, self._compute(missing, call_context), strict=True):
+                call_context.remember(keys[pair], _STORED.pack(*astuple(inference)))
                 found[pair] = inference
         return [found[pair] for pair in pairs]
 
@@ -69,13 +69,13 @@ class NliModel:
     def _files(self) -> ModelFiles:
         return model_files(self.spec)
 
-    def _compute(self, pairs: list[tuple[str, str]], meter: Meter) -> list[Inference]:
-        meter.check()
+    def _compute(self, pairs: list[tuple[str, str]], call_context: CallContext) -> list[Inference]:
+        call_context.check()
         classifier, tokenizer = _classifier_of(self._files), tokenizer_of(self._files)
         inputs = [tokenizer.pair(*pair) for pair in pairs]
         if (longest := max(map(len, inputs))) > tokenizer.limit:
             raise CaseFailed(f"{self.spec.model} reads {tokenizer.limit} tokens, not {longest}.")
-        rows = classifier.batcher.run(inputs, meter)
+        rows = classifier.batcher.run(inputs, call_context)
         if not np.isfinite(rows).all():
             raise CaseFailed(f"{self.spec.model} gave a non-finite probability.")
         return [classifier.read(logits) for logits in rows]

@@ -10,9 +10,9 @@ from evalq.web.pages.views.benchmark import benchmark_card, benchmark_view
 from evalq.web.pages.views.paging import Paging
 from evalq.web.pages.views.standing import had_nothing_to_test, standings
 from evalq.web.service import Service
-from evalq_core.store.benchmarks import spec_of
 from evalq_core.store.creation import new_id
-from evalq_core.store.overview import known_benchmarks
+from evalq_core.store.queries.overview import known_benchmarks
+from evalq_core.store.service.benchmarks import spec_of
 
 BENCHMARKS_A_PAGE = 20
 

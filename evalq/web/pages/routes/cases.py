@@ -16,7 +16,7 @@ from evalq_core.errors import NotFound
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_on, set_label
-from evalq_core.store.results import CaseResult, results_for
+from evalq_core.store.queries.results import CaseResult, results_for
 from evalq_core.store.runs import Run, find_run
 
 _LABELS = {"good": True, "bad": False, "none": None}
@@ -48,7 +48,7 @@ def case_routes(database: Database) -> APIRouter:
             "cases.html",
             record=records_of(database, [run])[0],
             baseline=baseline_for(database, run),
-            has_target=run.protocol.target is not None,
+            has_target=run.config.target is not None,
             filters=filters,
             longest_search=LONGEST_SEARCH,
             rows=rows,
@@ -84,7 +84,7 @@ def case_routes(database: Database) -> APIRouter:
             "case.html",
             run=run,
             view=case_view(result),
-            repeats=run.protocol.repeats,
+            repeats=run.config.repeats,
             labels=labels_on(database, run, result),
             filters=filters.chosen,
             rank=rank,

@@ -11,8 +11,8 @@ from evalq.web.pages.views.comparison import ComparisonView, comparison_view
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
-from evalq_core.analysis.gate import gate_run
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import InputError
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.runs import Run, find_run, list_runs

@@ -10,7 +10,7 @@ from evalq_core.errors import NotFound
 from evalq_core.record import RunRecord
 from evalq_core.store.baselines import pinned_baselines
 from evalq_core.store.database import Database
-from evalq_core.store.overview import KnownBenchmark, known_benchmarks
+from evalq_core.store.queries.overview import KnownBenchmark, known_benchmarks
 from evalq_core.store.runs import Run, get_run, list_runs
 
 RUNS_A_PAGE = 30

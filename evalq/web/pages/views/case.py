@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from evalq.web.pages.marking import Stretch, mark_quotes
-from evalq_core.store.results import CaseResult, MetricResult
+from evalq_core.store.queries.results import CaseResult, MetricResult
 
 Shape = TypeVar("Shape")
 

@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 from evalq_core.analysis.summary import NO_VALUE
 from evalq_core.errors import InputError
 from evalq_core.jsontext import well_formed
-from evalq_core.store.browsing import CaseQuery, Order, Slice, Status
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.browsing import CaseQuery, Order, Slice, Status
+from evalq_core.store.schema.tables import Run
 
 LONGEST_SEARCH = 200
 _LONGEST_SLICE = 2000
@@ -29,7 +29,7 @@ class CaseFilters(BaseModel):
         return self.model_dump(include=set(CaseFilters.model_fields), exclude_defaults=True)
 
     def query(self, run: Run) -> CaseQuery:
-        metrics = [metric.name for metric in run.protocol.metrics]
+        metrics = [metric.name for metric in run.config.metrics]
         if self.metric and self.metric not in metrics:
             raise InputError(
                 f"Run {run.id} was not scored for {self.metric!r}. It has {', '.join(metrics)}."

@@ -9,10 +9,10 @@ from statistics import fmean
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.paging import Paging
 from evalq_core.analysis.case_changes import repeats_at, telling_repeat
-from evalq_core.store.browsing import CaseQuery, ranked_cases
 from evalq_core.store.database import Database
-from evalq_core.store.results import CaseResult
-from evalq_core.store.tables import Run
+from evalq_core.store.queries.browsing import CaseQuery, ranked_cases
+from evalq_core.store.queries.results import CaseResult
+from evalq_core.store.schema.tables import Run
 
 CASES_A_PAGE = 50
 _ORDERS_KEPT = 32

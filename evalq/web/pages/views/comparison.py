@@ -9,7 +9,7 @@ from evalq_core.analysis.comparison_result import Difference, RunComparison
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 
 @dataclass(frozen=True, slots=True)

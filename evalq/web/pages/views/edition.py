@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Self
 
-from evalq_core.store.tables import Run
+from evalq_core.store.schema.tables import Run
 
 
 @dataclass(frozen=True, slots=True)

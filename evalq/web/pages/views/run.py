@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from evalq_core.analysis.records import record_of, records_of
 from evalq_core.record import MetricSummary, RunRecord
-from evalq_core.store.browsing import commonest_errors, score_histogram
 from evalq_core.store.database import Database
-from evalq_core.store.tables import ANSWER, Run
+from evalq_core.store.queries.browsing import commonest_errors, score_histogram
+from evalq_core.store.schema.tables import ANSWER, Run
 
 SLICES_SHOWN = 30
 

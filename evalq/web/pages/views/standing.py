@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from evalq_core.analysis.gate_group import worst_of
-from evalq_core.analysis.gate_result import GateResult
+from evalq_core.analysis.gate.group import worst_of
+from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.records import records_of
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
-from evalq_core.store.overview import latest_by_environment
+from evalq_core.store.queries.overview import latest_by_environment
 from evalq_core.store.runs import Run, list_runs
 
 # Each one may need a gate worked out, and there can be one for every pull request.

@@ -1,0 +1,1 @@
+"""A metric's agreement with people's labels."""

@@ -1,0 +1,57 @@
+"""The gate of runs that were started together, as a benchmark's several targets are."""
+
+from collections.abc import Callable, Sequence
+
+from evalq_core.analysis.gate.result import GateResult, Verdict
+from evalq_core.analysis.gate.verdict import gate_run
+from evalq_core.spec.gate import GateSpec
+from evalq_core.store.database import Database
+from evalq_core.store.runs import Run, list_runs
+
+_WORST_FIRST = ("fail", "incomplete", "pass")
+
+
+class GroupGate(GateResult):
+    """The gate of the worst run. `verdicts` goes by run."""
+
+    verdicts: dict[str, Verdict]
+
+
+def gate_group(
+    database: Database,
+    run: Run,
+    baseline: Run | None,
+    rules_for: Callable[[Run], GateSpec | None] = lambda _: None,
+) -> GroupGate:
+    """Every run of the group but the baseline, unless that is the only one."""
+    runs = _others(database, run.group_id, baseline.id if baseline else None) or [run]
+    return worst_of([gate_run(database, each, baseline, rules_for(each)) for each in runs])
+
+
+def worst_of(gates: Sequence[GateResult]) -> GroupGate:
+    """Of equals, one that is still under way, so that whoever polls goes on polling."""
+    worst = min(
+        gates,
+        key=lambda gate: (
+            _WORST_FIRST.index(gate.verdict),
+            gate.run.status not in ("queued", "running"),
+        ),
+    )
+    return GroupGate(**dict(worst), verdicts={gate.run.id: gate.verdict for gate in gates})
+
+
+def noting_ungated(database: Database, gate: GateResult) -> GateResult:
+    """For a verdict that is given alone."""
+    run, baseline = gate.run, gate.baseline
+    others = _others(database, run.group, run.id, baseline.id if baseline else None)
+    if not others:
+        return gate
+    note = (
+        f"Started with this run, and not gated here: {', '.join(other.id for other in others)}. "
+        f"`evalq gate {run.id} --group` gates them all."
+    )
+    return gate.model_copy(update={"notes": [*gate.notes, note]})
+
+
+def _others(database: Database, group: str, *left_out: str | None) -> list[Run]:
+    return [run for run in reversed(list_runs(database, group=group)) if run.id not in left_out]

@@ -1,0 +1,131 @@
+"""Whether the runs give a gate enough to go on. Errors and skips must never buy a pass."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from evalq_core.analysis.case_scores import MetricScores, RunScores
+from evalq_core.analysis.gate.result import Check, Rule
+from evalq_core.analysis.own_faults import metric_needs_fixing
+from evalq_core.analysis.pairing import Pairing, cases
+from evalq_core.record import RunRecord
+from evalq_core.statistics.arrays import Floats
+
+
+def check_finished(run: RunRecord, baseline: RunRecord | None) -> Iterator[Check]:
+    for role, record in (("Run", run), ("The baseline", baseline)):
+        if record is None or record.status == "complete":
+            continue
+        fix = {
+            "paused": f"Finish it with `evalq resume {record.id}`.",
+            "cancelled": "Run the benchmark again.",
+        }.get(record.status, f"Wait for it with `evalq wait {record.id}`.")
+        reason = f"{role} {record.id} is {record.status}. {fix}"
+        yield Check(rule="finished", verdict="incomplete", reason=reason)
+
+
+def check_run(run: RunScores, max_error_rate: float) -> Iterator[Check]:
+    for name, scores in run.metrics.items():
+        if errors := _scoring_errors(run, name, max_error_rate):
+            yield errors
+            continue
+        rate = _rate(run, scores, scores.scoring_errors + scores.target_errors)
+        if rate > max_error_rate:
+            yield Check(
+                rule="target_errors",
+                verdict="incomplete",
+                metric=name,
+                value=rate,
+                limit=max_error_rate,
+                reason=f"{name}: with the target's failures, {rate:.1%} of the cases are errors, "
+                f"above max_error_rate ({max_error_rate:.1%}).",
+            )
+        elif not _mostly_scored(scores):
+            yield Check(
+                rule="tested",
+                verdict="incomplete",
+                metric=name,
+                reason=_too_few_scores(run.record, name, scores),
+            )
+
+
+def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
+    """Other cases come first: against those, paying to score the baseline again is no use."""
+    sizes = pairing.counts.shared, len(pairing.after.ids), len(pairing.before.ids)
+    for name in pairing.after.metrics:
+        yield from _check_pairs(pairing, name, max_error_rate, _too_few_pairs(name, *sizes))
+
+
+def _check_pairs(
+    pairing: Pairing, name: str, max_error_rate: float, other_cases: str | None
+) -> Iterator[Check]:
+    if mismatch := pairing.mismatch(name):
+        rule: Rule = "pairs" if other_cases else "comparable"
+        yield Check(rule=rule, verdict="incomplete", metric=name, reason=other_cases or mismatch)
+        return
+    before, after = pairing.before.metrics[name], pairing.after.metrics[name]
+    pairs = pairing.scores(name).positions.size
+    too_few = _too_few_pairs(name, pairs, int(after.applies.sum()), int(before.applies.sum()))
+    errors = _scoring_errors(pairing.before, name, max_error_rate)
+    # A run that itself scored too few was reported as such, and its baseline is not to blame.
+    is_blamed = too_few and _mostly_scored(after)
+    if errors and not (is_blamed and other_cases):
+        yield errors
+    if too_few and is_blamed:
+        yield Check(rule="pairs", verdict="incomplete", metric=name, reason=too_few)
+
+
+def _too_few_pairs(name: str, pairs: int, ours: int, theirs: int) -> str | None:
+    if 2 * pairs < ours:
+        return (
+            f"{name}: only {pairs:,} of {cases(ours)} pair with the baseline, which is under "
+            "half. Run the baseline's version on these cases, and pin that run."
+        )
+    if 2 * pairs < theirs:
+        return (
+            f"{name}: only {pairs:,} of the baseline's {cases(theirs)} pair with the run, which "
+            "is under half. Run all the cases, or pin a baseline of these ones."
+        )
+    return None
+
+
+def _scoring_errors(run: RunScores, name: str, max_error_rate: float) -> Check | None:
+    scores, run_id = run.metrics[name], run.record.id
+    rate = _rate(run, scores, scores.scoring_errors)
+    if rate <= max_error_rate:
+        return None
+    fix = f"Try `evalq resume {run_id} --retry-errors`."
+    if metric_needs_fixing(run.record, name):
+        fix = f"Fix the metric's code, then `evalq rescore {run_id}`."
+    return Check(
+        rule="errors",
+        verdict="incomplete",
+        metric=name,
+        value=rate,
+        limit=max_error_rate,
+        reason=f"{name}: the scoring failed for {rate:.1%} of the cases in run {run_id}, above "
+        f"max_error_rate ({max_error_rate:.1%}). {fix}",
+    )
+
+
+def _rate(run: RunScores, scores: MetricScores, failed_repeats: Floats) -> float:
+    return float(failed_repeats.sum() / (run.record.repeats * scores.sampled.sum()))
+
+
+def _mostly_scored(scores: MetricScores) -> bool:
+    scored = np.count_nonzero(scores.scored)
+    return bool(scored and 2 * scored >= np.count_nonzero(scores.applies))
+
+
+def _too_few_scores(record: RunRecord, name: str, scores: MetricScores) -> str:
+    wanted = int(scores.applies.sum())
+    if not wanted:
+        return (
+            f"{name} tested nothing: no case has what it needs. "
+            "Add that to the dataset, or leave the metric out."
+        )
+    reasons = ", ".join(record.scores[name].skip_reasons)
+    return (
+        f"{name} scored only {int(scores.scored.sum()):,} of {cases(wanted)}, which is under half"
+        + (f" (skipped: {reasons})." if reasons else ".")
+    )

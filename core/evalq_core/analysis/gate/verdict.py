@@ -1,0 +1,172 @@
+"""Decides whether a run may ship: pass, fail, or incomplete when the evidence will not do."""
+
+from collections.abc import Sequence
+
+from evalq_core.analysis.case_changes import TARGET, case_change, repeats_at
+from evalq_core.analysis.case_scores import RunScores, load_scores
+from evalq_core.analysis.comparison_result import CaseChange, Difference
+from evalq_core.analysis.gate.drops import check_drops
+from evalq_core.analysis.gate.limits import check_limits
+from evalq_core.analysis.gate.result import Check, GateResult, MetricVerdict, Verdict
+from evalq_core.analysis.gate.trust import check_finished, check_pairing, check_run
+from evalq_core.analysis.pairing import Pairing
+from evalq_core.analysis.records import limit_notes, record_of
+from evalq_core.record import RunRecord
+from evalq_core.spec.gate import GateSpec
+from evalq_core.store.baselines import baseline_for, pinned_baselines
+from evalq_core.store.database import Database
+from evalq_core.store.schema.tables import Run
+
+BROKEN_SHOWN = 50
+# What these find is the target's doing, and stands however badly the scoring went.
+_TARGET_RULES = frozenset({"target_failures", "first_attempt_failures", "skipped"})
+# What these find leaves the scores themselves in doubt, and so any failure drawn from them.
+_SCORING_RULES = frozenset({"errors", "comparable", "pairs"})
+
+
+def gate_run(
+    database: Database, run: Run, baseline: Run | None, rules: GateSpec | None = None
+) -> GateResult:
+    """`rules` are by default those that the run was started with."""
+    rules = run.config.gate if rules is None else rules
+    is_own_baseline = baseline is not None and baseline.id == run.id
+    if is_own_baseline:
+        baseline = None
+    record = record_of(database, run)
+    earlier = record_of(database, baseline) if baseline else None
+    if unfinished := list(check_finished(record, earlier)):
+        return _unfinished(record, earlier, unfinished)
+
+    columns = {rule.by for metric in rules.metrics.values() for rule in metric.slices}
+    capped = [name for name, rule in rules.metrics.items() if rule.max_contradicted is not None]
+    scores = load_scores(database, run, record, columns, capped)
+    pairing = None
+    if baseline and earlier:
+        pairing = Pairing.of(load_scores(database, baseline, earlier), scores)
+    result = judge(scores, pairing, rules, run.config.max_error_rate, is_own_baseline)
+    broken = _broken(database, run, baseline, scores, pairing, result.checks)
+    notes = [*result.notes, *limit_notes(run)]
+    notes += limit_notes(baseline, "The baseline") if baseline else _pinned_elsewhere(database, run)
+    return result.model_copy(update={"broken": broken, "notes": notes})
+
+
+def judge(
+    run: RunScores,
+    pairing: Pairing | None,
+    rules: GateSpec,
+    max_error_rate: float,
+    is_own_baseline: bool = False,
+) -> GateResult:
+    """The gate of complete runs, from their numbers alone: `broken` is left empty."""
+    checks = list(check_run(run, max_error_rate))
+    limits = list(check_limits(run, rules))
+    differences: dict[str, Difference] = {}
+    if pairing:
+        differences, drops = check_drops(pairing, rules)
+        checks += [*check_pairing(pairing, max_error_rate), *drops, *limits]
+        notes = _pairing_notes(pairing)
+    else:
+        why = "The run is its own baseline" if is_own_baseline else "There is no baseline"
+        notes = [f"{why}, so only the absolute rules were applied."]
+        nothing = (
+            f"{why} and no rule is absolute, so nothing was tested. Pin another run with "
+            "`evalq baseline`, or add a rule such as `min` under `gate:`."
+        )
+        checks += limits or [Check(rule="tested", verdict="incomplete", reason=nothing)]
+    verdict, reasons = _decide(checks)
+    return GateResult(
+        verdict=verdict,
+        metrics={
+            name: _metric_verdict(run.record, name, differences.get(name, Difference()), checks)
+            for name in run.metrics
+        },
+        reasons=reasons,
+        notes=notes,
+        checks=checks,
+        broken=[],
+        cases=pairing.counts if pairing else None,
+        run=run.record,
+        baseline=pairing.before.record if pairing else None,
+    )
+
+
+def _decide(checks: Sequence[Check]) -> tuple[Verdict, list[str]]:
+    failed = [check for check in checks if check.verdict == "fail"]
+    incomplete = [check for check in checks if check.verdict == "incomplete"]
+    if any(check.rule in _SCORING_RULES for check in incomplete):
+        failed = [check for check in failed if check.rule in _TARGET_RULES]
+    deciding = failed or incomplete or checks
+    return deciding[0].verdict, [check.reason for check in deciding]
+
+
+def _metric_verdict(
+    record: RunRecord, name: str, difference: Difference, checks: list[Check]
+) -> MetricVerdict:
+    own = [check for check in checks if check.metric == name]
+    untested = f"{name} was not tested: it has no baseline and no absolute rule."
+    verdict, reasons = _decide(own or [Check(rule="tested", verdict="incomplete", reason=untested)])
+    mean = record.scores[name].mean
+    return MetricVerdict(**dict(difference), verdict=verdict, mean=mean, reasons=reasons)
+
+
+def _pairing_notes(pairing: Pairing) -> list[str]:
+    notes = pairing.notes()
+    if dropped := [name for name in pairing.before.metrics if name not in pairing.after.metrics]:
+        notes.append(
+            f"Only the baseline was scored for {', '.join(dropped)}, so it is not compared."
+        )
+    return notes
+
+
+def _pinned_elsewhere(database: Database, run: Run) -> list[str]:
+    places = sorted(pinned_baselines(database, run.benchmark))
+    if not places or baseline_for(database, run):
+        return []
+    where = f"is in {run.environment}" if run.environment else "has no environment"
+    return [f"Baselines are pinned only for {', '.join(places)}, and this run {where}."]
+
+
+def _unfinished(record: RunRecord, baseline: RunRecord | None, checks: list[Check]) -> GateResult:
+    reasons = [check.reason for check in checks]
+    return GateResult(
+        verdict="incomplete",
+        metrics=dict.fromkeys(record.scorers, MetricVerdict(verdict="incomplete", reasons=reasons)),
+        reasons=reasons,
+        notes=[],
+        checks=checks,
+        broken=[],
+        cases=None,
+        run=record,
+        baseline=baseline,
+    )
+
+
+def _broken(
+    database: Database,
+    run: Run,
+    baseline: Run | None,
+    scores: RunScores,
+    pairing: Pairing | None,
+    checks: list[Check],
+) -> list[CaseChange]:
+    named = [
+        (check.metric or TARGET, case_id)
+        for check in checks
+        if check.verdict == "fail"
+        for case_id in check.cases
+    ]
+    if not named:
+        return []
+    position_of = scores.positions()
+    shown = [(metric, position_of[id_]) for metric, id_ in dict.fromkeys(named)][:BROKEN_SHOWN]
+    after = repeats_at(database, run, list({position for _, position in shown}))
+    before = {}
+    if baseline and pairing:
+        partners = {at: int(pairing.partner[at]) for at in after if pairing.shared[at]}
+        found = repeats_at(database, baseline, list(partners.values()))
+        before = {position: found[partner] for position, partner in partners.items()}
+    comparable = {TARGET, *(pairing.metrics if pairing else ())}
+    return [
+        case_change(metric, before.get(at, []) if metric in comparable else [], after[at])
+        for metric, at in shown
+    ]

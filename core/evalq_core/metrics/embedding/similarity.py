@@ -1,0 +1,76 @@
+"""How near the answer's meaning is to the expected answer's, by their embeddings."""
+
+import threading
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import CaseFailed, InputError
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
+from evalq_core.metrics.expected import acceptable
+from evalq_core.metrics.options import BuiltIn, Options
+from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.providers.embeddings.base import Embedder, embedder_for
+from evalq_core.providers.tokens import estimate_tokens
+from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.model import ModelSpec
+
+
+class SimilarityOptions(Options):
+    embedder: ModelSpec | None = None
+
+
+class Similarity(BuiltIn[SimilarityOptions]):
+    version = "1"
+    queue = "embed"
+    needs = frozenset({"expected"})
+    options_type = SimilarityOptions
+
+    def __init__(self, options: SimilarityOptions, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        self.model = options.embedder or settings.embedder
+        self._lock = threading.Lock()
+        self._embedder: Embedder | None = None
+
+    @property
+    def models(self) -> list[ModelSpec]:
+        return [self.model]
+
+    @property
+    def embedder(self) -> Embedder:
+        with self._lock:
+            if self._embedder is None:
+                self._embedder = embedder_for(self.model)
+            return self._embedder
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
+        from evalq_core.metrics.embedding.cosine import cosine_similarity
+
+        expected = acceptable(case)
+        if not expected:
+            return NO_EXPECTED
+        if not answer.text.strip():
+            return Score(0.0, {"reason": "The answer is empty."})
+        given, *wanted = self.embedder.embed([answer.text, *expected], call_context)
+        try:
+            cosines = [cosine_similarity(given.vector, each.vector) for each in wanted]
+        except InputError as error:
+            raise CaseFailed(f"{self.model.model} gave an unusable embedding. {error}") from None
+        best = cosines.index(max(cosines))
+        details: dict[str, Any] = {}
+        if len(expected) > 1:
+            details["nearest"] = expected[best]
+        if cosines[best] < 0:
+            details["cosine"] = cosines[best]
+        if given.pieces > 1 or wanted[best].pieces > 1:
+            details["embedded_in_pieces"] = {
+                "output": given.pieces,
+                "expected": wanted[best].pieces,
+            }
+        return Score(max(0.0, cosines[best]), details)
+
+    def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
+        expected = acceptable(case)
+        if self.model.is_local or not expected or not answer.text.strip():
+            return []
+        tokens = sum(estimate_tokens(text) for text in {answer.text, *expected})
+        return [(self.model, Usage(input_tokens=tokens))]

@@ -1,1 +1,0 @@
-"""What the metrics that use a local NLI model share."""

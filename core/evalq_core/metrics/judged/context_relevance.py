@@ -1,0 +1,121 @@
+"""The share of the retrieved passages that help to answer the question."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import ContextTooLong
+from evalq_core.metrics.base import NO_CONTEXT, NO_INPUT, Score, Skip
+from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, Prompt, one_of, record
+from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
+from evalq_core.metrics.judged.sections import sections, smaller_sections
+from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.spec.model import ModelSpec
+
+_MOST_PASSAGES_A_CALL = 20
+_TOKENS_PER_VERDICT = 50
+
+INSTRUCTIONS = f"""\
+Decide for each passage, by itself, whether it helps to answer the question. Give a one-sentence \
+reason, then the verdict:
+- relevant: it holds information that a good answer would use, even for one part or one step
+- irrelevant: it does not, even if it is on the same topic
+{QUOTING_RULE}"""
+_VERDICT = record(reason=TEXT, verdict=one_of("relevant", "irrelevant"))
+_BLANK = {"verdict": "irrelevant", "reason": "The passage is empty."}
+
+
+class Excerpt(NamedTuple):
+    """A whole passage, or a section of one that is too long for the judge."""
+
+    passage: int
+    text: str
+
+
+class ContextRelevance(Judged[JudgeOptions]):
+    version = "1"
+    needs = frozenset({"input", "context"})
+    options_type = JudgeOptions
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
+        if not case.input:
+            return NO_INPUT
+        if answer.context is None:
+            return NO_CONTEXT
+        if not answer.context:
+            return Score(0.0, {"passages": [], "reason": "Nothing was retrieved."})
+        votes = [self._vote(case, answer.context, call_context, vote) for vote in self.votes]
+        rows = [_row(replies) for replies in zip(*votes, strict=True)]
+        value = fmean(reply["verdict"] == "relevant" for replies in votes for reply in replies)
+        parts = {}
+        if len(votes) > 1:
+            parts["disagreement"] = fmean(len(set(row["votes"])) > 1 for row in rows)
+        return Score(value, {"passages": rows, **parts}, parts)
+
+    def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
+        if not case.input or not answer.context:
+            return []
+        return self.calls([_prompt(case, batch) for batch in self._batches(case, answer.context)])
+
+    def _batches(self, case: Case, passages: list[str]) -> Iterator[list[Excerpt]]:
+        room = self.room(_prompt(case, [Excerpt(0, "")]))
+        batch: list[Excerpt] = []
+        for index, passage in enumerate(passages):
+            for text in sections(passage, room) if passage.strip() else []:
+                grown = [*batch, Excerpt(index, text)]
+                if batch and (
+                    len(grown) > _MOST_PASSAGES_A_CALL or self.room(_prompt(case, grown)) < 0
+                ):
+                    yield batch
+                    grown = grown[-1:]
+                batch = grown
+        if batch:
+            yield batch
+
+    def _vote(
+        self, case: Case, passages: list[str], call_context: CallContext, vote: int
+    ) -> list[dict[str, str]]:
+        """A passage is relevant when any of its sections is."""
+        best = [_BLANK] * len(passages)
+        waiting = list(self._batches(case, passages))[::-1]
+        while waiting:
+            batch = waiting.pop()
+            prompt = _prompt(case, batch)
+            try:
+                reply = self.ask(prompt, call_context, vote)
+            except ContextTooLong:
+                smaller = _split(batch)
+                if len(smaller) == 1:
+                    raise
+                waiting += reversed(smaller)
+                continue
+            for excerpt, key in zip(batch, prompt.schema["required"], strict=True):
+                if best[excerpt.passage]["verdict"] != "relevant":
+                    best[excerpt.passage] = reply[key]
+        return best
+
+
+def _prompt(case: Case, batch: list[Excerpt]) -> Prompt:
+    keyed = {f"passage_{number}": excerpt.text for number, excerpt in enumerate(batch, 1)}
+    blocks = [*quoted_input(case), *(quoted(key, text) for key, text in keyed.items())]
+    schema = record(**dict.fromkeys(keyed, _VERDICT))
+    return Prompt(
+        "context_relevance", INSTRUCTIONS, blocks, schema, _TOKENS_PER_VERDICT * len(batch)
+    )
+
+
+def _split(batch: list[Excerpt]) -> list[list[Excerpt]]:
+    if middle := len(batch) // 2:
+        return [batch[:middle], batch[middle:]]
+    return [[Excerpt(batch[0].passage, text)] for text in smaller_sections(batch[0].text)]
+
+
+def _row(replies: tuple[dict[str, str], ...]) -> dict[str, Any]:
+    """Shows the commonest verdict. In a tie, the passage is not shown as relevant."""
+    verdicts = [reply["verdict"] for reply in replies]
+    shown = max(
+        replies, key=lambda each: (verdicts.count(each["verdict"]), each["verdict"] != "relevant")
+    )
+    row = {"verdict": shown["verdict"], "reason": shown["reason"]}
+    return {**row, "votes": verdicts} if len(replies) > 1 else row

@@ -1,0 +1,61 @@
+"""Does the answer say what an expected answer says?"""
+
+from statistics import fmean
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
+from evalq_core.metrics.expected import acceptable
+from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, Prompt, one_of, record
+from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
+from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.spec.model import ModelSpec
+
+_VALUES = {"correct": 1.0, "partly_correct": 0.5, "incorrect": 0.0}
+_REPLY_TOKENS = 70
+
+INSTRUCTIONS = f"""\
+Decide whether the answer gives the same information as an expected answer. Take each expected \
+answer as true; when there are several, matching any one is enough. Wording, language, format and \
+extra detail do not matter, unless the detail conflicts with the expected answer. Give a \
+one-sentence reason, then the verdict:
+- correct: it gives all that matters in an expected answer
+- partly_correct: it gives some of that, and nothing that conflicts with it
+- incorrect: it conflicts with it, misses it, declines, or hedges between several answers
+{QUOTING_RULE}"""
+SCHEMA = record(reason=TEXT, verdict=one_of(*_VALUES))
+
+
+class Correctness(Judged[JudgeOptions]):
+    version = "1"
+    needs = frozenset({"expected"})
+    options_type = JudgeOptions
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
+        if not acceptable(case):
+            return NO_EXPECTED
+        if not answer.text.strip():
+            return Score(0.0, {"verdict": "incorrect", "reason": "The answer is empty."})
+        prompt = _prompt(case, answer)
+        replies = [self.ask(prompt, call_context, vote) for vote in self.votes]
+        verdicts = [reply["verdict"] for reply in replies]
+        values = [_VALUES[verdict] for verdict in verdicts]
+        commonest = max(
+            replies, key=lambda each: (verdicts.count(each["verdict"]), -_VALUES[each["verdict"]])
+        )
+        details: dict[str, Any] = {"verdict": commonest["verdict"], "reason": commonest["reason"]}
+        if len(replies) == 1:
+            return Score(values[0], details)
+        parts = {"disagreement": max(values) - min(values)}
+        return Score(fmean(values), {**details, "votes": verdicts, **parts}, parts)
+
+    def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
+        if not acceptable(case) or not answer.text.strip():
+            return []
+        return self.calls([_prompt(case, answer)])
+
+
+def _prompt(case: Case, answer: Answer) -> Prompt:
+    expected = [quoted("expected", text) for text in acceptable(case)]
+    blocks = [*quoted_input(case), *expected, quoted("answer", answer.text)]
+    return Prompt("correctness", INSTRUCTIONS, blocks, SCHEMA, _REPLY_TOKENS)

@@ -1,0 +1,180 @@
+"""The share of an answer's claims that its context supports."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import ContextTooLong
+from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
+from evalq_core.metrics.judged import claim_prompts
+from evalq_core.metrics.judged.base import Judged, JudgeOptions
+from evalq_core.metrics.judged.evidence import Source
+from evalq_core.metrics.judged.quoting import joined
+from evalq_core.metrics.judged.sections import sections, smaller_sections
+from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.providers.tokens import estimate_tokens
+from evalq_core.spec.model import ModelSpec
+
+_MOST_CLAIMS_A_CALL = 25
+_WINDOW_TOKENS_PER_CLAIM = 800
+_CHARACTERS_IN_A_USUAL_CLAIM = 80
+# Among sections, any support counts, and then any contradiction.
+_PRECEDENCE = {"unsupported": 0, "contradicted": 1, "supported": 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    verdict: str = "unsupported"
+    evidence: str | None = None
+    quote_dropped: bool = False
+
+    @classmethod
+    def read(cls, reply: dict[str, str], source: Source) -> "Finding":
+        evidence = source.find(reply["evidence"])
+        return cls(reply["verdict"], evidence, evidence is None and bool(reply["evidence"].strip()))
+
+    @property
+    def weight(self) -> tuple[int, bool, bool]:
+        return _PRECEDENCE[self.verdict], self.evidence is not None, self.quote_dropped
+
+
+class Faithfulness(Judged[JudgeOptions]):
+    version = "1"
+    needs = frozenset({"context"})
+    options_type = JudgeOptions
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
+        if answer.context is None:
+            return NO_CONTEXT
+        context = joined(answer.context)
+        claims, votes = self._first_reading(case, answer.text, context, call_context)
+        if not claims:
+            return Skip("no claims", {"claims": []})
+        # Every vote is on the same claims, so that their verdicts can be compared.
+        for vote in self.votes[len(votes) :]:
+            votes.append(self._check(claims, context, call_context, vote))
+        return _tally(claims, votes)
+
+    def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
+        if answer.context is None or not answer.text.strip():
+            return []
+        text, context, size = answer.text, joined(answer.context), _CHARACTERS_IN_A_USUAL_CLAIM
+        checks = []
+        if len(self.votes) > 1 or not self._fits_one_call(case, text, context):
+            claims = [text[start : start + size] for start in range(0, len(text), size)]
+            plan = self._plan(claims, context)
+            checks = [claim_prompts.check(claims[batch], section) for batch, section in plan]
+        if self._fits_one_call(case, text, context):
+            prompts = [claim_prompts.extract_and_check(case, text, context)]
+            prompts += checks * (len(self.votes) - 1)
+        else:
+            prompts = [claim_prompts.extract(case, piece) for piece in self._pieces(case, text)]
+            prompts += checks * len(self.votes)
+        return [(self.model, prompt.usage) for prompt in prompts]
+
+    def _fits_one_call(self, case: Case, answer: str, context: str) -> bool:
+        prompt = claim_prompts.extract_and_check(case, answer, context)
+        return bool(context.strip()) and self.room(prompt) >= 0
+
+    def _first_reading(
+        self, case: Case, answer: str, context: str, call_context: CallContext
+    ) -> tuple[list[str], list[list[Finding]]]:
+        """The claims, and the first vote on them when the same call could give it."""
+        if not answer.strip():
+            return [], []
+        if self._fits_one_call(case, answer, context):
+            with suppress(ContextTooLong):
+                found = self.ask(
+                    claim_prompts.extract_and_check(case, answer, context), call_context
+                )
+                source = Source(context)
+                findings = [Finding.read(claim, source) for claim in found["claims"]]
+                return [claim["text"] for claim in found["claims"]], [findings]
+        return list(self._extract(case, self._pieces(case, answer), call_context)), []
+
+    def _pieces(self, case: Case, answer: str) -> list[str]:
+        # A third of the room is for the piece, and the rest for its claims in the reply.
+        return sections(answer, self.room(claim_prompts.extract(case, "")) // 3, overlap=False)
+
+    def _extract(self, case: Case, pieces: list[str], call_context: CallContext) -> Iterator[str]:
+        for piece in pieces:
+            try:
+                yield from self.ask(claim_prompts.extract(case, piece), call_context)["claims"]
+            except ContextTooLong:
+                smaller = smaller_sections(piece, overlap=False)
+                if len(smaller) == 1:
+                    raise
+                yield from self._extract(case, smaller, call_context)
+
+    def _plan(self, claims: list[str], context: str) -> Iterator[tuple[slice, str]]:
+        """Batches of claims and sections of the context, such that each pair fits the judge."""
+        if not context.strip():
+            return
+        size = min(_MOST_CLAIMS_A_CALL, self.judge.context_tokens // _WINDOW_TOKENS_PER_CLAIM + 1)
+        for start in range(0, len(claims), size):
+            batch = slice(start, min(start + size, len(claims)))
+            for section in sections(context, self.room(claim_prompts.check(claims[batch], ""))):
+                yield batch, section
+
+    def _check(
+        self, claims: list[str], context: str, call_context: CallContext, vote: int
+    ) -> list[Finding]:
+        best = [Finding()] * len(claims)
+        waiting = list(self._plan(claims, context))[::-1]
+        while waiting:
+            batch, section = waiting.pop()
+            prompt = claim_prompts.check(claims[batch], section)
+            try:
+                reply = self.ask(prompt, call_context, vote)
+            except ContextTooLong:
+                smaller = _split(claims, batch, section)
+                if len(smaller) == 1:
+                    raise
+                waiting += reversed(smaller)
+                continue
+            source = Source(section)
+            for index, key in enumerate(prompt.schema["required"], batch.start):
+                finding = Finding.read(reply[key], source)
+                best[index] = max(best[index], finding, key=lambda each: each.weight)
+        return best
+
+
+def _split(claims: list[str], batch: slice, section: str) -> list[tuple[slice, str]]:
+    """Splits whichever is longer, the section or the claims. One pair means that neither can be."""
+    smaller = smaller_sections(section)
+    claims_are_longer = claim_prompts.check(claims[batch], "").usage.input_tokens > (
+        2 * estimate_tokens(section)
+    )
+    middle = (batch.start + batch.stop) // 2
+    if middle > batch.start and (claims_are_longer or len(smaller) == 1):
+        return [(slice(batch.start, middle), section), (slice(middle, batch.stop), section)]
+    return [(batch, each) for each in smaller]
+
+
+def _tally(claims: list[str], votes: list[list[Finding]]) -> Score:
+    rows = [_row(claim, findings) for claim, *findings in zip(claims, *votes, strict=True)]
+    verdicts = [finding.verdict for findings in votes for finding in findings]
+    parts = {verdict: verdicts.count(verdict) / len(verdicts) for verdict in _PRECEDENCE}
+    value = parts.pop("supported")
+    details: dict[str, Any] = {"claims": rows}
+    if len(votes) > 1:
+        disputed = sum(len(set(row["votes"])) > 1 for row in rows)
+        details["disagreement"] = parts["disagreement"] = disputed / len(rows)
+    return Score(value, details, parts)
+
+
+def _row(claim: str, findings: list[Finding]) -> dict[str, Any]:
+    """Shows the commonest verdict. In a tie, the claim is not shown as supported."""
+    verdicts = [finding.verdict for finding in findings]
+    shown = max(
+        findings,
+        key=lambda each: (verdicts.count(each.verdict), each.verdict != "supported", each.weight),
+    )
+    row: dict[str, Any] = {"text": claim, "verdict": shown.verdict, "evidence": shown.evidence}
+    if shown.quote_dropped:
+        row["quote_dropped"] = True
+    if len(findings) > 1:
+        row["votes"] = verdicts
+    return row

@@ -1,0 +1,1 @@
+"""Metrics that use a local natural language inference (NLI) model."""

@@ -1,0 +1,152 @@
+"""Checking statements against a text of any length, with a model that reads a few hundred tokens.
+
+Small NLI models lose their way in a long premise. So a statement is first checked against the
+few sentences that share its words, joined, and only then against every window of the text.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from evalq_core.metrics.nli.sentences import fitted, sentence_spans
+from evalq_core.metrics.nli.terms import TermIndex, shared
+from evalq_core.providers.call_context import CallContext
+from evalq_core.providers.local.nli import NliModel
+
+Verdict = Literal["supported", "unsupported", "contradicted"]
+
+_WINDOW_TOKENS = 160
+_WINDOWS_AT_ONCE = 4
+# NLI models call an unrelated text a contradiction, so one must share this much wording.
+_SAME_SUBJECT = 0.3
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Probabilities, and the exact quotes that they rest on, the most telling first.
+
+    There is no quote when nothing was found on the statement's subject.
+    """
+
+    support: float = 0.0
+    contradiction: float = 0.0
+    quotes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.support > 0.5:
+            return "supported"
+        return "contradicted" if self.contradiction > 0.5 else "unsupported"
+
+
+@dataclass(frozen=True, slots=True)
+class _Sentence:
+    passage: int
+    start: int
+    end: int
+
+
+def is_short(text: str, model: NliModel) -> bool:
+    """Any two short texts fit the model together."""
+    return model.count(text) <= min(_WINDOW_TOKENS, model.room // 2)
+
+
+def short_parts(sentences: Iterable[str], model: NliModel) -> list[str]:
+    return [
+        sentence[start:end]
+        for sentence in sentences
+        for start, end in fitted(sentence, (0, len(sentence)), lambda text: is_short(text, model))
+    ]
+
+
+class Source:
+    """The statements put to it must be short."""
+
+    def __init__(self, passages: Sequence[str], model: NliModel, call_context: CallContext) -> None:
+        self._passages = passages
+        self._model = model
+        self._call_context = call_context
+        self._sentences: list[_Sentence] = []
+        for number, passage in enumerate(passages):
+            for span in sentence_spans(passage):
+                call_context.check()
+                parts = fitted(passage, span, lambda text: is_short(text, model))
+                self._sentences += [_Sentence(number, *part) for part in parts]
+        texts = [self._quote(at, at) for at in range(len(self._sentences))]
+        self._verbatim = set(texts)
+        self._index = TermIndex(texts)
+
+    def look_up(self, statements: Sequence[str]) -> list[Finding]:
+        """What the sentences that share each statement's words make of it."""
+        found = {text: Finding(1.0, 0.0, (text,)) for text in statements if text in self._verbatim}
+        chosen = {text: self._choose(text) for text in statements if text not in found}
+        pairs = [(self._join(numbers), text) for text, numbers in chosen.items() if numbers]
+        inferences = self._model.infer(pairs, self._call_context)
+        for (premise, text), inference in zip(pairs, inferences, strict=True):
+            finding = Finding(
+                inference.entailment, inference.contradiction, self._quotes(chosen[text])
+            )
+            on_subject = finding.verdict == "supported" or shared(text, premise) >= _SAME_SUBJECT
+            found[text] = finding if on_subject else Finding(finding.support)
+        return [found.get(statement, Finding()) for statement in statements]
+
+    def find_support(self, statement: str) -> Finding | None:
+        return next((each for each in self.read(statement) if each.verdict == "supported"), None)
+
+    def read(self, statement: str) -> Iterator[Finding]:
+        """What each window of the whole text makes of the statement, the likeliest first."""
+        windows = sorted(self._windows, key=lambda window: -shared(statement, window))
+        for start in range(0, len(windows), _WINDOWS_AT_ONCE):
+            batch = windows[start : start + _WINDOWS_AT_ONCE]
+            inferences = self._model.infer(
+                [(window, statement) for window in batch], self._call_context
+            )
+            for window, inference in zip(batch, inferences, strict=True):
+                yield Finding(inference.entailment, inference.contradiction, (window,))
+
+    def _choose(self, statement: str) -> list[int]:
+        self._call_context.check()
+        room = self._model.room - self._model.count(statement)
+        chosen: list[int] = []
+        for number in self._index.cover(statement):
+            if self._model.count(self._join([*chosen, number])) <= room:
+                chosen.append(number)
+        return chosen
+
+    @cached_property
+    def _windows(self) -> list[str]:
+        """Each starts with the last sentence of the one before, if the next fits beside it."""
+        windows, first = [], 0
+        for last in range(len(self._sentences)):
+            self._call_context.check()
+            if not self._fits(first, last + 1):
+                windows.append(self._quote(first, last))
+                first = last if self._fits(last, last + 1) else last + 1
+        return windows
+
+    def _fits(self, first: int, last: int) -> bool:
+        return self._same_passage(first, last) and is_short(self._quote(first, last), self._model)
+
+    def _same_passage(self, first: int, last: int) -> bool:
+        sentences = self._sentences
+        return last < len(sentences) and sentences[first].passage == sentences[last].passage
+
+    def _quote(self, first: int, last: int) -> str:
+        opening, closing = self._sentences[first], self._sentences[last]
+        return self._passages[opening.passage][opening.start : closing.end]
+
+    def _join(self, numbers: list[int]) -> str:
+        return " ".join(self._quote(number, number) for number in sorted(numbers))
+
+    def _quotes(self, numbers: list[int]) -> tuple[str, ...]:
+        """Neighbouring sentences make one quote."""
+        quotes = []
+        for number in numbers:
+            first = last = number
+            while first - 1 in numbers and self._same_passage(first - 1, first):
+                first -= 1
+            while last + 1 in numbers and self._same_passage(last, last + 1):
+                last += 1
+            quotes.append(self._quote(first, last))
+        return tuple(dict.fromkeys(quotes))

@@ -1,0 +1,1 @@
+"""Free metrics that compare texts, numbers, JSON and passages."""

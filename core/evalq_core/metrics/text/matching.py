@@ -1,0 +1,106 @@
+"""Free metrics that look for a text in the answer."""
+
+from collections.abc import Set
+from typing import Literal
+
+import regex
+from pydantic import Field, field_validator
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import CaseFailed
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
+from evalq_core.metrics.expected import Comparison, acceptable
+from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
+from evalq_core.metrics.text.words import essence, folded, holds_words
+from evalq_core.providers.call_context import CallContext
+from evalq_core.spec.benchmark import RunSettings
+
+_LONGEST_MATCH_SHOWN = 200
+
+
+class ExactMatchOptions(Options):
+    normalize: bool = True
+
+
+class ExactMatch(Comparison[ExactMatchOptions]):
+    version = "1"
+    options_type = ExactMatchOptions
+
+    def compare(self, output: str, expected: str) -> Score:
+        if not self.options.normalize:
+            return Score(float(output.strip() == expected.strip()))
+        return Score(float(essence(output) == essence(expected)))
+
+
+class ContainsOptions(Options):
+    text: OneOrMore | None = None
+    require: Literal["any", "all", "none"] = "any"
+    case_sensitive: bool = False
+    whole_words: bool = False
+
+    @field_validator("text")
+    @classmethod
+    def _is_not_blank(cls, texts: list[str] | None) -> list[str] | None:
+        if texts and not all(text.strip() for text in texts):
+            raise ValueError("every answer contains a blank text; give some words to look for")
+        return texts
+
+
+class Contains(BuiltIn[ContainsOptions]):
+    version = "1"
+    options_type = ContainsOptions
+
+    def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
+        return [] if self.options.text or "expected" in columns else ["expected"]
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
+        wanted = self.options.text or acceptable(case)
+        if not wanted:
+            return NO_EXPECTED
+        output = folded(answer.text, case_sensitive=self.options.case_sensitive)
+        found = [text for text in wanted if self._occurs(text, output)]
+        missing = [text for text in wanted if text not in found]
+        passed = {"any": bool(found), "all": not missing, "none": not found}[self.options.require]
+        return Score(float(passed), {"found": found, "missing": missing})
+
+    def _occurs(self, text: str, output: str) -> bool:
+        text = folded(text, case_sensitive=self.options.case_sensitive)
+        return holds_words(output, text) if self.options.whole_words else text in output
+
+
+class RegexOptions(Options):
+    pattern: Verbatim
+    match: Literal["anywhere", "whole", "nowhere"] = "anywhere"
+    timeout: float = Field(default=1, gt=0, le=60)
+
+    @field_validator("pattern")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            regex.compile(pattern)
+        except (regex.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+
+class Regex(BuiltIn[RegexOptions]):
+    version = "1"
+    options_type = RegexOptions
+
+    def __init__(self, options: RegexOptions, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        self._pattern = regex.compile(options.pattern)
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score:
+        limit = self.options.timeout
+        try:
+            if self.options.match == "whole":
+                found = self._pattern.fullmatch(answer.text.strip(), timeout=limit)
+            else:
+                found = self._pattern.search(answer.text, timeout=limit)
+        except TimeoutError:
+            raise CaseFailed(
+                f"The pattern ran for over {limit:g} s. Simplify it, or raise its `timeout`."
+            ) from None
+        passed = bool(found) != (self.options.match == "nowhere")
+        return Score(float(passed), {"match": found[0][:_LONGEST_MATCH_SHOWN]} if found else {})

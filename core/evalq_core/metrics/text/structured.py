@@ -1,0 +1,163 @@
+"""Free metrics for answers that should be JSON."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NoReturn
+
+from pydantic import Field, field_validator
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import CaseFailed
+from evalq_core.metrics.base import Score, Skip
+from evalq_core.metrics.expected import Comparison
+from evalq_core.metrics.options import BuiltIn, OneOrMore, Options
+from evalq_core.providers.call_context import CallContext
+from evalq_core.spec.benchmark import RunSettings
+
+_FENCE = re.compile(r"^[ \t]*```[A-Za-z]*[ \t\r]*$", re.MULTILINE)
+_MOST_FAULTS_SHOWN = 20
+_LONGEST_FAULT_SHOWN = 300
+_TOO_DEEP = "The JSON is nested too deeply to be checked."
+_ABSENT = object()
+
+
+class NotJson(Exception):
+    pass
+
+
+def _parse(text: str, allow_fence: bool) -> Any:
+    if allow_fence and len(pieces := _FENCE.split(text)) == 3:
+        text = pieces[1]
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except json.JSONDecodeError as error:
+        raise NotJson(f"Not JSON: {error}") from None
+    except ValueError:
+        raise CaseFailed("The JSON holds a number with too many digits to be read.") from None
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise NotJson(f"Not JSON: {constant} is no JSON value")
+
+
+class JsonValidOptions(Options):
+    json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    check_formats: bool = False
+    allow_fence: bool = False
+
+
+class JsonValid(BuiltIn[JsonValidOptions]):
+    version = "1"
+    options_type = JsonValidOptions
+
+    def __init__(self, options: JsonValidOptions, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        self._validator = None
+        if options.json_schema is not None:
+            from evalq_core.metrics.text.json_schema import validator_for
+
+            self._validator = validator_for(options.json_schema, options.check_formats)
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score:
+        try:
+            value = _parse(answer.text, self.options.allow_fence)
+            errors = self._validator.iter_errors(value) if self._validator else ()
+            faults = [
+                f"{error.json_path}: {error.message}"[:_LONGEST_FAULT_SHOWN]
+                for error in islice(errors, _MOST_FAULTS_SHOWN)
+            ]
+        except NotJson as error:
+            faults = [str(error)]
+        except RecursionError:
+            raise CaseFailed(_TOO_DEEP) from None
+        return Score(0.0, {"faults": faults}) if faults else Score(1.0)
+
+
+class JsonMatchOptions(Options):
+    fields: OneOrMore | None = None
+    count_extra: bool = False
+    ignore_order: bool = False
+    allow_fence: bool = True
+
+    @field_validator("fields")
+    @classmethod
+    def _are_paths(cls, fields: list[str] | None) -> list[str] | None:
+        import jmespath
+
+        for path in fields or []:
+            try:
+                jmespath.compile(path)
+            except (ValueError, RecursionError):
+                raise ValueError(f"{path!r} is not a JMESPath, such as items[0].name") from None
+        return fields
+
+
+class JsonMatch(Comparison[JsonMatchOptions]):
+    version = "1"
+    options_type = JsonMatchOptions
+
+    def compare(self, output: str, expected: str) -> Score | Skip:
+        try:
+            return self._compare(output, expected)
+        except RecursionError:
+            raise CaseFailed(_TOO_DEEP) from None
+
+    def _compare(self, output: str, expected: str) -> Score | Skip:
+        try:
+            wanted = _parse(expected, allow_fence=True)
+        except NotJson:
+            return Skip("the expected answer is not JSON", applies=False)
+        try:
+            given = _parse(output, self.options.allow_fence)
+        except NotJson as error:
+            return Score(0.0, {"reason": str(error)})
+        pairs = list(
+            self._chosen(given, wanted) if self.options.fields else self._all(given, wanted)
+        )
+        if not pairs:
+            return Skip("none of the fields is present")
+        wrong = [path for path, one, other in pairs if self._form(one) != self._form(other)]
+        details = {"fields": len(pairs), "wrong": wrong[:_MOST_FAULTS_SHOWN]}
+        return Score((len(pairs) - len(wrong)) / len(pairs), details)
+
+    def _all(self, given: Any, wanted: Any, path: str = "$") -> Iterator[tuple[str, Any, Any]]:
+        """Objects are opened field by field. Anything else, a list included, is one value."""
+        if not isinstance(wanted, dict) or not wanted:
+            yield path, given, wanted
+            return
+        fields = given if isinstance(given, dict) else {}
+        for key, value in wanted.items():
+            yield from self._all(fields.get(key, _ABSENT), value, f"{path}.{key}")
+        if self.options.count_extra:
+            yield from (
+                (f"{path}.{key}", fields[key], _ABSENT) for key in fields if key not in wanted
+            )
+
+    def _chosen(self, given: Any, wanted: Any) -> Iterator[tuple[str, Any, Any]]:
+        import jmespath
+        from jmespath.exceptions import JMESPathError
+
+        for path in self.options.fields or []:
+            try:
+                other = jmespath.search(path, wanted)
+            except JMESPathError as error:
+                raise CaseFailed(f"{path!r} fails on the expected answer: {error}") from None
+            try:
+                one = jmespath.search(path, given)
+            except JMESPathError:
+                one = _ABSENT
+            # A path that finds nothing on either side may be misspelt, and must not earn a point.
+            if one is not None or other is not None:
+                yield path, one, other
+
+    def _form(self, value: Any) -> Any:
+        """Equal for equal JSON values: 1 is 1.0, but is not true."""
+        if isinstance(value, dict):
+            return frozenset((key, self._form(each)) for key, each in value.items())
+        if isinstance(value, list):
+            items = tuple(map(self._form, value))
+            return "list", frozenset(Counter(items).items()) if self.options.ignore_order else items
+        return ("boolean", value) if isinstance(value, bool) else value

@@ -1,0 +1,87 @@
+"""What a provider call needs from whoever runs it: a permit, a ledger and a cache."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from evalq_core.spec.model import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Cached tokens are part of `input_tokens`, and reasoning tokens part of `output_tokens`."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """One billed reply, or one task's share of it. `cost` is None when it cannot be known."""
+
+    model: str
+    usage: Usage
+    cost: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One HTTP request that is about to be made.
+
+    `provider` is the base URL in force. `model` is None for the user's own application.
+    """
+
+    provider: str
+    model: ModelSpec | None
+    input_tokens: int = 0
+    embedding: bool = False
+
+
+class Permit(Protocol):
+    """Leave to send one request. Tell it how the provider answered, so that it learns the limit."""
+
+    def accepted(self, headers: Mapping[str, str]) -> None: ...
+
+    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+        """The provider said to slow down. Take a new permit, which waits as long as is needed."""
+
+    def unanswered(self) -> None:
+        """The request was sent and no reply came, so what it cost is not known."""
+
+
+class CallContext(Protocol):
+    """One task's account. Call `charge` and `remember` inside the permit that paid for them."""
+
+    @property
+    def scope(self) -> str:
+        """Tasks may share a request only within one scope, as they share a budget: their run."""
+
+    @property
+    def request_budget(self) -> float | None:
+        """The dollars that a shared request may cost under a cap. Its permit reserves them."""
+
+    def permit(self, call: Call) -> AbstractContextManager[Permit]:
+        """Waits for a slot, the rate limit and the budget. Raises Interrupted or RunBlocked."""
+
+    def charge(self, charge: Charge) -> None: ...
+
+    def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """The cached values that exist among these keys."""
+
+    def remember(self, key: str, value: bytes) -> None: ...
+
+    def note(self, text: str) -> None:
+        """Records a fact with the run, once however often it is noted."""
+
+    def settle(self) -> None:
+        """Stores what was paid for and frees the call slot, which a permit keeps until then.
+
+        The next permit and the task's end both settle. Call it before waiting on another task.
+        """
+
+    def check(self) -> None:
+        """Raises Interrupted once the run or the worker has stopped. For long local work."""

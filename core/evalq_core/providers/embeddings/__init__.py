@@ -1,0 +1,1 @@
+"""Embedders, and the requests that fetch vectors from a provider."""

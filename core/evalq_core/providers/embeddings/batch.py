@@ -1,0 +1,114 @@
+"""Lets the tasks of one run share an embeddings request. The first to come sends it."""
+
+import threading
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalq_core.errors import EvalqError
+from evalq_core.providers.call_context import Charge, Usage
+
+Vector = NDArray[np.float32]
+
+# A lone task waits for the first of these, and a steady stream of tasks for the second.
+_QUIET_SECONDS = 0.04
+_LONGEST_LINGER = 0.15
+
+_open: dict[Hashable, "Batch"] = {}
+_lock = threading.Lock()
+
+
+@dataclass
+class Limits:
+    """What one request may hold. They start at OpenAI's, and shrink as a server refuses."""
+
+    inputs: int = 2048
+    tokens: int = 300_000
+    base64: bool = True
+
+
+@dataclass(eq=False)
+class Seat:
+    """One task's texts, each with its estimated tokens."""
+
+    texts: dict[str, int]
+
+
+@dataclass(eq=False)
+class Batch:
+    """Once `done`, it has vectors, or an error for everyone, or two halves to be sent apart.
+
+    With none of these its leader gave up before sending, and the others find a new batch.
+    """
+
+    key: Hashable = None
+    seats: list[Seat] = field(default_factory=list)
+    texts: dict[str, int] = field(default_factory=dict)
+    tokens: int = 0
+    last_joined: float = 0.0
+    done: threading.Event = field(default_factory=threading.Event)
+    vectors: dict[str, Vector] | None = None
+    error: EvalqError | None = None
+    halves: list["Batch"] = field(default_factory=list)
+    charges: dict[Seat, Charge] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, seats: list[Seat]) -> "Batch":
+        """A batch that nobody else can join."""
+        batch = cls()
+        for seat in seats:
+            batch.add(seat)
+        return batch
+
+    def add(self, seat: Seat) -> None:
+        self.seats.append(seat)
+        self.tokens += sum(size for text, size in seat.texts.items() if text not in self.texts)
+        self.texts |= seat.texts
+        self.last_joined = time.monotonic()
+
+    def has_room(self, seat: Seat, limits: Limits) -> bool:
+        return (
+            len(self.texts) + len(seat.texts) <= limits.inputs
+            and self.tokens + sum(seat.texts.values()) <= limits.tokens
+        )
+
+    def linger(self) -> None:
+        deadline = time.monotonic() + _LONGEST_LINGER
+        while _open.get(self.key) is self:
+            wait = min(self.last_joined + _QUIET_SECONDS, deadline) - time.monotonic()
+            if wait <= 0:
+                return
+            time.sleep(wait)
+
+    def close(self) -> None:
+        with _lock:
+            if _open.get(self.key) is self:
+                del _open[self.key]
+
+    def halve(self) -> None:
+        middle = len(self.seats) // 2
+        self.halves = [Batch.of(self.seats[:middle]), Batch.of(self.seats[middle:])]
+
+    def share_out(self, charge: Charge) -> None:
+        """In proportion to each task's tokens, so that the shares add up to the whole."""
+        weights = [sum(seat.texts.values()) for seat in self.seats]
+        total, so_far, given = sum(weights), 0, 0
+        for seat, weight in zip(self.seats, weights, strict=True):
+            so_far += weight
+            tokens = charge.usage.input_tokens * so_far // total - given
+            given += tokens
+            cost = None if charge.cost is None else charge.cost * weight / total
+            self.charges[seat] = Charge(charge.model, Usage(input_tokens=tokens), cost)
+
+
+def join(key: Hashable, seat: Seat, limits: Limits) -> Batch:
+    """Seats a task in the open batch for this key, or at the head of a new one."""
+    with _lock:
+        batch = _open.get(key)
+        if batch is None or not batch.has_room(seat, limits):
+            batch = _open[key] = Batch(key)
+        batch.add(seat)
+        return batch

@@ -1,0 +1,61 @@
+"""Everything that decides a run's results, frozen when it starts."""
+
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from evalq_core.jsontext import digest
+from evalq_core.spec.base import Spec
+from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.target import TargetSpec
+
+# The kind of work that a task does, which is also the name of its queue.
+Queue = Literal["generate", "judge", "embed", "compute"]
+
+
+class FrozenMetric(Spec):
+    """Scores are comparable when `fingerprint` is the same: kind, options, version and models.
+
+    `base_urls` are those that the models were given. They are no part of the fingerprint, since
+    one model may be served from several places.
+    """
+
+    model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
+
+    spec: MetricSpec
+    version: str
+    queue: Queue = Field(validation_alias="lane", serialization_alias="lane")
+    models: list[str]
+    base_urls: list[str] = Field(default_factory=list)
+    fingerprint: str
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    def sample_size(self, cases: int) -> int:
+        """How many of a dataset's cases it scores."""
+        sample = self.spec.sample
+        if sample is None:
+            return cases
+        return min(cases, int(sample) if sample >= 1 else max(1, round(sample * cases)))
+
+
+class RunConfig(RunSettings):
+    """`target_version` is the hash of a Python target's source."""
+
+    target: TargetSpec | None = None
+    target_version: str | None = None
+    metrics: list[FrozenMetric]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest({metric.name: metric.fingerprint for metric in self.metrics})
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [metric.name for metric in self.metrics]
+
+    def metric(self, name: str) -> FrozenMetric:
+        return next(metric for metric in self.metrics if metric.name == name)

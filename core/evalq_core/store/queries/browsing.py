@@ -1,0 +1,173 @@
+"""Sorting, filtering and searching a run's cases, all in the database."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import (
+    ColumnElement,
+    Select,
+    Subquery,
+    Text,
+    and_,
+    case,
+    func,
+    or_,
+    select,
+    type_coerce,
+)
+
+from evalq_core.store.database import Database
+from evalq_core.store.queries import text_patterns
+from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
+
+Order = Literal["worst", "best", "slowest", "dataset"]
+Status = Literal["scored", "skipped", "error", "pending"]
+BINS = 10
+
+
+class Slice(NamedTuple):
+    """With `is_blank`, `label` is the name that stands for a missing or empty value."""
+
+    column: str
+    label: str
+    is_blank: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class CaseQuery:
+    """With no `metric`, a case ranks by its lowest score, and any metric may have the `status`.
+
+    A score is the mean of the case's scored repeats. Cases with none come last, errors first.
+    """
+
+    metric: str | None = None
+    status: Status | None = None
+    slice: Slice | None = None
+    search: str = ""
+    order: Order = "worst"
+
+
+def ranked_cases(database: Database, run: Run, query: CaseQuery) -> Sequence[int]:
+    """The positions of all the cases that match, in the order asked for."""
+    with database.read() as connection:
+        return connection.scalars(_ranked(run, query, database.is_sqlite)).all()
+
+
+def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
+    """How many cases score in each tenth of the scale. A score on an edge goes in the upper bin."""
+    means = (
+        select(func.avg(TASKS.c.value).label("value"))
+        .where(TASKS.c.run_id == run.id, TASKS.c.step == metric)
+        .group_by(TASKS.c.position)
+        .having(func.count(TASKS.c.value) > 0, _any(TASKS.c.status.not_in(FINAL)) == 0)
+        .subquery()
+    )
+    # A mean that is 0.8 on paper may be a hair under it.
+    edges = [(means.c.value >= edge / BINS - 1e-9, edge) for edge in range(BINS - 1, 0, -1)]
+    query = select(case(*edges, else_=0).label("bin"), func.count()).group_by("bin")
+    with database.read() as connection:
+        counts = dict(connection.execute(query).all())
+    return [counts.get(index, 0) for index in range(BINS)]
+
+
+def commonest_errors(database: Database, run: Run, limit: int = 5) -> list[tuple[str, str, int]]:
+    """The step, the reason and the count. A missing answer counts once, as the target's."""
+    count = func.count().label("tasks")
+    query = (
+        select(TASKS.c.step, TASKS.c.reason, count)
+        .where(TASKS.c.run_id == run.id, TASKS.c.status == "error")
+        .where(TASKS.c.cause.is_distinct_from("target"))
+        .group_by(TASKS.c.step, TASKS.c.reason)
+        .order_by(count.desc(), TASKS.c.step, TASKS.c.reason)
+    )
+    with database.read() as connection:
+        return [(row[0], row[1], row[2]) for row in connection.execute(query.limit(limit))]
+
+
+def _ranked(run: Run, query: CaseQuery, is_sqlite: bool) -> Select[*tuple[Any, ...]]:
+    steps = _steps(run, query, is_sqlite)
+    value = func.min(steps.c.value)
+    unscored = (func.max(steps.c.failed).desc(),)
+    orders: dict[Order, tuple[ColumnElement[Any], ...]] = {
+        "worst": (value.asc().nulls_last(), func.avg(steps.c.value), *unscored),
+        "best": (value.desc().nulls_last(), func.avg(steps.c.value).desc(), *unscored),
+        "slowest": (func.max(steps.c.latency).desc().nulls_last(),),
+        "dataset": (),
+    }
+    ranked = select(steps.c.position).group_by(steps.c.position)
+    if query.status:
+        ranked = ranked.having(func.max(steps.c.wanted) == 1)
+    return ranked.order_by(*orders[query.order], steps.c.position)
+
+
+def _steps(run: Run, query: CaseQuery, is_sqlite: bool) -> Subquery:
+    """A row for each case and step, with the repeats folded together."""
+    metrics = [query.metric] if query.metric else [metric.name for metric in run.config.metrics]
+    steps = [*metrics, ANSWER] if query.order == "slowest" else metrics
+    status = TASKS.c.status
+    has_status = status.not_in(FINAL) if query.status == "pending" else status == query.status
+    figures: dict[str, ColumnElement[Any]] = {
+        "value": TASKS.c.value,
+        "latency": TASKS.c.latency,
+        "failed": case((status == "error", 1), else_=0),
+        "wanted": case((has_status, 1), else_=0),
+    }
+    rows = select(TASKS.c.position).where(TASKS.c.run_id == run.id, TASKS.c.step.in_(steps))
+    if conditions := [*_in_slice(query.slice), *_found(run, query.search, is_sqlite)]:
+        matching = select(CASES.c.position).where(CASES.c.dataset_id == run.dataset_id, *conditions)
+        rows = rows.where(TASKS.c.position.in_(matching))
+    if run.config.repeats > 1:
+        rows = rows.group_by(TASKS.c.step, TASKS.c.position)
+        figures = {
+            name: func.avg(figure) if name == "value" else func.max(figure)
+            for name, figure in figures.items()
+        }
+    return rows.add_columns(*(figure.label(name) for name, figure in figures.items())).subquery()
+
+
+def _in_slice(wanted: Slice | None) -> list[ColumnElement[bool]]:
+    if wanted is None:
+        return []
+    if wanted.is_blank:
+        return [~_matches(CASES.c.extra, text_patterns.field_is_set(wanted.column, wanted.label))]
+    patterns = text_patterns.field_reads(wanted.column, wanted.label)
+    return [_matches(CASES.c.extra, pattern) for pattern in patterns]
+
+
+def _found(run: Run, text: str, is_sqlite: bool) -> list[ColumnElement[bool]]:
+    if not text:
+        return []
+    stretch = text_patterns.plain_stretch(text)
+
+    def holds(column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
+        # LIKE spares the slower expression most rows. Spelled so, both fold ASCII letters alone.
+        plain = type_coerce(column, Text)
+        likely = plain.contains(stretch) if is_sqlite else plain.collate("C").icontains(stretch)
+        return and_(likely, _matches(column, pattern))
+
+    # With a target, the dataset's recorded output is not this run's answer.
+    keys = ["input", "content"] if run.config.target else ["input", "content", "output"]
+    places = [
+        holds(CASES.c.id, text_patterns.in_label(text)),
+        holds(CASES.c.body, text_patterns.in_fields(text, keys)),
+    ]
+    if run.config.target:
+        answer = TASKS.alias("answer")
+        said = select(answer.c.position).where(
+            answer.c.run_id == run.id,
+            answer.c.step == ANSWER,
+            answer.c.position == CASES.c.position,
+            holds(answer.c.output, text_patterns.in_string(text)),
+        )
+        places.insert(0, said.exists())
+    return [or_(*places)]
+
+
+def _matches(column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
+    """As plain text, or the column's own type would encode the pattern as JSON."""
+    return type_coerce(column, Text).regexp_match(pattern)
+
+
+def _any(condition: ColumnElement[bool]) -> ColumnElement[int]:
+    return func.max(case((condition, 1), else_=0))

@@ -1,0 +1,45 @@
+"""Every benchmark that the database knows: those that were added, and those that were only run."""
+
+from typing import NamedTuple
+
+from sqlalchemy import func, select
+from sqlmodel import select as select_rows
+
+from evalq_core.store.database import Database, session_on
+from evalq_core.store.schema.tables import BENCHMARKS, RUNS, Run
+
+
+class KnownBenchmark(NamedTuple):
+    name: str
+    runs: int
+    is_added: bool
+
+
+def known_benchmarks(database: Database) -> list[KnownBenchmark]:
+    """The one that ran last comes first, and those that never ran come last."""
+    by_latest = (
+        select(RUNS.c.benchmark, func.count())
+        .group_by(RUNS.c.benchmark)
+        .order_by(func.max(RUNS.c.created_at).desc(), func.max(RUNS.c.number).desc())
+    )
+    with database.read() as connection:
+        runs = dict(connection.execute(by_latest).all())
+        added = set(connection.scalars(select(BENCHMARKS.c.name)))
+    names = [*runs, *sorted(added - runs.keys())]
+    return [KnownBenchmark(name, runs.get(name, 0), name in added) for name in names]
+
+
+def latest_by_environment(
+    database: Database, benchmark: str, status: str | None = None
+) -> dict[str, Run]:
+    """Newest first, by the environment's case-folded name. "" stands for no environment."""
+    newest_first = RUNS.c.created_at.desc(), RUNS.c.number.desc()
+    place = func.row_number().over(partition_by=RUNS.c.environment, order_by=newest_first)
+    wanted = select(RUNS.c.id, place.label("place")).where(RUNS.c.benchmark == benchmark)
+    ranked = (wanted.where(RUNS.c.status == status) if status else wanted).subquery()
+    query = select_rows(Run).where(RUNS.c.id.in_(select(ranked.c.id).where(ranked.c.place == 1)))
+    latest: dict[str, Run] = {}
+    with database.read() as connection, session_on(connection) as session:
+        for run in session.exec(query.order_by(*newest_first)):
+            latest.setdefault((run.environment or "").casefold(), run)
+    return latest

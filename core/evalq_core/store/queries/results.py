@@ -1,0 +1,185 @@
+"""Reading a run's rows, a page at a time so that memory stays flat."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, select
+
+from evalq_core.cases.case import Case
+from evalq_core.errors import NotFound
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import CASE_COLUMNS, PAGE, case_from
+from evalq_core.store.schema.columns import AnyRow
+from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
+
+_NUMBERS_PAGE = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class MetricResult:
+    """`status` is scored, skipped or error, or pending while the run is unfinished."""
+
+    status: str
+    value: float | None = None
+    reason: str | None = None
+    details: dict[str, Any] | None = None
+    cause: str | None = None
+
+
+@dataclass(slots=True)
+class CaseResult:
+    """One case and repeat. `context` is the one that the metrics saw.
+
+    `answer_status` is recorded, answered, error or pending; `error` says why the target failed.
+    """
+
+    position: int
+    repeat: int
+    case: Case
+    output: str | None
+    context: list[str] | None
+    answer_status: str = "recorded"
+    latency: float | None = None
+    cut_off: bool = False
+    error: str | None = None
+    error_details: dict[str, Any] | None = None
+    scores: dict[str, MetricResult] = field(default_factory=dict)
+
+
+class CaseKey(NamedTuple):
+    position: int
+    id: str
+    question_hash: str
+    metadata: dict[str, Any] | None
+
+
+class StepRow(NamedTuple):
+    """A task without its texts. `status` is the task's own, so it may be unfinished."""
+
+    position: int
+    repeat: int
+    status: str
+    value: float | None
+    parts: dict[str, float] | None
+    cause: str | None
+    reason: str | None
+    latency: float | None
+    failed_before: bool
+
+
+def case_results(database: Database, run: Run) -> Iterator[CaseResult]:
+    """Every case and repeat, in the dataset's order."""
+    page = max(1, PAGE // run.config.repeats)
+    for start in range(0, run.cases, page):
+        yield from results_at(database, run, range(start, start + page))
+
+
+def results_for(database: Database, run: Run, case_id: str) -> list[CaseResult]:
+    """One case's repeats."""
+    with database.read() as connection:
+        position = connection.scalar(
+            select(CASES.c.position).where(
+                CASES.c.dataset_id == run.dataset_id, CASES.c.id == case_id
+            )
+        )
+    if position is None:
+        raise NotFound(f"Run {run.id} has no case {case_id!r}.")
+    return results_at(database, run, [position])
+
+
+def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[CaseResult]:
+    """The repeats of the cases at up to a few hundred positions, in the order given."""
+    config = run.config
+    steps = [ANSWER, *(metric.name for metric in config.metrics)]
+    with database.read() as connection:
+        cases = connection.execute(
+            select(CASES.c.position, *CASE_COLUMNS).where(
+                CASES.c.dataset_id == run.dataset_id, _among(CASES.c.position, positions)
+            )
+        ).all()
+        tasks = connection.execute(
+            select(*(TASKS.c[name] for name in _RESULT_COLUMNS)).where(
+                TASKS.c.run_id == run.id,
+                TASKS.c.step.in_(steps),
+                _among(TASKS.c.position, positions),
+            )
+        ).all()
+    found = {row.position: case_from(row) for row in cases}
+    results = {
+        (position, repeat): CaseResult(
+            position,
+            repeat,
+            case,
+            case.output,
+            case.context,
+            scores=dict.fromkeys(steps[1:], _PENDING),
+        )
+        for position in positions
+        if (case := found.get(position))
+        for repeat in range(config.repeats)
+    }
+    for task in tasks:
+        step, position, repeat, status, value, reason, details, cause, *_ = task
+        result = results[position, repeat]
+        if step == ANSWER:
+            _add_answer(result, task)
+        elif status in FINAL:
+            result.scores[step] = MetricResult(status, value, reason, details, cause)
+    return list(results.values())
+
+
+def case_keys(database: Database, run: Run, *, metadata: bool = False) -> Iterator[CaseKey]:
+    """In the dataset's order."""
+    query = (
+        select(CASES.c.position, CASES.c.id, CASES.c.question_hash)
+        .add_columns(*([CASES.c.extra] if metadata else []))
+        .where(CASES.c.dataset_id == run.dataset_id)
+        .order_by(CASES.c.position)
+    )
+    for page in _pages(run, _NUMBERS_PAGE):
+        with database.read() as connection:
+            rows = connection.execute(query.where(_among(CASES.c.position, page))).all()
+        for row in rows:
+            yield CaseKey(row[0], row[1], row[2], row[3] if metadata else None)
+
+
+def step_rows(database: Database, run: Run, step: str) -> Iterator[StepRow]:
+    """One metric's rows, or with `ANSWER` the target's, by position and then repeat."""
+    query = (
+        select(*(TASKS.c[name] for name in StepRow._fields))
+        .where(TASKS.c.run_id == run.id, TASKS.c.step == step)
+        .order_by(TASKS.c.position, TASKS.c.repeat)
+    )
+    for page in _pages(run, max(1, _NUMBERS_PAGE // run.config.repeats)):
+        with database.read() as connection:
+            rows = connection.execute(query.where(_among(TASKS.c.position, page))).all()
+        yield from map(StepRow._make, rows)
+
+
+_PENDING = MetricResult("pending")
+_RESULT_COLUMNS = (
+    *("step", "position", "repeat", "status", "value", "reason", "details", "cause"),
+    *("output", "context", "latency", "parts"),
+)
+
+
+def _add_answer(result: CaseResult, task: AnyRow) -> None:
+    result.answer_status = task.status if task.status in FINAL else "pending"
+    result.output = task.output
+    result.latency = task.latency
+    result.cut_off = "cut_off" in (task.parts or ())
+    if task.context is not None:
+        result.context = task.context
+    if task.status == "error":
+        result.error, result.error_details = task.reason, task.details
+
+
+def _pages(run: Run, size: int) -> Iterator[range]:
+    return (range(start, start + size) for start in range(0, run.cases, size))
+
+
+def _among(column: ColumnElement[int], positions: Sequence[int]) -> ColumnElement[bool]:
+    if isinstance(positions, range):
+        return column.between(positions.start, positions.stop - 1)
+    return column.in_(positions)

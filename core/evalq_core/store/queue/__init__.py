@@ -1,0 +1,1 @@
+"""What workers and the producer write while a run is under way."""

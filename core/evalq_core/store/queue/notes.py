@@ -1,0 +1,33 @@
+"""Facts that a run picks up as it goes. The caller holds the run's lock."""
+
+from collections.abc import Sequence
+
+from sqlalchemy import Connection, select
+
+from evalq_core.store.queue.writes import Slip
+from evalq_core.store.schema.tables import RUNS
+
+MAX_NOTES = 50
+
+
+def add_notes(connection: Connection, run_id: str, notes: list[str]) -> None:
+    if notes:
+        known = connection.execute(select(RUNS.c.notes).where(RUNS.c.id == run_id)).scalar_one()
+        merged = list(dict.fromkeys([*known, *notes]))[:MAX_NOTES]
+        connection.execute(RUNS.update().where(RUNS.c.id == run_id).values(notes=merged))
+
+
+def add_servers(connection: Connection, run_id: str, slips: Sequence[Slip]) -> None:
+    """An address may come from a worker's environment, so one mean could mix two servers."""
+    called = [(slip.task.step, *slip.server) for slip in slips if slip.task and slip.server]
+    if not called:
+        return
+    first = connection.execute(select(RUNS.c.servers).where(RUNS.c.id == run_id)).scalar_one()
+    notes = [
+        f"{model} was called at {first[step]} and also at {address}, so its results mix the two. "
+        "Check OPENAI_BASE_URL wherever the calls are made."
+        for step, model, address in called
+        if first.setdefault(step, address) != address
+    ]
+    connection.execute(RUNS.update().where(RUNS.c.id == run_id).values(servers=first))
+    add_notes(connection, run_id, notes)

@@ -1,0 +1,156 @@
+"""A worker's changes to task rows. Each is a compare-and-set, made under the run's lock."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+from sqlalchemy import Connection, and_, bindparam, case, literal_column, or_, select
+
+from evalq_core.cases.case import Answer
+from evalq_core.store.datasets import CASE_COLUMNS, case_from
+from evalq_core.store.queue.writes import Claimed, Requeue, Slip, TaskResult
+from evalq_core.store.schema.columns import AnyRow, Now
+from evalq_core.store.schema.tables import ANSWER, CASES, NO_ANSWER, RUNS, TASKS
+
+# After this many workers have died holding a task, it runs apart from others like it.
+SUSPECT_LOSSES = 2
+READY_AGAIN = case((TASKS.c.losses >= SUSPECT_LOSSES, "suspect"), else_="ready")
+
+_ENDING_FIELDS = [field.name for field in fields(TaskResult)]
+_THIS_TASK = TASKS.c.id == bindparam("task")
+_MINE = and_(TASKS.c.status == "running", TASKS.c.worker_id == bindparam("me"))
+_AMONG = TASKS.c.id.in_(bindparam("tasks", expanding=True))
+
+_answer = TASKS.alias("answer")
+_READ = (
+    select(
+        *(TASKS.c[name] for name in ("id", "status", "worker_id", "step", "position", "repeat")),
+        *(TASKS.c[name] for name in ("attempts", "failed_before", "claims")),
+        *CASE_COLUMNS,
+        _answer.c.output,
+        _answer.c.context,
+    )
+    .join_from(TASKS, RUNS, RUNS.c.id == TASKS.c.run_id)
+    .join(
+        CASES, and_(CASES.c.dataset_id == RUNS.c.dataset_id, CASES.c.position == TASKS.c.position)
+    )
+    .outerjoin(
+        _answer,
+        and_(
+            _answer.c.run_id == TASKS.c.run_id,
+            _answer.c.step == literal_column(f"'{ANSWER}'"),
+            _answer.c.position == TASKS.c.position,
+            _answer.c.repeat == TASKS.c.repeat,
+        ),
+    )
+    .where(_AMONG)
+)
+_CLAIM = (
+    TASKS.update()
+    .where(_AMONG)
+    .values(status="running", worker_id=bindparam("me"), claims=TASKS.c.claims + 1)
+)
+_end = TASKS.update().where(_THIS_TASK)
+# The first good result stands, even from a worker whose lease has ended: it was paid for.
+_SUCCEED = _end.where(
+    or_(*(TASKS.c.status == s for s in ("running", "queued", "ready", "suspect")))
+)
+_FAIL = _end.where(_MINE)
+_requeue = _end.where(_MINE).values(
+    attempts=TASKS.c.attempts + bindparam("failures"),
+    failed_before=or_(TASKS.c.failed_before, bindparam("failed", type_=TASKS.c.failed_before.type)),
+)
+_RELEASE = _requeue.values(status=READY_AGAIN)
+_DEFER = _requeue.values(status="queued", queued_at=Now() + bindparam("delay"))
+# Naming the queues lets the index on status reach the position.
+_scores_of_answer = TASKS.update().where(
+    TASKS.c.run_id == bindparam("run"),
+    TASKS.c.status == "waiting",
+    TASKS.c.queue.in_([literal_column(f"'{queue}'") for queue in ("judge", "embed", "compute")]),
+    TASKS.c.position == bindparam("at"),
+    TASKS.c.repeat == bindparam("again"),
+)
+_WAKE_SCORES = _scores_of_answer.values(status="ready")
+_FAIL_SCORES = _scores_of_answer.values(status="error", cause="target", reason=NO_ANSWER)
+
+
+def claim(connection: Connection, worker_id: str, task_ids: list[int]) -> dict[int, Claimed]:
+    """A duplicate delivery finds nothing to claim. A claim whose reply was lost finds its own."""
+    claimed = {
+        row.id: _claimed(row)
+        for row in connection.execute(_READ, {"tasks": task_ids}).all()
+        if row.status in ("ready", "queued")
+        or (row.status, row.worker_id) == ("running", worker_id)
+    }
+    if claimed:
+        connection.execute(_CLAIM, {"tasks": list(claimed), "me": worker_id})
+    return claimed
+
+
+def finish(
+    connection: Connection, run_id: str, worker_id: str, slips: Sequence[Slip]
+) -> tuple[int, int]:
+    """Ends or puts back the slips' tasks. Returns how many tasks ended, and how many as errors."""
+    successes, answered = [], []
+    failed = 0
+    for slip in slips:
+        task, result = slip.task, slip.result
+        if task is None or result is None:
+            continue
+        if isinstance(result, Requeue):
+            _give_up(connection, task, worker_id, result)
+        elif result.status == "error":
+            failed += fail(connection, run_id, task, worker_id, result)
+        else:
+            successes.append(_ending_values(task.id, result))
+            if task.step == ANSWER:
+                answered.append({"run": run_id, "at": task.position, "again": task.repeat})
+    succeeded = connection.execute(_SUCCEED, successes).rowcount if successes else 0
+    if answered:
+        connection.execute(_WAKE_SCORES, answered)
+    return succeeded + failed, failed
+
+
+def fail(
+    connection: Connection, run_id: str, task: Claimed | AnyRow, worker_id: str, ending: TaskResult
+) -> int:
+    """Ends a held task as an error, and with an answer the scores that wait for it."""
+    failed = connection.execute(_FAIL, _ending_values(task.id, ending) | {"me": worker_id}).rowcount
+    if failed and task.step == ANSWER:
+        scores = {"run": run_id, "at": task.position, "again": task.repeat}
+        failed += connection.execute(_FAIL_SCORES, scores).rowcount
+    return failed
+
+
+def _give_up(connection: Connection, task: Claimed, worker_id: str, how: Requeue) -> None:
+    failures = int(how.failed and how.is_attempt)
+    values = {"task": task.id, "me": worker_id, "failures": failures, "failed": how.failed}
+    if how.delay is None:
+        connection.execute(_RELEASE, values)
+    else:
+        connection.execute(_DEFER, values | {"delay": how.delay})
+
+
+def _ending_values(task_id: int, ending: TaskResult) -> dict[str, Any]:
+    return {"task": task_id, **{name: getattr(ending, name) for name in _ENDING_FIELDS}}
+
+
+def _claimed(row: AnyRow) -> Claimed:
+    task_id, _, _, step, position, repeat, attempts, failed_before, claims, *_, output, context = (
+        row
+    )
+    stored = case_from(row)
+    text = stored.output if output is None else output
+    return Claimed(
+        id=task_id,
+        step=step,
+        position=position,
+        repeat=repeat,
+        attempts=attempts,
+        failed_before=failed_before,
+        first_claim=claims == 0,
+        case=stored,
+        answer=None
+        if text is None
+        else Answer(text, stored.context if context is None else context),
+    )

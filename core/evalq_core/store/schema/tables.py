@@ -1,0 +1,280 @@
+"""The schema. A change here needs a migration; a test holds the two together."""
+
+import json
+from functools import lru_cache
+from typing import Any
+
+from pydantic import ValidationError
+from sqlalchemy import CheckConstraint, Double, Index, LargeBinary, Table, Text
+from sqlalchemy.orm import registry
+from sqlmodel import Field, SQLModel
+
+from evalq_core.errors import InputError
+from evalq_core.spec.run_config import RunConfig
+from evalq_core.store.schema.columns import JsonText, Label, Serial
+
+# The step of the task that generates a case's answer. Other steps are named after their metric.
+ANSWER = "_answer"
+ACTIVE = ("queued", "running")
+FINAL = ("answered", "scored", "skipped", "error")
+NO_ANSWER = "the target gave no answer"
+
+
+class Stored(SQLModel, registry=registry()):
+    """Has its own registry, so that an application's `create_all` does not make these tables."""
+
+
+def column(kind: Any, default: Any = ..., **options: Any) -> Any:
+    return Field(default=default, sa_type=kind, **options)
+
+
+def renamed(kind: Any, key: str, *, stored_as: str) -> Any:
+    """A column whose name in the database is not the one that the code uses."""
+    return column(kind, sa_column_kwargs={"key": key, "name": stored_as})
+
+
+def table_of(model: type[Stored]) -> Table:
+    return Stored.metadata.tables[str(model.__tablename__)]
+
+
+def run_key(**options: Any) -> Any:
+    return column(Label, foreign_key="evalq_run.id", ondelete="CASCADE", **options)
+
+
+class StoredDataset(Stored, table=True):
+    """Keyed by the hash of its contents, so that runs of the same file share one copy."""
+
+    __tablename__ = "evalq_dataset"
+    id: str = column(Label, primary_key=True)
+    fingerprint: str = column(Label)
+    size: int
+    columns: list[str] = column(JsonText)
+    metadata_columns: list[str] = column(JsonText)
+    used_at: float = column(Double)
+
+
+class StoredCase(Stored, table=True):
+    """`draw`, from 0 to 1, depends on the id alone: a sample is the cases with the lowest."""
+
+    __tablename__ = "evalq_case"
+    __table_args__ = (Index("evalq_case_by_id", "dataset_id", "id", unique=True),)
+    dataset_id: str = column(
+        Label, primary_key=True, foreign_key="evalq_dataset.id", ondelete="CASCADE"
+    )
+    position: int = Field(primary_key=True)
+    id: str = column(Label)
+    question_hash: str = column(Label)
+    draw: float = column(Double)
+    extra: dict[str, Any] = column(JsonText)
+    body: dict[str, Any] = column(JsonText)
+
+
+class Run(Stored, table=True):
+    """`owner` is the embedded worker that runs it, or None for a cluster.
+
+    Whoever changes a run's tasks locks this row first, which keeps its counters exact and rules
+    out deadlocks. `presumed` is what replies of unknown cost count against the cap. `servers` is
+    the address at which each step first called its model. `limited_from` is the size of the whole
+    dataset, when the run holds only its first cases.
+    """
+
+    __tablename__ = "evalq_run"
+    __table_args__ = (
+        CheckConstraint(
+            "status IN ('queued', 'running', 'paused', 'complete', 'cancelled')",
+            name="evalq_run_status",
+        ),
+        Index("evalq_run_by_status", "status"),
+        Index("evalq_run_by_benchmark", "benchmark", "created_at"),
+    )
+    number: int = column(Serial, None, primary_key=True)
+    id: str = column(Label, unique=True)
+    group_id: str = column(Label)
+    benchmark: str = column(Label)
+    model: str | None = column(Label, None)
+    prompt_version: str | None = column(Label, None)
+    commit: str | None = column(Label, None)
+    environment: str | None = column(Label, None)
+    trigger_key: str | None = column(Label, None, unique=True)
+    rescored_from: str | None = column(Label, None)
+    dataset_id: str = column(Label, foreign_key="evalq_dataset.id")
+    dataset_fingerprint: str = column(Label)
+    cases: int
+    limited_from: int | None = None
+    config_json: str = renamed(Text, "config_json", stored_as="protocol_json")
+    status: str = column(Label, "queued")
+    reason: str | None = column(Label, None)
+    notes: list[str] = Field(default_factory=list, sa_type=JsonText)
+    servers: dict[str, str] = Field(default_factory=dict, sa_type=JsonText)
+    owner: str | None = column(Label, None)
+    concurrency: int | None = None
+    max_cost: float | None = column(Double, None)
+    spent: float = column(Double, 0.0)
+    presumed: float = column(Double, 0.0)
+    calls: int = 0
+    refusals: int = 0
+    unpriced_calls: int = 0
+    tasks_total: int = 0
+    tasks_done: int = 0
+    tasks_failed: int = 0
+    resumes: int = 0
+    created_at: float = column(Double, 0.0)
+    swept_at: float = column(Double, 0.0)
+    finished_at: float | None = column(Double, None)
+
+    @property
+    def config(self) -> RunConfig:
+        return _parse_config(self.config_json)
+
+    @property
+    def is_active(self) -> bool:
+        return self.status in ACTIVE
+
+
+@lru_cache(maxsize=256)
+def _parse_config(text: str) -> RunConfig:
+    try:
+        return RunConfig.model_validate(json.loads(text))
+    except ValidationError:
+        raise InputError("A run was stored by a later release of evalq. Upgrade evalq.") from None
+
+
+class Task(Stored, table=True):
+    """One Celery task and its result: a case's answer, or one metric's score for it.
+
+    It goes from waiting (for its answer) to ready, queued and running, and ends as answered,
+    scored, skipped or error. A suspect is ready, but workers have died holding it (`losses`).
+    `cause` marks the skips and errors that are told apart: unsampled, inapplicable (the metric is
+    not meant for the case), no_context, target (there was no answer to score) and rejected (an
+    unexplained 400).
+    """
+
+    __tablename__ = "evalq_task"
+    __table_args__ = (
+        CheckConstraint(
+            "status IN ('waiting', 'ready', 'suspect', 'queued', 'running',"
+            " 'answered', 'scored', 'skipped', 'error')",
+            name="evalq_task_status",
+        ),
+        CheckConstraint(
+            "(status = 'scored') = (value IS NOT NULL) AND COALESCE(value, 0) BETWEEN 0 AND 1",
+            name="evalq_task_value",
+        ),
+        Index("evalq_task_by_case", "run_id", "step", "position", "repeat", unique=True),
+        Index("evalq_task_by_status", "run_id", "status", "queue", "position"),
+    )
+    id: int = column(Serial, None, primary_key=True)
+    run_id: str = run_key()
+    step: str = column(Label)
+    position: int
+    repeat: int
+    queue: str = renamed(Label, "queue", stored_as="lane")
+    status: str = column(Label)
+    worker_id: str | None = column(Label, None)
+    queued_at: float | None = column(Double, None)
+    claims: int = 0
+    attempts: int = 0
+    losses: int = 0
+    failed_before: bool = False
+    value: float | None = column(Double, None)
+    latency: float | None = column(Double, None)
+    cause: str | None = column(Label, None)
+    reason: str | None = column(Label, None)
+    parts: dict[str, float] | None = column(JsonText, None)
+    details: dict[str, Any] | None = column(JsonText, None)
+    output: str | None = column(JsonText, None)
+    context: list[str] | None = column(JsonText, None)
+
+
+class StoredCharge(Stored, table=True):
+    """The ledger. `inherited` marks the cost of answers that an earlier run paid for."""
+
+    __tablename__ = "evalq_charge"
+    run_id: str = run_key(primary_key=True)
+    id: str = column(Label, primary_key=True)
+    step: str = column(Label)
+    model: str = column(Label)
+    cost: float | None = column(Double, None)
+    input_tokens: int = column(Serial, 0)
+    output_tokens: int = column(Serial, 0)
+    cache_read_tokens: int = column(Serial, 0)
+    cache_write_tokens: int = column(Serial, 0)
+    reasoning_tokens: int = column(Serial, 0)
+    inherited: bool = False
+
+
+class Reservation(Stored, table=True):
+    """A call in flight, counted against its run's money cap and concurrency limits."""
+
+    __tablename__ = "evalq_hold"
+    run_id: str = run_key(primary_key=True)
+    id: str = column(Label, primary_key=True)
+    worker_id: str = column(Label)
+    amount: float = column(Double)
+    on_target: bool
+
+
+class CacheEntry(Stored, table=True):
+    __tablename__ = "evalq_cache"
+    key: str = column(Label, primary_key=True)
+    created_at: float = column(Double)
+    value: bytes = column(LargeBinary)
+
+
+class Worker(Stored, table=True):
+    """Its heartbeat, `seen_at`, is the lease on every task that it has claimed."""
+
+    __tablename__ = "evalq_worker"
+    id: str = column(Label, primary_key=True)
+    host: str = column(Label)
+    version: str = column(Label)
+    lock_path: str = column(Label)
+    embedded: bool
+    queues: list[str] = renamed(JsonText, "queues", stored_as="lanes")
+    slots: int
+    threads: int
+    lease: float = column(Double)
+    seen_at: float = column(Double, 0.0)
+
+
+class BenchmarkRecord(Stored, table=True):
+    """A complete run's aggregate. Its key is what makes the chord callback store it only once."""
+
+    __tablename__ = "evalq_record"
+    run_id: str = run_key(primary_key=True)
+    model: str | None = column(Label, None)
+    prompt_version: str | None = column(Label, None)
+    date: float = column(Double)
+    results: dict[str, Any] = column(JsonText)
+
+
+class Baseline(Stored, table=True):
+    """`environment` is empty for the baseline of runs that belong to none."""
+
+    __tablename__ = "evalq_baseline"
+    benchmark: str = column(Label, primary_key=True)
+    environment: str = column(Label, primary_key=True)
+    run_id: str = run_key()
+
+
+class StoredBenchmark(Stored, table=True):
+    """What `evalq add` keeps, for deploys, schedules and the HTTP API to run by name."""
+
+    __tablename__ = "evalq_benchmark"
+    name: str = column(Label, primary_key=True)
+    dataset_id: str = column(Label, foreign_key="evalq_dataset.id")
+    spec: dict[str, Any] = column(JsonText)
+    updated_at: float = column(Double)
+
+
+DATASETS = table_of(StoredDataset)
+CASES = table_of(StoredCase)
+RUNS = table_of(Run)
+TASKS = table_of(Task)
+CHARGES = table_of(StoredCharge)
+RESERVATIONS = table_of(Reservation)
+CACHE = table_of(CacheEntry)
+WORKERS = table_of(Worker)
+RECORDS = table_of(BenchmarkRecord)
+BASELINES = table_of(Baseline)
+BENCHMARKS = table_of(StoredBenchmark)

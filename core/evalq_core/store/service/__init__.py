@@ -1,0 +1,1 @@
+"""The server's data: stored benchmarks, deploys, verdicts and the outbox."""

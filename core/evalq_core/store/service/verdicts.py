@@ -1,0 +1,48 @@
+"""Gates that have been worked out, kept because a large run's takes seconds."""
+
+from typing import Any, NamedTuple
+
+from sqlalchemy import select
+
+from evalq_core.store.database import Database
+from evalq_core.store.schema.columns import upsert
+from evalq_core.store.schema.service_tables import VERDICTS
+
+
+class Kept(NamedTuple):
+    run_state: str | None = None
+    baseline_id: str | None = None
+    baseline_state: str | None = None
+    verdict: str | None = None
+
+
+def kept_verdict(database: Database, run_id: str) -> Kept | None:
+    query = select(*(VERDICTS.c[name] for name in Kept._fields)).where(VERDICTS.c.run_id == run_id)
+    with database.read() as connection:
+        row = connection.execute(query).first()
+    return Kept(*row) if row else None
+
+
+def kept_result(database: Database, run_id: str, kept: Kept) -> dict[str, Any] | None:
+    """None if the verdict has been replaced since `kept` was read."""
+    unchanged = (VERDICTS.c[name] == value for name, value in kept._asdict().items())
+    query = select(VERDICTS.c.result).where(VERDICTS.c.run_id == run_id, *unchanged)
+    with database.read() as connection:
+        return connection.execute(query).scalar_one_or_none()
+
+
+def keep_verdict(database: Database, run_id: str, kept: Kept, result: dict[str, Any]) -> None:
+    values = kept._asdict() | {"result": result}
+    with database.write() as connection:
+        connection.execute(
+            upsert(connection, VERDICTS)
+            .values(run_id=run_id, **values)
+            .on_conflict_do_update(index_elements=["run_id"], set_=values)
+        )
+
+
+def note_baseline(database: Database, run_id: str, baseline_id: str) -> None:
+    """So that a run which is pinned before anyone asks for its gate still has one to face."""
+    with database.write() as connection:
+        row = upsert(connection, VERDICTS).values(run_id=run_id, baseline_id=baseline_id)
+        connection.execute(row.on_conflict_do_nothing())
