@@ -20,7 +20,7 @@ def to_json(value: Any) -> str:
 
 
 def to_json_bytes(value: Any) -> bytes:
-    """Several times quicker than `to_json`. Not for hashing: it may spell a number otherwise."""
+    """JSON as bytes, quicker than `to_json`. Not for hashing: it may spell a number otherwise."""
     try:
         return pydantic_core.to_json(value)
     except ValueError:

@@ -9,7 +9,7 @@ RunStatus = Literal["queued", "running", "paused", "complete", "cancelled"]
 
 
 class Figures(BaseModel):
-    """Keys that a later release added are passed over, so that workers upgrade one at a time."""
+    """The base of a record's parts. It ignores newer keys, so that workers upgrade one by one."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -24,7 +24,7 @@ class Mean(Figures):
 
 
 class MetricSummary(Mean):
-    """Counts are of cases. One with repeats is scored when any repeat is, by their mean.
+    """One metric's mean and counts of cases. A case's score is the mean of its scored repeats.
 
     `failed_repeats` counts the errors among the repeats of scored cases. `unsampled` is the part
     of `skipped` that lay outside the metric's sample; `target_errors` is the part of `errors`
@@ -48,7 +48,7 @@ class Latency(Figures):
 
 
 class Cost(Figures):
-    """US dollars; None when a model's price is unknown.
+    """What a run cost, in US dollars. A figure is None when a model's price is unknown.
 
     `spent` is what this run itself paid: a rescored run keeps the cost of the answers it reuses.
     `unmetered_answers` came from an application that reported no usage. With any, `answers` is
@@ -65,7 +65,7 @@ class Cost(Figures):
 
 
 class TargetHealth(Figures):
-    """Counts are of answers asked for: cases times repeats."""
+    """How often the target failed, out of the answers asked for: cases times repeats."""
 
     answers: int
     failures: int
@@ -94,7 +94,7 @@ class Results(Figures):
 
 
 class Progress(Figures):
-    """Counts are of tasks."""
+    """How far a run has got, in tasks."""
 
     done: int
     total: int
@@ -103,7 +103,7 @@ class Progress(Figures):
 
 
 class RunRecord(Results):
-    """`problems` says why the figures cannot be trusted, and is empty when they can.
+    """A run and its results. `problems` says why the figures cannot be trusted, if they cannot.
 
     `limited_from` is the size of the whole dataset, when the run holds only its first cases.
     """

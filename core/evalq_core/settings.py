@@ -15,7 +15,7 @@ _THIS_MACHINE = {"localhost", "127.0.0.1", "::1"}
 
 
 class Settings(BaseSettings):
-    """Both URLs may hold a password, so neither is shown."""
+    """The process's settings. Both URLs may hold a password, so neither is shown."""
 
     model_config = SettingsConfigDict(env_prefix="EVALQ_", env_ignore_empty=True, frozen=True)
 

@@ -11,7 +11,7 @@ Status = Literal["ok", "warning", "failed"]
 
 
 class Check(Figures):
-    """`fix` is None when there is nothing to do."""
+    """One finding of `doctor`. `fix` is None when there is nothing to do."""
 
     name: str
     status: Status
@@ -34,7 +34,7 @@ class Diagnosis(Figures):
 
 
 def from_message(name: str, status: Status, message: str, fix: str) -> Check:
-    """evalq's messages end with their fix. `fix` stands in where one has none."""
+    """A check made from an error's message, which ends with its fix, or else is given `fix`."""
     # What a provider said comes later still, and has sentences of its own.
     own_words, *said = message.partition(" (HTTP ")
     detail, _, advice = own_words.rpartition(". ")

@@ -20,7 +20,7 @@ from evalq_core.store.schema.tables import Worker
 
 
 def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosis:
-    """With a benchmark, it checks the queues, keys and models that this one needs."""
+    """Checks the set-up and, given a benchmark, the queues, keys and models that it needs."""
     # A server that is down takes seconds to say so.
     with ThreadPoolExecutor(1) as pool:
         asking = pool.submit(check_broker, settings)

@@ -11,7 +11,7 @@ from evalq_scheduler.redis_broker import RedisBroker
 
 
 def problem_with_worker(settings: Settings) -> str | None:
-    """None when the broker answers, and a worker on this host has a fresh heartbeat."""
+    """What is wrong, or None if the broker answers and a worker on this host has a heartbeat."""
     if settings.broker_url is None:
         return "EVALQ_BROKER_URL is not set, so no worker can run here."
     broker = RedisBroker(settings.broker_url)

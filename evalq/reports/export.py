@@ -31,7 +31,7 @@ def format_of(output: Path | None) -> str:
 def write_export(
     database: Database, run: Run, format: str, out: BinaryIO, baseline: Run | None = None
 ) -> None:
-    """The reports (junit, markdown, html) set the run against `baseline`, or the pinned one."""
+    """Writes a run in one format. A report sets it against `baseline`, or the pinned one."""
     match format:
         case "jsonl":
             from evalq.reports.json_lines import write_jsonl

@@ -37,7 +37,7 @@ def _failed(result: CaseResult, step: str) -> bool:
 
 
 def movement(change: CaseChange) -> str:
-    """Such as `went from 0.900 to 0.200`."""
+    """A case's change in words, such as `went from 0.900 to 0.200`."""
     if change.after is None:
         return "has no score" if change.metric != TARGET else "failed"
     if change.before is None:
@@ -46,7 +46,7 @@ def movement(change: CaseChange) -> str:
 
 
 def texts_of(change: CaseChange) -> dict[str, str]:
-    """By their labels."""
+    """A case's texts, by their labels."""
     expected = change.expected
     texts = {
         "Input": change.input,

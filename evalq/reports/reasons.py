@@ -8,7 +8,7 @@ from evalq_core.store.schema.tables import NO_ANSWER
 
 
 def count_reasons(record: RunRecord, *, errors: bool) -> Counter[tuple[str, str]]:
-    """By who gave them. A failed answer is an error of every metric, and is counted once."""
+    """Counts each step's reasons. A failed answer is every metric's error, and counts once."""
     found: Counter[tuple[str, str]] = Counter()
     if errors and record.target:
         found.update({("target", why): n for why, n in record.target.failure_reasons.items()})

@@ -15,7 +15,7 @@ _UNPRINTABLE = re.compile(
 
 
 def score(value: float | None) -> str:
-    """`0.912`. Only a perfect score reads as 1.000, and only zero as 0.000."""
+    """A score, as `0.912`. Only a perfect one reads as 1.000, and only zero as 0.000."""
     if value is None:
         return MISSING
     if 0 < value < 1:
@@ -24,7 +24,7 @@ def score(value: float | None) -> str:
 
 
 def delta(value: float | None) -> str:
-    """`+0.012` or `-0.040`. A change too small for three decimals gets more of them."""
+    """A change, as `+0.012`. One too small for three decimals gets more of them."""
     if value is None:
         return MISSING
     if abs(value) < 1e-9:
@@ -33,7 +33,7 @@ def delta(value: float | None) -> str:
 
 
 def interval(bounds: tuple[float, float] | None, *, signed: bool = False) -> str:
-    """`[0.890, 0.930]`, or with `signed`, for a difference, `[-0.070, +0.010]`."""
+    """An interval, as `[0.890, 0.930]`, or with `signed` as `[-0.070, +0.010]`."""
     if bounds is None:
         return MISSING
     word = delta if signed else score
@@ -41,7 +41,7 @@ def interval(bounds: tuple[float, float] | None, *, signed: bool = False) -> str
 
 
 def money(dollars: float | None) -> str:
-    """`$1,204.50` or `$0.00031`. An unknown cost is never zero, and neither is a small one."""
+    """Dollars, as `$1,204.50` or `$0.00031`. Neither an unknown cost nor a small one is zero."""
     if dollars is None:
         return "unknown"
     if dollars == 0:
@@ -51,19 +51,19 @@ def money(dollars: float | None) -> str:
 
 
 def total_cost(cost: Cost) -> str:
-    """For a table: `$0.53`, or `$0.53+` when that is only what was metered."""
+    """A run's cost for a table: `$0.53`, or `$0.53+` when that is only what was metered."""
     return money(cost.total) + ("+" if cost.unmetered_answers and cost.total is not None else "")
 
 
 def unmetered(cost: Cost) -> list[str]:
-    """What must be said beside the total, if anything."""
+    """The remark on answers whose cost is outside the total, if there are any."""
     if not cost.unmetered_answers:
         return []
     return [f"not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"]
 
 
 def seconds(value: float | None) -> str:
-    """`85 ms`, `1.24 s`, `3 min 05 s` or `2 h 10 min`."""
+    """A duration, as `85 ms`, `1.24 s`, `3 min 05 s` or `2 h 10 min`."""
     if value is None:
         return MISSING
     if 0 < value < 0.001:
@@ -80,25 +80,25 @@ def seconds(value: float | None) -> str:
 
 
 def p_value(p: float | None) -> str:
-    """`0.004` or `<0.001`."""
+    """A p-value, as `0.004` or `<0.001`."""
     if p is None:
         return MISSING
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def count(number: int, noun: str) -> str:
-    """`1 case` or `1,200 cases`."""
+    """A number and its noun, as `1 case` or `1,200 cases`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def run_label(run: RunRecord) -> str:
-    """`3f2a9c1e (gpt-5.6-terra, v2)`."""
+    """A run's name, as `3f2a9c1e (gpt-5.6-terra, v2)`."""
     known = [excerpt(part, 60) for part in (run.model, run.prompt_version) if part]
     return f"{run.id[:SHORT_ID]} ({', '.join(known)})" if known else run.id[:SHORT_ID]
 
 
 def printable(text: str) -> str:
-    """Safe for a terminal, and for XML once escaped: ESC reads `\\x1b`. Lines and tabs stay."""
+    """Text with its control characters spelt out, as `\x1b`. Line breaks and tabs stay."""
     return _UNPRINTABLE.sub(_spelled_out, text.replace("\r\n", "\n"))
 
 

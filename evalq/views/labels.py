@@ -15,7 +15,7 @@ class Labelled(Protocol):
 
 
 def target_of(run: Labelled) -> str:
-    """`gpt-5.6-terra v2`, or `recorded v2`."""
+    """A target's name, as `gpt-5.6-terra v2` or `recorded v2`."""
     return " ".join(part for part in (run.model or "recorded", run.prompt_version) if part)
 
 

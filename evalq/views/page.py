@@ -16,7 +16,7 @@ class Page:
         self._blocks: list[_Block] = []
 
     def verbatim(self, text: str, style: str | None = None, label: str = "") -> None:
-        """Neither wrapped nor cut, as a command to copy must be."""
+        """Adds a line that is neither wrapped nor cut, such as a command to copy."""
         self._blocks.append(lambda *_: [[Cell(_spaced(label), "dim"), Cell(inert(text), style)]])
 
     def gap(self) -> None:
@@ -27,7 +27,7 @@ class Page:
         self.text(text, "bold")
 
     def text(self, text: str, style: str | None = None, label: str = "") -> None:
-        """Wrapped and whole. Lines after the first are indented to clear the label."""
+        """Adds a whole text, wrapped, with its later lines indented to clear the label."""
         label = _spaced(label)
 
         def lines(width: int, _: bool) -> Iterator[Line]:
@@ -40,7 +40,7 @@ class Page:
         self._blocks.append(lines)
 
     def excerpt(self, text: str, style: str | None = None, label: str = "", lines: int = 1) -> None:
-        """A few lines at most, which end in dots if there was more."""
+        """Adds the first few lines of a text, which end in dots if there was more."""
         label, text = _spaced(label), flat(text).strip()
 
         def first_lines(width: int, _: bool) -> Iterator[Line]:

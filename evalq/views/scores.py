@@ -26,7 +26,7 @@ def add_scores(page: Page, record: RunRecord) -> None:
 
 
 def add_scores_of_each(page: Page, records: Sequence[RunRecord]) -> None:
-    """Metric by metric. Runs go by their targets, when those tell them apart."""
+    """Adds several runs' scores, by metric. Runs go by their targets, if those differ."""
     labels = [target_of(record) for record in records]
     if len(set(labels)) < len(labels):
         labels = [record.id[:SHORT_ID] for record in records]
@@ -41,7 +41,7 @@ def add_scores_of_each(page: Page, records: Sequence[RunRecord]) -> None:
 
 
 def add_slices_in_brief(page: Page, record: RunRecord, room: int) -> None:
-    """In at most `room` lines, or else in only the one that says where the rest is."""
+    """Adds the slices in at most `room` lines, or one line that says where to find them."""
     slices = {column: by_value for column, by_value in record.slices.items() if by_value}
     all_fit = sum(_TABLE_LINES + len(by_value) for by_value in slices.values()) <= room
     left = room if all_fit else room - 1

@@ -20,7 +20,7 @@ _REASONS_SHOWN = 2
 
 
 def summary_page(record: RunRecord) -> Page:
-    """The slices get the lines that the rest leaves."""
+    """One run's summary. Its slices get the lines that the rest leaves."""
     rest = _summary_page(record.model_copy(update={"slices": {}}), 0)
     return _summary_page(record, _SCREEN_LINES - len(rest.render().splitlines()))
 
@@ -37,7 +37,7 @@ def _summary_page(record: RunRecord, room_for_slices: int) -> Page:
 
 
 def summaries_page(records: Sequence[RunRecord]) -> Page:
-    """For runs that were started together, and cannot be compared as they stand."""
+    """The summaries of runs that were started together, and cannot be compared as they stand."""
     if len(records) == 1:
         return summary_page(records[0])
     page = Page()

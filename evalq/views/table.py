@@ -13,7 +13,7 @@ _END_OF_NAME = 4
 
 
 class Table:
-    """`align` has a mark a column.
+    """A table for the terminal. `align` has one mark for each column.
 
     `<` and `>` are never cut, though a screen may shorten the title of `>`. `~` is an excerpt,
     cut to fit. `=` is a name, cut in the middle, and only on a screen.

@@ -40,7 +40,7 @@ def width_of(text: str) -> int:
 
 
 def clip(text: str, width: int, keep_end: int = 0) -> str:
-    """`keep_end` characters are kept after the dots."""
+    """Shortens a text with dots, keeping its last `keep_end` characters after them."""
     width = max(width, SHORTEST)
     if width_of(text) <= width:
         return text

@@ -67,7 +67,7 @@ class Heartbeat:
 
     @property
     def can_judge_others(self) -> bool:
-        """After a database outage every heartbeat is old. The others get a lease's time to beat."""
+        """Whether others have had a lease's time to beat since the last database outage."""
         return self.has_held_since(time.monotonic() - self.worker.lease)
 
     def leave(self) -> None:

@@ -40,7 +40,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def log_as_json(level: str = "info") -> dict[str, str]:
-    """Libraries log warnings only. What is put into the returned dict goes on every line."""
+    """Sets up JSON logs, and returns a dict whose entries go on every line."""
     context: dict[str, str] = {}
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter(context))

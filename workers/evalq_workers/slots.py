@@ -8,7 +8,7 @@ _CHECK_SECONDS = 0.2
 
 
 class Slots:
-    """First come, first served, except that a small run's calls go ahead."""
+    """A first-come, first-served semaphore, in which a small run's calls go ahead."""
 
     def __init__(self, count: int) -> None:
         self.count = count
@@ -18,7 +18,7 @@ class Slots:
         self._others: deque[threading.Lock] = deque()
 
     def acquire(self, urgent: bool, check: Callable[[], None]) -> None:
-        """`check` is called while waiting, and raises to give up."""
+        """Waits for a slot. `check` is called meanwhile, and raises to give up."""
         line = self._urgent if urgent else self._others
         with self._lock:
             if self._free:

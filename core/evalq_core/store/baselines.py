@@ -12,7 +12,7 @@ from evalq_core.store.schema.tables import BASELINES, Run
 
 
 def pin_baseline(database: Database, run: Run, environment: str | None = None) -> None:
-    """For the run's own environment, unless another is named."""
+    """Pins the run as the baseline of its own environment, unless another is named."""
     if run.status != "complete":
         raise InputError(f"Run {run.id} is {run.status}. Only a complete run can be a baseline.")
     place = environment or run.environment or ""

@@ -15,7 +15,7 @@ def pause_run(database: Database, run_id: str, reason: str) -> Run:
 
 
 def cancel_run(database: Database, run_id: str, reason: str) -> Run:
-    """A complete run stays complete."""
+    """Cancels a run, unless it is complete."""
     return _stop(database, run_id, (*ACTIVE, "paused"), "cancelled", reason)
 
 

@@ -24,7 +24,7 @@ def prune(
     cache_older_than: float | None = None,
     dry_run: bool = False,
 ) -> Pruned:
-    """Ages are in seconds. Runs that are queued, running or pinned as baselines are kept."""
+    """Deletes runs and cache entries older than so many seconds, but no active or pinned run."""
     now = database.now()
     run_ids = (
         [] if runs_older_than is None else _prune_runs(database, now - runs_older_than, dry_run)

@@ -25,7 +25,7 @@ def get_run(database: Database, run_id: str) -> Run:
 
 
 def find_run(database: Database, reference: str, benchmark: str | None = None) -> Run:
-    """By its id, a unique prefix of one, `latest` or `latest~N`.
+    """The run that an id, a unique prefix of one, `latest` or `latest~N` names.
 
     The last two count back among one benchmark's runs, if one is given.
     """
@@ -67,7 +67,7 @@ def list_runs(
     limit: int | None = None,
     offset: int = 0,
 ) -> list[Run]:
-    """Newest first."""
+    """The runs that match, newest first."""
     wanted = {
         "benchmark": benchmark,
         "group_id": group,
@@ -83,14 +83,14 @@ def list_runs(
 
 
 def active_runs(database: Database) -> list[Run]:
-    """Oldest first."""
+    """The queued and running runs, oldest first."""
     query = select(Run).where(RUNS.c.status.in_(ACTIVE)).order_by(RUNS.c.number)
     with database.read() as connection, session_on(connection) as session:
         return list(session.exec(query))
 
 
 def lock_run(connection: Connection, run_id: str) -> Run:
-    """The first step of any transaction that changes the run or its tasks."""
+    """Locks a run's row: the first step of any transaction that changes it or its tasks."""
     with session_on(connection) as session:
         query = select(Run).where(RUNS.c.id == run_id).with_for_update(key_share=True)
         run = session.exec(query).first()

@@ -16,7 +16,7 @@ _WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+(?:[.,'’][\w--[{UNSPACED}]]+)
 
 
 class Stretch(NamedTuple):
-    """`marks` are the numbers of the marks that cover it, and `ending` those that stop with it."""
+    """A piece of text, with the numbers of the `marks` that cover it and those `ending` in it."""
 
     text: str
     marks: tuple[int, ...] = ()
@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 
 class WordDiff(NamedTuple):
-    """Each side's stretches join to its whole text. With `too_long`, nothing is marked."""
+    """Two texts with their differences marked. With `too_long`, nothing is marked."""
 
     before: list[Stretch]
     after: list[Stretch]
@@ -32,7 +32,7 @@ class WordDiff(NamedTuple):
 
 
 def word_diff(before: str, after: str) -> WordDiff:
-    """In a script that has no spaces, each character is a word."""
+    """The words that differ between two texts. Where there are no spaces, the characters."""
     old, new = _words(before), _words(after)
     if old is None or new is None:
         return WordDiff([Stretch(before)], [Stretch(after)], too_long=before != after)

@@ -23,7 +23,7 @@ STANDALONE_TEXT_LIMIT = 4000
 
 
 def render(template: str, *, standalone: bool = False, **context: Any) -> str:
-    """Unprintable characters are spelled out last, so that no template can forget to."""
+    """Renders a template, then spells out unprintable characters so that none can forget to."""
     return wording.printable(_environment(standalone).get_template(template).render(context))
 
 

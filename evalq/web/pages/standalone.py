@@ -25,7 +25,7 @@ MOST_CASE_BYTES = 2_000_000
 
 @dataclass(frozen=True, slots=True)
 class _Cases:
-    """`too_large` counts those that were chosen, and had no room."""
+    """The cases of a report. `too_large` counts those that were chosen, and had no room."""
 
     shown: list[Markup]
     too_large: int

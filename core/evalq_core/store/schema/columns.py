@@ -69,7 +69,7 @@ def _postgresql_now(*_: Any, **__: Any) -> str:
 def in_any_case(
     connection: Connection, column: ColumnElement[str], name: str, *among: ColumnElement[bool]
 ) -> ColumnElement[bool]:
-    """For a column of few values. Folded here, because SQLite knows the case of ASCII alone."""
+    """A caseless match on a column of few values. SQLite alone would fold only ASCII."""
     stored = connection.scalars(select(column).where(*among).distinct())
     return column.in_([name, *(s for s in stored if s and s.casefold() == name.casefold())])
 

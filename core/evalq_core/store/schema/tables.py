@@ -21,7 +21,7 @@ NO_ANSWER = "the target gave no answer"
 
 
 class Stored(SQLModel, registry=registry()):
-    """Has its own registry, so that an application's `create_all` does not make these tables."""
+    """The tables' base. Its own registry keeps them out of an application's `create_all`."""
 
 
 def column(kind: Any, default: Any = ..., **options: Any) -> Any:
@@ -42,7 +42,7 @@ def run_key(**options: Any) -> Any:
 
 
 class StoredDataset(Stored, table=True):
-    """Keyed by the hash of its contents, so that runs of the same file share one copy."""
+    """A frozen dataset, keyed by its contents' hash so that runs of one file share a copy."""
 
     __tablename__ = "evalq_dataset"
     id: str = column(Label, primary_key=True)
@@ -54,7 +54,7 @@ class StoredDataset(Stored, table=True):
 
 
 class StoredCase(Stored, table=True):
-    """`draw`, from 0 to 1, depends on the id alone: a sample is the cases with the lowest."""
+    """A frozen case. `draw`, from 0 to 1, depends on its id: a sample takes the lowest."""
 
     __tablename__ = "evalq_case"
     __table_args__ = (Index("evalq_case_by_id", "dataset_id", "id", unique=True),)
@@ -70,7 +70,7 @@ class StoredCase(Stored, table=True):
 
 
 class Run(Stored, table=True):
-    """`owner` is the embedded worker that runs it, or None for a cluster.
+    """One run of a benchmark. `owner` is the embedded worker that runs it, or None in a cluster.
 
     Whoever changes a run's tasks locks this row first, which keeps its counters exact and rules
     out deadlocks. `presumed` is what replies of unknown cost count against the cap. `servers` is
@@ -222,7 +222,7 @@ class CacheEntry(Stored, table=True):
 
 
 class Worker(Stored, table=True):
-    """Its heartbeat, `seen_at`, is the lease on every task that it has claimed."""
+    """A worker process. Its heartbeat, `seen_at`, is the lease on every task that it holds."""
 
     __tablename__ = "evalq_worker"
     id: str = column(Label, primary_key=True)
@@ -249,7 +249,7 @@ class BenchmarkRecord(Stored, table=True):
 
 
 class Baseline(Stored, table=True):
-    """`environment` is empty for the baseline of runs that belong to none."""
+    """The run that others are gated against. `environment` is empty for runs that have none."""
 
     __tablename__ = "evalq_baseline"
     benchmark: str = column(Label, primary_key=True)

@@ -12,7 +12,7 @@ from evalq_core.store.schema.tables import BENCHMARKS, StoredBenchmark
 
 
 def store_benchmark(database: Database, spec: BenchmarkSpec, dataset_id: str) -> StoredBenchmark:
-    """Replaces any of the same name. A new schedule starts from now; an unchanged one goes on."""
+    """Stores a benchmark over any of its name. Only a changed schedule starts anew from now."""
     values = {"dataset_id": dataset_id, "spec": spec.model_dump(mode="json"), "updated_at": Now()}
     with database.write() as connection:
         earlier = connection.scalar(
@@ -32,7 +32,7 @@ def store_benchmark(database: Database, spec: BenchmarkSpec, dataset_id: str) ->
 
 
 def remove_benchmark(database: Database, name: str) -> None:
-    """With its schedule. Its runs and baselines stay."""
+    """Deletes a stored benchmark and its schedule. Its runs and baselines stay."""
     with database.write() as connection:
         if not connection.execute(BENCHMARKS.delete().where(BENCHMARKS.c.name == name)).rowcount:
             names = connection.scalars(select_columns(BENCHMARKS.c.name).order_by("name")).all()

@@ -57,7 +57,7 @@ def accept_deploy(database: Database, benchmark: str, event: DeployEvent) -> tup
 
 
 def settle_deploy(database: Database, deploy: Deploy, problem: str | None = None) -> None:
-    """Ends its wait. If a newer one came while its runs were being stored, they are cancelled."""
+    """Ends a deploy's wait. If a newer one came meanwhile, this one's runs are cancelled."""
     this = DEPLOYS.c.number == deploy.number
     with database.write() as connection:
         _take_permit(connection, deploy.benchmark)

@@ -32,7 +32,7 @@ def untold_endings(database: Database) -> list[Run]:
 
 
 def tell_ending(database: Database, run: Run, body: str | None) -> None:
-    """Of all the servers that see this ending, one puts its message, if any, in the outbox."""
+    """Puts the message about a run's end in the outbox, once however many servers see it."""
     untold = WATCHES.c.run_id == run.id, WATCHES.c.endings_told <= run.resumes
     with database.write() as connection:
         told = WATCHES.update().where(*untold).values(endings_told=run.resumes + 1)

@@ -24,7 +24,7 @@ def kept_verdict(database: Database, run_id: str) -> Kept | None:
 
 
 def kept_result(database: Database, run_id: str, kept: Kept) -> dict[str, Any] | None:
-    """None if the verdict has been replaced since `kept` was read."""
+    """The stored gate result, or None if it has been replaced since `kept` was read."""
     unchanged = (VERDICTS.c[name] == value for name, value in kept._asdict().items())
     query = select(VERDICTS.c.result).where(VERDICTS.c.run_id == run_id, *unchanged)
     with database.read() as connection:
@@ -42,7 +42,7 @@ def keep_verdict(database: Database, run_id: str, kept: Kept, result: dict[str, 
 
 
 def note_baseline(database: Database, run_id: str, baseline_id: str) -> None:
-    """So that a run which is pinned before anyone asks for its gate still has one to face."""
+    """Records a run's baseline, so that it still has one if it is pinned before it is gated."""
     with database.write() as connection:
         row = upsert(connection, VERDICTS).values(run_id=run_id, baseline_id=baseline_id)
         connection.execute(row.on_conflict_do_nothing())

@@ -28,7 +28,7 @@ class Axis:
 
     @classmethod
     def of_scores(cls, scores: Iterable[float]) -> Self:
-        """Never so narrow that noise looks like a cliff."""
+        """An axis for scores, never so narrow that noise looks like a cliff."""
         given = list(scores) or [0.0, 1.0]
         high = min(1.0, max(max(given), min(given) + _NARROWEST_SCORES))
         return cls.covering(max(0.0, min(min(given), high - _NARROWEST_SCORES)), high)

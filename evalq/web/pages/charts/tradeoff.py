@@ -11,7 +11,7 @@ from evalq_core.record import RunRecord
 
 @dataclass(frozen=True, slots=True)
 class Contender:
-    """`cost` is that of 1,000 answers, and `latency` the p95. Each is None when unknown."""
+    """One version in the chart: the `cost` of 1,000 answers and the p95 `latency`, if known."""
 
     number: int
     run: RunRecord
@@ -22,7 +22,7 @@ class Contender:
 
 @dataclass(frozen=True, slots=True)
 class Scatter:
-    """`front` holds the points that no other beats on both axes, from left to right."""
+    """A scatter plot. `front` holds the points that none beats on both axes, left to right."""
 
     across: Axis
     up: Axis
@@ -35,7 +35,7 @@ class Scatter:
 
 @dataclass(frozen=True, slots=True)
 class Tradeoff:
-    """`left_out` counts the versions that only ran on other cases or under other scoring."""
+    """The trade-off charts. `left_out` counts versions that ran on other cases or scoring."""
 
     metric: str
     contenders: list[Contender]
@@ -45,7 +45,7 @@ class Tradeoff:
 
 
 def tradeoff_of(metric: str, runs: Sequence[RunRecord]) -> Tradeoff:
-    """`runs` are newest first. A version is shown by its latest run that can be trusted."""
+    """Quality against cost and latency, for each version's latest sound run among `runs`."""
     means = {
         run.id: mean
         for run in runs

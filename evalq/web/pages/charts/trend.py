@@ -22,7 +22,7 @@ class TrendPoint:
 
 @dataclass(frozen=True, slots=True)
 class Trend:
-    """`joins` link a model's consecutive runs, unless their cases or their scoring differ.
+    """A trend chart. `joins` link a model's consecutive runs on the same cases and scoring.
 
     `levels` are the means of the baselines that the newest run can be compared with.
     """
@@ -40,7 +40,7 @@ def model_styles(runs: Sequence[RunRecord]) -> dict[str | None, int]:
 
 
 def trend_of(metric: str, runs: Sequence[RunRecord], baselines: Sequence[RunRecord] = ()) -> Trend:
-    """`runs` are complete, and oldest first."""
+    """The trend of complete `runs`, which come oldest first."""
     styles = model_styles(runs)
     pinned = {run.id for run in baselines}
     points, joins = [], []

@@ -13,7 +13,7 @@ from evalq.web.service import Service
 
 
 def add_pages(app: FastAPI, service: Service) -> None:
-    """Call it after adding the guard, so that a browser sees the guard's refusals as pages too."""
+    """Adds the pages. Call it after adding the guard, so that its refusals are pages too."""
     routers: list[APIRouter] = [
         static_routes(),
         login_routes(),

@@ -50,7 +50,7 @@ def benchmark_routes(service: Service) -> APIRouter:
 
     @router.post("/benchmark/start")
     def start_run(name: str, key: str, environment: Annotated[str, Form()] = "") -> Response:
-        """`key` belongs to one showing of the page, so that a double click pays for one run."""
+        """Starts a benchmark. `key` is one showing of the page, so a double click pays once."""
         first, *others = service.start(
             name, environment=environment or None, idempotency_key=f"{key}:{environment}"
         )

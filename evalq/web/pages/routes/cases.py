@@ -57,7 +57,7 @@ def case_routes(database: Database) -> APIRouter:
 
     @router.get("/ranked")
     def case_at_rank(reference: str, filters: Filters, rank: Ordinal) -> Response:
-        """Past the last case, it leads back to the list."""
+        """Redirects to the case at a place in the list, or past the last one to the list."""
         run = find_run(database, reference)
         rows, paging = lists.page(run, filters.query(run), rank, size=1)
         if rank > paging.total:
@@ -76,7 +76,7 @@ def case_routes(database: Database) -> APIRouter:
         repeat: Count = 0,
         rank: Count = 0,
     ) -> Response:
-        """`rank` is the case's place in the list that `filters` give, if it was reached there."""
+        """One case's page. `rank` is its place in the list that `filters` give, if it has one."""
         run = find_run(database, reference)
         result = _result(database, run, id, repeat)
         return show(

@@ -68,7 +68,7 @@ def comparison_routes(service: Service) -> APIRouter:
 
     @router.get("/picked")
     def picked(run: Annotated[list[str] | None, Query()] = None) -> Response:
-        """The older of the two is the reference."""
+        """Compares two chosen runs, with the older as the reference."""
         if run is None or len(run) != 2:
             raise InputError(f"Tick exactly two runs to compare, not {len(run or ())}.")
         runs = (find_run(database, reference) for reference in run)

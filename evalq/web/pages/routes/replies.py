@@ -35,7 +35,7 @@ def show(request: Request, template: str, **context: Any) -> HTMLResponse:
 
 
 def go_to(address: str, otherwise: str = "/") -> RedirectResponse:
-    """`address` may come from the request, and is followed only within this server."""
+    """A redirect to `address`, which may come from the request, within this server only."""
     return RedirectResponse(address if _OWN_ADDRESS.fullmatch(address) else otherwise, 303)
 
 

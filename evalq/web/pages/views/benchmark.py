@@ -19,7 +19,7 @@ _RUNS_A_SPARKLINE = 20
 
 @dataclass(frozen=True, slots=True)
 class BenchmarkCard:
-    """`trends` follow the model of `finished`, the newest complete run."""
+    """A benchmark on the home page. `trends` follow the model of the newest complete run."""
 
     benchmark: KnownBenchmark
     finished: RunRecord | None
@@ -28,7 +28,7 @@ class BenchmarkCard:
 
 @dataclass(frozen=True, slots=True)
 class BenchmarkView:
-    """The charts show the complete runs of this page: `charted`, oldest first."""
+    """A benchmark's page. Its charts show the complete runs in `charted`, oldest first."""
 
     benchmark: KnownBenchmark
     stored: list[Run]
@@ -64,7 +64,7 @@ def benchmark_card(database: Database, benchmark: KnownBenchmark) -> BenchmarkCa
 
 
 def benchmark_view(database: Database, name: str, metric: str, page: int) -> BenchmarkView:
-    """`metric` is the one that stands for quality, and by default the first."""
+    """What a benchmark's page shows. `metric` stands for quality, and defaults to the first."""
     benchmark = next((each for each in known_benchmarks(database) if each.name == name), None)
     if benchmark is None:
         raise NotFound(f"There is no benchmark {name!r}.")

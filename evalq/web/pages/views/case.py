@@ -12,7 +12,7 @@ Shape = TypeVar("Shape")
 
 
 class _Finding(BaseModel):
-    """Texts are typed Any: pydantic refuses a string that holds a lone surrogate."""
+    """A judged claim. Its texts are typed Any, as pydantic refuses a lone surrogate."""
 
     model_config = ConfigDict(extra="forbid")
     votes: list[str] = []
@@ -42,7 +42,7 @@ _PASSAGES = TypeAdapter(list[PassageVerdict])
 
 @dataclass(frozen=True, slots=True)
 class ScoreView:
-    """`rest` holds whatever details have no layout of their own, so that none is hidden."""
+    """One score on a case's page. `rest` holds the details that have no layout of their own."""
 
     metric: str
     result: MetricResult
@@ -54,7 +54,7 @@ class ScoreView:
 
 @dataclass(frozen=True, slots=True)
 class CaseView:
-    """Claims are numbered across metrics. `located` are those whose evidence is marked."""
+    """A case's page. Claims are numbered across metrics; `located` ones have marked evidence."""
 
     result: CaseResult
     scores: list[ScoreView]

@@ -16,7 +16,7 @@ _LONGEST_SLICE = 2000
 
 
 class CaseFilters(BaseModel):
-    """An empty choice is no filter, which is how a form sends it."""
+    """The case list's filters. An empty choice, as a form sends it, is no filter."""
 
     q: str = Field(default="", max_length=LONGEST_SEARCH)
     metric: str = ""
@@ -45,7 +45,7 @@ class CaseFilters(BaseModel):
 
 
 def slice_key(column: str, label: str) -> str | None:
-    """`language=fr`, or None if it is too long for an address.
+    """A slice as a query value, `language=fr`, or None if it is too long for an address.
 
     What a form would alter, such as a newline, is percent-encoded.
     """

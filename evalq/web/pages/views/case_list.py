@@ -29,7 +29,7 @@ class Cell:
 
 @dataclass(frozen=True, slots=True)
 class CaseRow:
-    """`shown` is the repeat with the lowest score for `metric`, and `latency` the slowest's."""
+    """A row of the case list: the lowest-scoring repeat (`shown`), and the slowest `latency`."""
 
     metric: str
     shown: CaseResult
@@ -38,7 +38,7 @@ class CaseRow:
 
 
 class CaseLists:
-    """Keeps the latest orders, so that turning a page or stepping to a case sorts nothing."""
+    """A cache of the latest case orders, so that turning a page sorts nothing."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

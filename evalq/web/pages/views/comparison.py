@@ -22,7 +22,7 @@ class SliceChange:
 
 @dataclass(frozen=True, slots=True)
 class ComparisonView:
-    """`slices` are those that fell furthest, of `slice_count` in all."""
+    """A comparison's page. `slices` are those that fell furthest, of `slice_count` in all."""
 
     before: RunRecord
     after: RunRecord
@@ -44,7 +44,7 @@ class ComparisonView:
 
     @property
     def paired_metrics(self) -> list[str]:
-        """The one that fell furthest comes first."""
+        """The metrics that could be compared, with the one that fell furthest first."""
         deltas = {name: each.delta or 0 for name, each in self.found.metrics.items() if each.pairs}
         return sorted(deltas, key=deltas.__getitem__)
 

@@ -8,7 +8,7 @@ from evalq_core.store.schema.tables import Run
 
 @dataclass(frozen=True, slots=True)
 class Edition:
-    """Equal for two readings of a run with no result or charge in between."""
+    """A cache key for a run, which changes with each new result or charge."""
 
     run: Run = field(compare=False)
     state: tuple[object, ...]

@@ -19,7 +19,7 @@ Direction = Literal["fell", "rose"]
 
 
 class Moves:
-    """The largest come first. The latest orders are kept, so that turning a page pairs nothing."""
+    """The cases that moved, largest first, cached so that turning a page pairs nothing."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -33,7 +33,7 @@ class Moves:
         direction: Direction,
         page: int,
     ) -> tuple[list[CaseChange], Paging]:
-        """The comparison itself holds the first page."""
+        """One page of the cases that moved. The comparison itself holds the first."""
         fell = direction == "fell"
         total = compared.cases_fell if fell else compared.cases_rose
         paging = Paging.nearest(page, CASES_SHOWN, total)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Paging:
-    """`page` counts from 1."""
+    """A place in a paged list. `page` counts from 1."""
 
     page: int
     size: int
@@ -25,5 +25,5 @@ class Paging:
 
     @classmethod
     def nearest(cls, page: int, size: int, total: int) -> "Paging":
-        """A link to a page that has since gone leads to the last."""
+        """The page asked for, or the last one if that page has since gone."""
         return cls(max(1, min(page, -(-total // size))), size, total)

@@ -33,7 +33,7 @@ class RunView:
 
 
 def progress_view(database: Database, run: Run) -> RunView:
-    """Reads no scores, so that it can be asked for every second."""
+    """A run's progress. It reads no scores, so that it can be asked for every second."""
     return RunView(records_of(database, [run])[0], {}, [], _errors(database, run))
 
 

@@ -17,7 +17,7 @@ _ENVIRONMENTS_SHOWN = 10
 
 @dataclass(frozen=True, slots=True)
 class Standing:
-    """`gate` is the worst among the targets of the newest complete run."""
+    """Where a benchmark stands: `gate` is the worst among its newest group's targets."""
 
     newest: RunRecord
     gate: GateResult | None
@@ -26,7 +26,7 @@ class Standing:
 def standings(
     database: Database, benchmark: str, gate: Callable[[Run], GateResult]
 ) -> tuple[list[Standing], int]:
-    """Of the environments that ran last, and the number of the others."""
+    """The standings of the environments that ran last, and the number of the others."""
     newest = latest_by_environment(database, benchmark)
     complete = latest_by_environment(database, benchmark, "complete")
 
