@@ -11,68 +11,24 @@ import time
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
-from sqlalchemy import text
-
 from benchmarks.rig.processes import cpu_so_far, peak_mb_so_far
 from benchmarks.rig.setups import scratch_folder
-from evalq_core.analysis.summary import summarise
-from evalq_core.cases.dataset import read_dataset
-from evalq_core.spec.metric import MetricSpec
-from evalq_core.spec.run_config import FrozenMetric, RunConfig
+from benchmarks.rig.stored_runs import SENTENCE, store_runs
 from evalq_core.store.baselines import pin_baseline
-from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import freeze_dataset
-from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.schema.tables import ANSWER, TASKS
 from tests.support.servers import LOOPBACK, PostgresServer, free_port, wait_until
 from tests.support.site import Site
 
-METRICS = ("first", "second", "third")
-SENTENCE = "A pass covers unlimited rides of 45 minutes on classic bikes, with no unlock fee. "
 
-
-def store_runs(database, cases):
+def store_with_baseline(database, cases):
     """Gives the ids of the baseline and of a later run."""
-    metrics = [
-        FrozenMetric(
-            spec=MetricSpec(name=name, kind=name),
-            version="1",
-            queue="judge",
-            models=[],
-            fingerprint=name,
-        )
-        for name in METRICS
-    ]
-    config = RunConfig(metrics=metrics, target={"model": "a"}, slices=["topic"])
     rows = [
         {"id": f"case-{n}", "input": f"What does ride {n} cost?", "context": SENTENCE * 6}
         | {"language": "en", "topic": f"topic-{n % 10}"}
         for n in range(cases)
     ]
-    dataset = freeze_dataset(database, read_dataset(rows))
-    runs = []
-    for scale in (1000.0, 1050.0):
-        run, _ = create_run(database, NewRun("scale", config), dataset, None)
-        tasks = TASKS.update().where(TASKS.c.run_id == run.id)
-        share = TASKS.c.id * 7919 % 997 / scale
-        with database.write() as connection:
-            connection.execute(
-                tasks.where(TASKS.c.step == ANSWER).values(
-                    status="answered", output=SENTENCE * 3, latency=share
-                )
-            )
-            connection.execute(
-                tasks.where(TASKS.c.step != ANSWER).values(
-                    status="scored", value=share, details={"reason": SENTENCE * 3}
-                )
-            )
-            if not database.is_sqlite:
-                # As autovacuum would have, in the time that a real run takes.
-                connection.execute(text("ANALYZE"))
-        store_record(database, run, summarise(database, run))
-        runs.append(run.id)
+    runs = store_runs(database, rows, {"details": {"reason": SENTENCE * 3}})
     pin_baseline(database, get_run(database, runs[0]))
     return runs
 
@@ -123,7 +79,7 @@ def main():
             site.env["EVALQ_DATABASE_URL"] = postgres.url
             pids.append(int((postgres.folder / "data/postmaster.pid").read_text().split()[0]))
         with Database(site.database_url) as database:
-            before, after = store_runs(database, options.cases)
+            before, after = store_with_baseline(database, options.cases)
         port = free_port()
         server = site.spawn("serve", "--port", port)
         pids.append(server.pid)

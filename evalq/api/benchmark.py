@@ -67,13 +67,13 @@ class Benchmark:
         for key in settings.keys() & {"target", "targets"}:
             settings[key] = target_entries(settings[key])
         self._spec = spec_from_mapping({"name": name, **settings})
-        self._dataset = read_dataset(cases)
+        self._dataset = read_dataset(cases, self._spec.encoding)
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str]) -> Self:
+    def from_file(cls, path: str | PathLike[str], *, encoding: str | None = None) -> Self:
         """From a benchmark file, or from a dataset whose stem is then the name."""
         spec, dataset = load_benchmark(Path(path))
-        benchmark = cls(spec.name, dataset)
+        benchmark = cls(spec.name, dataset, encoding=encoding or spec.encoding)
         benchmark._spec = spec
         return benchmark
 

@@ -45,7 +45,8 @@ def _of_file(
     spec, path = load_benchmark(file)
     name = f"{spec.name[:180]}-calibration"
     spec = spec.model_copy(update={"name": name, "targets": [], "gate": GateSpec(), "slices": []})
-    dataset = read_dataset(path) if limit is None else read_dataset(path).head(limit)
+    dataset = read_dataset(path, spec.encoding)
+    dataset = dataset if limit is None else dataset.head(limit)
     check_labels(dataset)
     planned = [plan(impose_overrides(spec, scoring), dataset).runs[0] for scoring in scorings]
     _require_use_of_judges(planned, scorings)

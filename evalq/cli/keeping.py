@@ -147,7 +147,7 @@ def add(
 
     session = Session.of(context, as_json)
     spec, path = load_benchmark(file)
-    dataset = read_dataset(path)
+    dataset = read_dataset(path, spec.encoding)
     warnings = plan(spec, dataset).warnings
     add_benchmark(session.database, spec, dataset)
     for warning in warnings:

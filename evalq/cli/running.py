@@ -32,6 +32,9 @@ def run(
     concurrency: options.Concurrency = None,
     repeats: Annotated[int | None, Option(metavar="N", help="Answers for each case.")] = None,
     limit: options.Limit = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The dataset's encoding, if the guess is wrong.")
+    ] = None,
     max_cost: options.MaxCost = None,
     no_cache: options.NoCache = False,
     commit: Annotated[
@@ -76,7 +79,12 @@ def run(
     _check_detach(session, detach)
     prepared = in_groups(
         prepare(
-            spec, read_dataset(path), overrides, limit=limit, commit=commit, environment=environment
+            spec,
+            read_dataset(path, encoding or spec.encoding),
+            overrides,
+            limit=limit,
+            commit=commit,
+            environment=environment,
         )
         for spec, path in map(load_benchmark, files)
     )

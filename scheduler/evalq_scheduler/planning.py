@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from evalq_core import usercode
-from evalq_core.analysis.summary import slice_label
 from evalq_core.cases.case import Case
+from evalq_core.cases.text import slice_label
 from evalq_core.errors import InputError
 from evalq_core.metrics.registry import build_metric, check_metrics, default_metrics, freeze_metric
 from evalq_core.providers.prices import is_priced

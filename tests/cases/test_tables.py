@@ -53,7 +53,6 @@ def test_layouts_give_the_same_case(text):
             for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "mac_roman", "cp850")
         ],
         ("cp1252", "é"),
-        ("cp1252", "L’œuvre coûte 3 € – « déjà »"),
         ("cp1252", "Größe, año, ação ÉTÉ"),
         ("cp1251", "Где находится вокзал? Он находится рядом с рынком, в центре города."),
         ("cp932", "図書館は何時に開きますか。図書館は九時に開きます。月曜日は休みです。"),
@@ -64,6 +63,26 @@ def test_encodings(encoding, text):
     dataset = read(f"input;output\r\n{text};x\r\n", encoding=encoding)
     assert pairs(dataset) == [(text, "x")]
     assert bool(dataset.warnings) == (not encoding.startswith("utf"))
+
+
+def test_a_guess_is_named_and_can_be_overruled():
+    text = "L’œuvre coûte 3 € – « déjà »"
+    guessed = read(f"input;output\r\n{text};x\r\n", encoding="cp1252")
+    [warning] = guessed.warnings
+    named = warning.partition("read as ")[2].partition(".")[0]
+    assert pairs(guessed) == [(text.encode("cp1252").decode(named), "x")]
+    told = read_dataset("cases.csv", "Windows-1252")
+    assert (pairs(told), told.warnings) == ([(text, "x")], [])
+    with pytest.raises(InputError, match="line 2: this line is not UTF-8"):
+        read_dataset("cases.csv", "utf8")
+    for name in ("klingon", "base64", "", "a\0"):
+        with pytest.raises(InputError, match="is no text encoding"):
+            read_dataset("cases.csv", name)
+
+
+def test_an_accent_far_down_the_file_decides_the_encoding():
+    dataset = read(f"input\n{'x' * 120_000}\n{'y' * 120_000}\nUn café crème\n", encoding="cp1252")
+    assert list(dataset)[-1].input == "Un café crème"
 
 
 def test_one_bad_byte_does_not_turn_utf8_into_another_encoding():

@@ -4,7 +4,7 @@ import pytest
 
 from evalq.web.pages.views.case_list import CaseLists
 from evalq_core.analysis.records import record_of
-from evalq_core.analysis.summary import NO_VALUE
+from evalq_core.cases.text import NO_VALUE
 from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_of, set_label
 from evalq_core.store.queries.browsing import CaseQuery, Slice, ranked_cases, score_histogram

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean
 
 from evalq_core.analysis.comparison_result import CaseChange
+from evalq_core.analysis.repeats import CaseScore, case_score
 from evalq_core.cases.case import Case
 from evalq_core.jsontext import well_formed
 from evalq_core.store.database import Database
@@ -26,7 +26,7 @@ def repeats_at(
 
 def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) -> CaseChange:
     """Takes one case's repeats in each run. `before` is empty when there is no earlier run."""
-    old, new = _mean(metric, before), _mean(metric, after)
+    old, new = score_of(metric, before).value, score_of(metric, after).value
     delta = None if old is None or new is None else round(new - old, 12)
     rose = delta is not None and delta > 0
     shown = telling_repeat(metric, after, best=rose)
@@ -45,12 +45,20 @@ def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) 
     )
 
 
+def score_of(metric: str, repeats: list[CaseResult]) -> CaseScore:
+    """One case's score for the metric, rounded for showing."""
+    score = case_score([each.scores[metric] for each in repeats if metric in each.scores])
+    return score._replace(value=score.value and round(score.value, 12))
+
+
 def telling_repeat(metric: str, repeats: list[CaseResult], *, best: bool) -> CaseResult:
     """The repeat with the best or the worst score, among those that have one if any does."""
-    values = _values(metric, repeats)
-    if not values:
-        return repeats[0]
-    return repeats[(max if best else min)(values, key=values.__getitem__)]
+    values = {
+        at: score.value
+        for at, repeat in enumerate(repeats)
+        if (score := repeat.scores.get(metric)) and score.value is not None
+    }
+    return repeats[(max if best else min)(values, key=values.__getitem__, default=0)]
 
 
 def input_of(case: Case) -> str | None:
@@ -67,20 +75,6 @@ def expected_of(case: Case) -> str | list[str] | None:
 
 def output_of(result: CaseResult) -> str | None:
     return result.output and well_formed(result.output)
-
-
-def _values(metric: str, repeats: list[CaseResult]) -> dict[int, float]:
-    scores = (repeat.scores.get(metric) for repeat in repeats)
-    return {
-        index: score.value
-        for index, score in enumerate(scores)
-        if score and score.value is not None
-    }
-
-
-def _mean(metric: str, repeats: list[CaseResult]) -> float | None:
-    values = _values(metric, repeats)
-    return round(fmean(values.values()), 12) if values else None
 
 
 def _note(metric: str, repeats: list[CaseResult]) -> str | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from evalq_core.analysis.summary import slice_label
+from evalq_core.cases.text import slice_label
 from evalq_core.record import RunRecord
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ApplicationTarget

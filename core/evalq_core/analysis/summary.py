@@ -2,14 +2,16 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import groupby
 from math import fsum
 from operator import attrgetter
 from typing import Any
 
+from evalq_core.analysis.repeats import case_score
 from evalq_core.cases.case import Case
-from evalq_core.jsontext import to_json, well_formed
+from evalq_core.cases.text import slice_label
+from evalq_core.jsontext import well_formed
 from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, WorstCase
 from evalq_core.statistics.intervals import bounded_interval
 from evalq_core.store.database import Database
@@ -18,14 +20,13 @@ from evalq_core.store.records import cost_so_far
 from evalq_core.store.schema.tables import ANSWER, FINAL, Run
 
 WORST_CASES = 3
-NO_VALUE = "(none)"
 _REASONS_KEPT = 5
 _REASONS_COUNTED = 1000
 _EXCERPT = 200
 
 
 def summarise(database: Database, run: Run) -> Results:
-    """Works on an unfinished run too, counting the cases that have ended."""
+    """A run's aggregate results. For an unfinished run, those of the cases that have ended."""
     config = run.config
     slice_labels = _slice_labels(database, run)
     scores: dict[str, MetricSummary] = {}
@@ -54,13 +55,6 @@ def summarise(database: Database, run: Run) -> Results:
         slices=slices,
         worst=worst,
     )
-
-
-def slice_label(metadata: Mapping[str, Any], column: str) -> str:
-    value = metadata.get(column)
-    if value is None or value == "":
-        return NO_VALUE
-    return well_formed(value) if isinstance(value, str) else to_json(value)
 
 
 class _Moments:
@@ -100,12 +94,12 @@ class _Tally:
     def add(self, repeats: list[StepRow]) -> None:
         if any(row.status not in FINAL for row in repeats):
             return
-        values = [row.value for row in repeats if row.value is not None]
-        failed = [row for row in repeats if row.status == "error"]
-        if values:
-            self._add_score(fsum(values) / len(values), repeats)
-            self.counts["failed_repeats"] += len(failed)
-        elif failed:
+        status, value, errors = case_score(repeats)
+        if value is not None:
+            self._add_score(value, repeats)
+            self.counts["failed_repeats"] += errors
+        elif status == "error":
+            failed = [row for row in repeats if row.status == "error"]
             self._add_reason("errors", failed[0])
             self.counts["target_errors"] += all(row.cause == "target" for row in failed)
         else:

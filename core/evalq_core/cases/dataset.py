@@ -38,8 +38,27 @@ class _Columns:
             self.metadata.setdefault(name, position)
 
 
+class DatasetDigest:
+    """The running hash that identifies a dataset, fed each case's id and JSON in order."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+
+    def add(self, case_id: str, body: str) -> None:
+        self._hash.update(f"{case_id}\n{body}\n".encode())
+
+    def __str__(self) -> str:
+        return self._hash.hexdigest()[:32]
+
+
+def fingerprint_of(questions: Iterable[tuple[str, str]]) -> str:
+    """A hash of pairs of a case's id and its question's hash, whatever their order."""
+    hashes = (hashlib.sha256(f"{question}{case_id}".encode()) for case_id, question in questions)
+    return f"{sum(int.from_bytes(each.digest()) for each in hashes) % 2**128:032x}"
+
+
 class Dataset:
-    """Made by `read_dataset`. Later changes to the file or the rows do not reach it."""
+    """Validated cases, made by `read_dataset`. Later changes to their source do not reach them."""
 
     def __init__(self, spool: Spool, size: int, columns: _Columns, source: Source) -> None:
         self._spool = spool
@@ -58,19 +77,16 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for the same ids, inputs and expected answers, in any order."""
-        total = 0
-        for case_id, question in self._spool.questions(self._size):
-            total += int.from_bytes(hashlib.sha256(f"{question}{case_id}".encode()).digest())
-        return f"{total % 2**128:032x}"
+        """A hash of the ids, inputs and expected answers, in any order."""
+        return fingerprint_of(self._spool.questions(self._size))
 
     @cached_property
     def digest(self) -> str:
         """A hash of every field of every case, in order."""
-        hashed = hashlib.sha256()
+        hashed = DatasetDigest()
         for case_id, body in self._spool.texts(self._size):
-            hashed.update(f"{case_id}\n{body}\n".encode())
-        return hashed.hexdigest()[:32]
+            hashed.add(case_id, body)
+        return str(hashed)
 
     def head(self, count: int) -> "Dataset":
         """The first cases, with the ids that they have in the whole."""
@@ -114,11 +130,16 @@ class Dataset:
             self.warnings.append(warning)
 
 
-def read_dataset(source: str | os.PathLike[str] | Iterable[Mapping[str, Any]]) -> Dataset:
-    """Reads a file, rows, a dict of columns or a DataFrame. Raises InputError for any fault."""
+def read_dataset(
+    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], encoding: str | None = None
+) -> Dataset:
+    """Reads a file, rows, a dict of columns or a DataFrame. Raises InputError for any fault.
+
+    With no `encoding`, a text file's is guessed.
+    """
     if isinstance(source, str | os.PathLike):
         origin = Source(os.fspath(source))
-        rows = read_file(Path(source), origin)
+        rows = read_file(Path(source), encoding, origin)
     else:
         origin = Source("The dataset")
         rows = read_objects(source, origin)

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalq_core.cases.encoding import detect_encoding, read_lines
+from evalq_core.cases.encoding import read_lines
 from evalq_core.cases.limits import MAX_CASE_CHARACTERS, TOO_LARGE
 from evalq_core.cases.source import Row, Source
 from evalq_core.cases.table import HEADER_SEARCH_ROWS, find_header, no_header, table_rows
@@ -28,10 +28,10 @@ class _Layout:
     quotes: bool = True
 
 
-def read_delimited(path: Path, source: Source) -> Iterator[Row]:
+def read_delimited(path: Path, encoding: str, source: Source) -> Iterator[Row]:
+    """The rows of a CSV or TSV file."""
     # The csv module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CASE_CHARACTERS))
-    encoding = detect_encoding(path, source)
     top = list(islice(read_lines(path, encoding, source), HEADER_SEARCH_ROWS))
     layout = _find_layout(top, source)
     if layout.separator == "\t" and not _quotes_pair_up(read_lines(path, encoding, source), layout):

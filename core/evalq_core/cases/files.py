@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evalq_core.cases.delimited import read_delimited
-from evalq_core.cases.encoding import marked_encoding
+from evalq_core.cases.encoding import codec_named, guess_encoding
 from evalq_core.cases.json_files import read_json
 from evalq_core.cases.source import Row, Source
 
@@ -19,14 +19,15 @@ _UNREADABLE = {
 }
 
 
-def read_file(path: Path, source: Source) -> Iterator[Row]:
+def read_file(path: Path, encoding: str | None, source: Source) -> Iterator[Row]:
+    """The rows of a dataset's file, in any format that is read."""
     try:
-        yield from _rows(path, source)
+        yield from _rows(path, encoding, source)
     except OSError as error:
         raise source.error(f"cannot be read ({error.strerror}). Check the path.") from None
 
 
-def _rows(path: Path, source: Source) -> Iterator[Row]:
+def _rows(path: Path, encoding: str | None, source: Source) -> Iterator[Row]:
     if not path.is_file():
         problem = "this is not an ordinary file" if path.exists() else "there is no such file"
         raise source.error(f"{problem}. Give the path of a dataset.")
@@ -42,9 +43,10 @@ def _rows(path: Path, source: Source) -> Iterator[Row]:
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
         raise source.error(f"a dataset cannot be YAML. {_FORMATS}")
-    text = start.decode(marked_encoding(start) or "utf-8-sig", "replace").lstrip()
+    encoding = guess_encoding(path, source) if encoding is None else codec_named(encoding, source)
+    text = start.decode(encoding, "replace").lstrip()
     if text.startswith("```"):
         raise source.error("remove the Markdown fence (```) above and below the data.", "line 1")
     if suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and text.startswith(("{", "["))):
-        return read_json(path, source)
-    return read_delimited(path, source)
+        return read_json(path, encoding, text, source)
+    return read_delimited(path, encoding, source)

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from evalq_core.cases.encoding import detect_encoding, read_lines
+from evalq_core.cases.encoding import ENCODING_FIX, read_lines
 from evalq_core.cases.limits import MAX_DOCUMENT_BYTES, TOO_DEEP
 from evalq_core.cases.objects import as_row, read_objects
 from evalq_core.cases.source import BadValue, Row, Source, quoted
@@ -27,9 +27,9 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decoder = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 
 
-def read_json(path: Path, source: Source) -> Iterator[Row]:
-    encoding = detect_encoding(path, source)
-    if _is_one_object_a_line(path, encoding, source):
+def read_json(path: Path, encoding: str, start: str, source: Source) -> Iterator[Row]:
+    """The rows of a JSON or JSON Lines file, whose text begins with `start`."""
+    if start.startswith("{") and _is_one_object_a_line(path, encoding, source):
         return _json_lines(read_lines(path, encoding, source), source)
     if path.stat().st_size > MAX_DOCUMENT_BYTES:
         limit = MAX_DOCUMENT_BYTES // 10**6
@@ -37,7 +37,7 @@ def read_json(path: Path, source: Source) -> Iterator[Row]:
     try:
         text = path.read_text(encoding)
     except UnicodeError:
-        raise source.error(f"the text is not valid {encoding}. Save it as UTF-8.") from None
+        raise source.error(f"the text is not valid {encoding}. {ENCODING_FIX}") from None
     documents = list(_values(text, 1, source))
     if len(documents) == 1:
         return read_objects(documents[0][1], source)
@@ -45,9 +45,6 @@ def read_json(path: Path, source: Source) -> Iterator[Row]:
 
 
 def _is_one_object_a_line(path: Path, encoding: str, source: Source) -> bool:
-    with path.open(encoding=encoding, errors="replace") as file:
-        if not file.read(4096).lstrip().startswith("{"):
-            return False
     lines = (line.strip() for line in read_lines(path, encoding, source) if line.strip())
     first = list(islice(lines, 2))
     if len(first) == 1:

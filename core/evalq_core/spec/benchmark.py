@@ -49,6 +49,8 @@ class BenchmarkSpec(RunSettings):
     max_cost: float | None = Field(default=None, gt=0)
     environments: Environments = Field(default_factory=dict)
     schedule: Schedule | None = None
+    # Of the dataset's file. It is not stored, as the cases are.
+    encoding: str | None = Field(default=None, exclude=True)
 
     def gate_for(self, scored: Collection[str]) -> GateSpec:
         """The rules that can be checked against a run of other metrics than the benchmark's.

@@ -1,5 +1,6 @@
 """A benchmark file's YAML as plain values, with the line that each stands on."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,6 @@ from typing import Any
 
 import yaml
 
-from evalq_core.cases.encoding import marked_encoding
 from evalq_core.errors import InputError
 from evalq_core.spec.problems import Keys, Origin, shown_key
 from evalq_core.spec.shapes import Unquoted
@@ -39,7 +39,7 @@ def read_text(path: Path) -> str:
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"{path}: this file may be {MAX_FILE_BYTES // 10**6} MB at most.")
     try:
-        text = content.decode(marked_encoding(content) or "utf-8-sig")
+        text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

@@ -8,7 +8,7 @@ from evalq_core.analysis.case_scores import MetricScores, RunScores
 from evalq_core.analysis.gate.result import CASES_NAMED, Check, Rule, Verdict
 from evalq_core.analysis.pairing import cases, lowest_first, mean_of
 from evalq_core.analysis.pareto import answer_cost
-from evalq_core.analysis.summary import NO_VALUE
+from evalq_core.cases.text import NO_VALUE
 from evalq_core.metrics.registry import BUILT_IN
 from evalq_core.record import RunRecord
 from evalq_core.spec.gate import GateSpec, MetricRule, SliceRule

@@ -7,11 +7,12 @@ import regex
 from pydantic import Field, field_validator
 
 from evalq_core.cases.case import Answer, Case
+from evalq_core.cases.text import folded
 from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import Comparison, acceptable
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
-from evalq_core.metrics.text.words import essence, folded, holds_words
+from evalq_core.metrics.text.words import essence, holds_words
 from evalq_core.providers.call_context import CallContext
 from evalq_core.spec.benchmark import RunSettings
 

@@ -12,10 +12,11 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.cases.columns import plain_name
 from evalq_core.cases.list_cells import parse_list
 from evalq_core.cases.source import BadValue
+from evalq_core.cases.text import folded
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
 from evalq_core.metrics.options import BuiltIn, Options, suggest
-from evalq_core.metrics.text.words import folded, holds_words
+from evalq_core.metrics.text.words import holds_words
 from evalq_core.providers.call_context import CallContext
 
 _USUAL_COLUMNS = ("expected_context", "expected_contexts", "reference_contexts")

@@ -1,9 +1,10 @@
 """SQuAD's normalisation of an answer, carried over to every script."""
 
 import string
-import unicodedata
 
 import regex
+
+from evalq_core.cases.text import folded as folded
 
 # Scripts that put no space between words. Each of their characters counts as a token.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
@@ -14,13 +15,6 @@ _TOKEN = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
 _FIGURE = regex.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}])\w")
-_QUOTE_MARKS = str.maketrans(dict.fromkeys("‘’‚‛ʼ", "'") | dict.fromkeys("“”„‟«»", '"'))
-
-
-def folded(text: str, *, case_sensitive: bool = False) -> str:
-    """The text without its differences of encoding, width, spacing, quote marks and case."""
-    text = unicodedata.normalize("NFKC", text).translate(_QUOTE_MARKS)
-    return " ".join((text if case_sensitive else text.casefold()).split())
 
 
 def tokens(text: str) -> list[str]:

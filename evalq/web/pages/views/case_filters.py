@@ -5,7 +5,7 @@ from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, Field
 
-from evalq_core.analysis.summary import NO_VALUE
+from evalq_core.cases.text import NO_VALUE
 from evalq_core.errors import InputError
 from evalq_core.jsontext import well_formed
 from evalq_core.store.queries.browsing import CaseQuery, Order, Slice, Status

@@ -4,11 +4,11 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from statistics import fmean
 
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.paging import Paging
-from evalq_core.analysis.case_changes import repeats_at, telling_repeat
+from evalq_core.analysis.case_changes import repeats_at, score_of, telling_repeat
+from evalq_core.analysis.repeats import CaseScore
 from evalq_core.store.database import Database
 from evalq_core.store.queries.browsing import CaseQuery, ranked_cases
 from evalq_core.store.queries.results import CaseResult
@@ -19,21 +19,12 @@ _ORDERS_KEPT = 32
 
 
 @dataclass(frozen=True, slots=True)
-class Cell:
-    """One metric over a case's repeats. `errors` counts those that failed."""
-
-    status: str
-    value: float | None
-    errors: int
-
-
-@dataclass(frozen=True, slots=True)
 class CaseRow:
     """A row of the case list: the lowest-scoring repeat (`shown`), and the slowest `latency`."""
 
     metric: str
     shown: CaseResult
-    cells: dict[str, Cell]
+    cells: dict[str, CaseScore]
     latency: float | None
 
 
@@ -58,17 +49,9 @@ class CaseLists:
 
 
 def _row(repeats: list[CaseResult], metric: str | None) -> CaseRow:
-    cells = {name: _cell(name, repeats) for name in repeats[0].scores}
+    cells = {name: score_of(name, repeats) for name in repeats[0].scores}
     values = {name: cell.value for name, cell in cells.items() if cell.value is not None}
     metric = metric or min(values, key=values.__getitem__, default="")
     latencies = [each.latency for each in repeats if each.latency is not None]
     shown = telling_repeat(metric, repeats, best=False)
     return CaseRow(metric, shown, cells, max(latencies, default=None))
-
-
-def _cell(metric: str, repeats: list[CaseResult]) -> Cell:
-    scores = [repeat.scores[metric] for repeat in repeats]
-    statuses = [score.status for score in scores]
-    values = [score.value for score in scores if score.value is not None]
-    status = min(statuses, key=("scored", "pending", "error", "skipped").index)
-    return Cell(status, round(fmean(values), 12) if values else None, statuses.count("error"))
