@@ -25,9 +25,10 @@ _lock = threading.RLock()
 
 
 def load(reference: str, code_root: str | None) -> Any:
-    """`package.module:name` or `file.py:name`, from `code_root`, the working folder or sys.path.
+    """Imports a user's object.
 
-    A module whose file has changed is imported anew, so a long-lived worker runs today's code.
+    `package.module:name` or `file.py:name`, from `code_root`, the working folder or sys.path. A
+    module whose file has changed is imported anew, so a long-lived worker runs today's code.
     """
     if not is_portable(reference):
         if reference not in _in_process:
@@ -74,7 +75,7 @@ def is_portable(reference: str) -> bool:
 
 
 def source_hash(obj: Any) -> str:
-    """The same on every machine. It covers the object, and what it uses from its own file."""
+    """A hash of the object's source and what it uses from its file, the same on every machine."""
     with _lock:
         # Pinned, since the variables that a local function closes over may change as it runs.
         pinned = [version for known, version in _in_process.values() if known is obj]

@@ -25,7 +25,10 @@ def repeats_at(
 
 
 def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) -> CaseChange:
-    """Takes one case's repeats in each run. `before` is empty when there is no earlier run."""
+    """How one case changed, from its repeats in two runs.
+
+    With no earlier run, `before` is empty.
+    """
     old, new = score_of(metric, before).value, score_of(metric, after).value
     delta = None if old is None or new is None else round(new - old, 12)
     rose = delta is not None and delta > 0

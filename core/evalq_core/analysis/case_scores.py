@@ -20,10 +20,11 @@ from evalq_core.store.schema.tables import Run
 
 @dataclass(frozen=True, slots=True)
 class MetricScores:
-    """By position. `value` is the mean of a case's scored repeats, and means nothing with none.
+    """One metric's scores, as arrays by position.
 
-    `scores`, `skips` and the errors count repeats. `applies` is false for a case outside the
-    sample, or one that the metric is not meant for, as when the dataset lacks what it needs.
+    `value` is the mean of a case's scored repeats, and means nothing with none. `scores`, `skips`
+    and the errors count repeats. `applies` is false for a case outside the sample, or one that the
+    metric is not meant for, as when the dataset lacks what it needs.
     """
 
     value: Floats
@@ -41,7 +42,7 @@ class MetricScores:
 
 @dataclass(frozen=True, slots=True)
 class TargetFailures:
-    """By position, the share of a case's repeats that failed."""
+    """The share of each case's repeats that the target failed, by position."""
 
     for_good: Floats
     at_first: Floats
@@ -49,7 +50,7 @@ class TargetFailures:
 
 @dataclass(frozen=True)
 class RunScores:
-    """`slices` holds the positions of the cases by column, then value."""
+    """A run's scores for each case. `slices` holds positions by column, then value."""
 
     record: RunRecord
     config: RunConfig
@@ -71,7 +72,7 @@ def load_scores(
     columns: Collection[str] = (),
     contradicted: Collection[str] = (),
 ) -> RunScores:
-    """`columns` are those to slice by; `contradicted` names the metrics whose share is wanted."""
+    """Reads a run's scores, its slices by `columns`, and the `contradicted` metrics' shares."""
     ids, questions = [], []
     members: dict[str, dict[str, list[int]]] = {column: defaultdict(list) for column in columns}
     for key in case_keys(database, run, metadata=bool(columns)):

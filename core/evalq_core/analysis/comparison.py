@@ -22,7 +22,7 @@ CASES_SHOWN = 10
 
 
 def compare_runs(database: Database, runs: Sequence[Run]) -> Comparison:
-    """The first run is the reference. Runs that cannot be compared are reported, not raised."""
+    """Compares runs with the first. Those that cannot be compared are reported, not raised."""
     if not runs:
         raise InputError("There are no runs to compare. `evalq list` shows the runs.")
     records = [record_of(database, run) for run in runs]

@@ -45,7 +45,7 @@ class Difference(Figures):
 
 
 class MetricComparison(Difference):
-    """`unpaired` counts the shared cases that only one run scored.
+    """One metric in two runs. `unpaired` counts the shared cases that only one scored.
 
     `slices` goes by column, then value. `reason` says why there is no `delta`.
     """
@@ -59,7 +59,10 @@ class MetricComparison(Difference):
 
 
 class CaseCounts(Figures):
-    """`changed` cases kept their id but not their input or expected answer, and are left out."""
+    """How two runs' cases overlap.
+
+    `changed` ones kept their id but not their input or expected answer, and are left out.
+    """
 
     shared: int
     changed: int
@@ -84,7 +87,7 @@ class RunComparison(Figures):
 
 
 class Comparison(Figures):
-    """`runs` starts with the reference, and `comparisons` has one entry for each of the others.
+    """Runs compared with a reference, the first of `runs`. Each other one is in `comparisons`.
 
     `pareto` holds the ids of the runs that no other beats on quality, latency and cost together.
     `reasons` gathers those of `comparisons`.

@@ -31,7 +31,10 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Pairing:
-    """By position in `after`: `shared` cases are in `before` too, at the position `partner`."""
+    """Two runs' cases, matched.
+
+    By position in `after`: `shared` ones are at `partner` in `before`.
+    """
 
     before: RunScores
     after: RunScores
@@ -59,7 +62,7 @@ class Pairing:
 
     @property
     def metrics(self) -> list[str]:
-        """Those that both runs scored in the same way."""
+        """The metrics that both runs scored in the same way."""
         return [
             name
             for name in self.after.metrics
@@ -68,7 +71,7 @@ class Pairing:
 
     @property
     def shares_too_few(self) -> bool:
-        """Under half of the smaller run's cases, which no rescoring can mend."""
+        """Whether under half of the smaller run's cases are shared, which no rescoring can mend."""
         return 2 * self.counts.shared < min(len(self.before.ids), len(self.after.ids))
 
     def mismatch(self, metric: str) -> str | None:
@@ -119,7 +122,7 @@ class Pairing:
 def compare_family(
     family: Mapping[Key, Pairs], bounding: Container[Key] = ()
 ) -> dict[Key, Difference]:
-    """Tests that share one allowance of false alarms, so that each `p` is corrected for all.
+    """Runs a family of paired tests, with each `p` corrected for all of them.
 
     Those in `bounding` are to rule out a drop of some size, and get the unadjusted interval.
     """
@@ -164,7 +167,7 @@ def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | 
 
 
 def mean_of(values: Floats) -> float:
-    """Rounded as a record's means are, so that twenty scores of 0.8 reach a floor of 0.8."""
+    """The mean, rounded as a record's is, so that twenty scores of 0.8 reach a floor of 0.8."""
     return round(float(values.mean()), 12)
 
 

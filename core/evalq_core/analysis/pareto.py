@@ -7,7 +7,7 @@ from evalq_core.record import RunRecord
 
 
 def pareto_front(records: Sequence[RunRecord]) -> list[str]:
-    """Their ids, in the order given.
+    """The ids of the runs on the Pareto front, in the order given.
 
     Only trustworthy runs of the same cases, scored in the same way, compete, and a run with no
     such rival is not marked. Each metric counts on its own. An unknown figure is the worst.

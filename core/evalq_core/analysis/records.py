@@ -16,13 +16,13 @@ ORPHANED = "The process that ran it has ended."
 
 
 def record_of(database: Database, run: Run) -> RunRecord:
-    """An unfinished run's scores are those of the cases that have ended so far."""
+    """A run's record. An unfinished run's scores are those of the cases that have ended."""
     stored = stored_results(database, [run.id]) if run.status == "complete" else {}
     return _record(database, run, stored.get(run.id) or summarise(database, run))
 
 
 def records_of(database: Database, runs: Sequence[Run]) -> list[RunRecord]:
-    """For lists, which must stay quick: an unfinished run comes with its cost but no scores."""
+    """Records for a list. To keep it quick, an unfinished run has its cost but no scores."""
     stored = stored_results(database, [run.id for run in runs if run.status == "complete"])
     return [
         _record(database, run, stored.get(run.id) or Results(cost=cost_so_far(database, run.id)))

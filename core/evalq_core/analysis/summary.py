@@ -81,7 +81,7 @@ class _Moments:
 
 
 class _Tally:
-    """Counts cases, not repeats: the repeats of one case are not independent evidence."""
+    """One metric's running totals. It counts cases, as repeats are not independent evidence."""
 
     def __init__(self) -> None:
         self.values = _Moments()

@@ -20,7 +20,7 @@ _ASSERTIONS_OF_AN_ANSWER = ("equals", "similar", "contains", "icontains", "factu
 
 
 class RowParser:
-    """A case that its row gives no id comes back with an empty one."""
+    """Turns rows into cases. A case whose row gives no id comes back with an empty one."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -29,7 +29,7 @@ class RowParser:
         self.answer_column: str | None = None
 
     def parse(self, row: Row) -> Case | None:
-        """None for an empty row."""
+        """The row's case, or None for an empty row."""
         named, metadata = self._sort_cells(row)
         if not metadata and all(fields.is_blank(value) for _, value in named.values()):
             return None

@@ -8,7 +8,7 @@ from evalq_core.errors import InputError
 
 
 class Row(NamedTuple):
-    """`from_table` says that cells can hold text only, so that a list arrives spelt out."""
+    """A row and its place. With `from_table`, cells hold text only, so a list arrives spelt out."""
 
     place: str
     cells: Mapping[Any, Any]
@@ -16,7 +16,7 @@ class Row(NamedTuple):
 
 
 class BadValue(Exception):
-    """Raised where the place is not known. The caller adds it, and raises InputError."""
+    """A fault in a value whose place is not known. The caller adds it, and raises InputError."""
 
 
 @dataclass

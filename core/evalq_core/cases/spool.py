@@ -12,7 +12,7 @@ from evalq_core.jsontext import digest
 
 
 class Entry(NamedTuple):
-    """`body` is the case's JSON. `id` is None when the row gives none."""
+    """A case as it is spooled. `body` is its JSON, and `id` is None when the row gives none."""
 
     position: int
     place: str
@@ -61,7 +61,7 @@ def _traits(body: str) -> str:
 
 
 class Spool:
-    """Written once, then read from any thread. The file goes when the spool or the process does."""
+    """A temporary file of cases, written once and read from any thread. It goes with the spool."""
 
     def __init__(self, entries: Iterable[Entry]) -> None:
         # SQLite takes an empty name for a private file of its own.

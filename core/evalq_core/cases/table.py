@@ -36,7 +36,7 @@ def no_header(top: Iterable[Sequence[str]], source: Source) -> Exception:
 
 
 def table_rows(records: Iterator[tuple[str, list[str]]], source: Source) -> Iterator[Row]:
-    """`records` are the places and cells of the header and of everything under it."""
+    """A table's rows, from the places and cells of its header and of everything under it."""
     place, header = next(records)
     names = _column_names(header, place, source)
     width = len(names)

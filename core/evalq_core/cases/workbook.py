@@ -23,7 +23,7 @@ _DAMAGED = "this is not a readable workbook. Save it again as .xlsx or CSV."
 
 
 def read_workbook(path: Path, source: Source) -> Iterator[Row]:
-    """The visible sheet whose header names the most fields; of equals, the first."""
+    """The rows of the visible sheet whose header names the most fields; of equals, the first."""
     try:
         check_archive(path, source)
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as workbook:

@@ -39,7 +39,7 @@ def kappa(passed: Flags, good: Flags) -> float | None:
 
 
 def ranks(values: Floats) -> Floats:
-    """From 1, with ties sharing their mean rank."""
+    """The values' ranks from 1, with ties sharing their mean rank."""
     _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
     shared: Floats = (np.cumsum(counts) - (counts - 1) / 2)[group]
     return shared

@@ -21,8 +21,9 @@ MATERIAL_MOVE = 0.02
 
 @dataclass(frozen=True, slots=True)
 class PairedDifference:
-    """`ci95` follows the two-sided `p` in leaving out 0, unless the moves are trivially small.
+    """A mean paired difference.
 
+    `ci95` leaves out 0 when the two-sided `p` does, unless the moves are trivially small.
     `unadjusted_ci95` does not, and is the one that says how large a change can be ruled out.
     """
 
@@ -51,7 +52,7 @@ def differences(before: Floats, after: Floats) -> Floats:
 
 
 def paired_difference(before: Floats, after: Floats) -> PairedDifference:
-    """Takes one score from 0 to 1 for each case on each side, and at least one case."""
+    """Tests the difference between paired scores from 0 to 1. It needs at least one pair."""
     # Sorted, so that not even the last digit of a sum depends on the order of the cases.
     change = np.sort(differences(before, after))
     pairs, delta, spread = change.size, float(change.mean()), float(change.var())
@@ -74,7 +75,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def fewest_pairs(tests: int) -> int:
-    """With fewer, not even a fall in every case is significant among this many tests."""
+    """The fewest pairs with which a fall in every case is significant among this many tests."""
     return math.floor(math.log2(2 * tests / ALPHA)) + 1
 
 

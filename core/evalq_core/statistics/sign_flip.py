@@ -15,7 +15,7 @@ _STEPS = 720
 
 
 def sign_flip_p(differences: Floats) -> float:
-    """Two-sided: how often a total would be this far from 0 if each sign were a coin toss."""
+    """The two-sided p-value: how often coin-toss signs would give a total this far from 0."""
     moved = np.sort(differences[differences != 0])
     if not moved.size:
         return 1.0

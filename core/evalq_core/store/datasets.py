@@ -76,7 +76,7 @@ class StoredCases:
 
 
 def case_from(row: AnyRow) -> Case:
-    """From a row that has `CASE_COLUMNS`."""
+    """The case in a row that has `CASE_COLUMNS`."""
     return Case(id=row.case_id, metadata=row.extra, **row.body)
 
 

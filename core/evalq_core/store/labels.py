@@ -20,7 +20,7 @@ from evalq_core.store.schema.tables import CASES, Run, Stored, column, table_of
 
 
 class StoredLabel(Stored, table=True):
-    """`value` is 1 for good and 0 for bad."""
+    """A person's label of one answer for one metric: 1 for good, 0 for bad."""
 
     __tablename__ = "evalq_label"
     benchmark: str = column(Label, primary_key=True)
@@ -37,7 +37,7 @@ LABELS = table_of(StoredLabel)
 def set_label(
     database: Database, run: Run, result: CaseResult, metric: str, good: bool | None
 ) -> None:
-    """None takes the label away."""
+    """Stores a label for an answer. None takes it away."""
     if all(known.name != metric for known in run.config.metrics):
         raise InputError(f"Run {run.id} was not scored for {metric!r}.")
     if result.output is None:
@@ -65,7 +65,7 @@ def labels_on(database: Database, run: Run, result: CaseResult) -> dict[str, boo
 
 
 def labels_of(database: Database, run: Run, metric: str) -> dict[str, bool | float]:
-    """By case id. A case whose repeats are labelled both ways has the share that are good."""
+    """A run's labels by case id. Repeats labelled both ways give the share that are good."""
     query = (
         select(CASES.c.position, LABELS.c.answer_hash, LABELS.c.value)
         .join(LABELS, LABELS.c.case_id == CASES.c.id)

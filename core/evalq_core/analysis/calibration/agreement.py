@@ -34,7 +34,10 @@ _FEW_CASES = 30
 def calibrate_run(
     database: Database, run: Run, metric: str, labels: Mapping[str, Label] | None = None
 ) -> Calibration:
-    """`labels` go by case id, and are by default those of the dataset's `label` column."""
+    """Measures a metric against labels.
+
+    `labels` go by case id, and are by default those of the dataset's `label` column.
+    """
     record = record_of(database, run)
     if metric not in record.scorers:
         raise InputError(

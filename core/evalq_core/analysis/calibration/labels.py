@@ -46,7 +46,7 @@ def require_variety(labels: Mapping[str, Label]) -> None:
 
 
 def labels_in(cases: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[tuple[str, Any]]:
-    """From each case's id and metadata, its id and its label as given."""
+    """Each case's id with its label as given, read from its metadata."""
     for case_id, metadata in cases:
         for column, value in metadata.items():
             if column.strip().lower() == "label":
@@ -56,7 +56,10 @@ def labels_in(cases: Iterable[tuple[str, Mapping[str, Any]]]) -> Iterator[tuple[
 def read_labels(
     given: Iterable[tuple[str, Any]], naming: Callable[[str], str] = repr
 ) -> dict[str, float]:
-    """By case id, higher being better. A blank label is left out; a yes is 1 and a no is 0."""
+    """Labels as numbers by case id: a yes is 1, a no is 0, and a blank is left out.
+
+    Higher is better.
+    """
     labels: dict[str, float] = {}
     worded = off_scale = None
     for case_id, label in given:

@@ -6,7 +6,7 @@ from evalq_core.record import Figures
 
 
 class Disagreement(Figures):
-    """`label` is as it was given; `details` are the metric's, and say how it came to its score."""
+    """A case whose score and label disagree. `label` is as given; `details` are the metric's."""
 
     id: str
     label: bool | float | str

@@ -29,7 +29,7 @@ def gate_group(
 
 
 def worst_of(gates: Sequence[GateResult]) -> GroupGate:
-    """Of equals, one that is still under way, so that whoever polls goes on polling."""
+    """The run with the worst verdict. Of equals, one still under way, so that polling goes on."""
     worst = min(
         gates,
         key=lambda gate: (
@@ -41,7 +41,7 @@ def worst_of(gates: Sequence[GateResult]) -> GroupGate:
 
 
 def noting_ungated(database: Database, gate: GateResult) -> GateResult:
-    """For a verdict that is given alone."""
+    """A verdict that is given alone, with a note of its group's other runs."""
     run, baseline = gate.run, gate.baseline
     others = _others(database, run.group, run.id, baseline.id if baseline else None)
     if not others:

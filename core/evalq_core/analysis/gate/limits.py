@@ -75,7 +75,7 @@ def _check_metric(run: RunScores, name: str, rule: MetricRule) -> Iterator[Check
 
 
 def covers(scores: MetricScores, rule: SliceRule, members: Indices) -> bool:
-    """A slice that the metric does not apply to is passed over, unless the rule names it."""
+    """Whether a rule applies to a slice. One that the metric is not meant for must be named."""
     return bool(rule.only or scores.applies[members].any())
 
 

@@ -47,13 +47,16 @@ class Check(Figures):
 
     @property
     def name(self) -> str:
-        """Such as `relevance min [language=fr]`."""
+        """The check's name, such as `relevance min [language=fr]`."""
         where = f"[{self.slice}]" if self.slice else None
         return " ".join(part for part in (self.metric, self.rule, where) if part)
 
 
 class MetricVerdict(Difference):
-    """`mean` is over all that the run scored; `reasons` are those of the checks that decided."""
+    """One metric's verdict.
+
+    `mean` is over all that was scored; `reasons` are the deciding checks'.
+    """
 
     verdict: Verdict
     mean: float | None = None
@@ -61,7 +64,7 @@ class MetricVerdict(Difference):
 
 
 class GateResult(Figures):
-    """`reasons` are those of the checks that decided the verdict, and `notes` qualify it.
+    """A run's verdict. `reasons` are those of the checks that decided it, and `notes` qualify it.
 
     `broken` holds the cases behind the failed checks, and is empty unless one failed.
     """

@@ -50,7 +50,7 @@ def check_run(run: RunScores, max_error_rate: float) -> Iterator[Check]:
 
 
 def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
-    """Other cases come first: against those, paying to score the baseline again is no use."""
+    """Checks that the runs can be paired. Cases come first: if they differ, rescoring is no use."""
     sizes = pairing.counts.shared, len(pairing.after.ids), len(pairing.before.ids)
     for name in pairing.after.metrics:
         yield from _check_pairs(pairing, name, max_error_rate, _too_few_pairs(name, *sizes))

@@ -27,7 +27,7 @@ _SCORING_RULES = frozenset({"errors", "comparable", "pairs"})
 def gate_run(
     database: Database, run: Run, baseline: Run | None, rules: GateSpec | None = None
 ) -> GateResult:
-    """`rules` are by default those that the run was started with."""
+    """Gates a run, by default on the rules that it was started with."""
     rules = run.config.gate if rules is None else rules
     is_own_baseline = baseline is not None and baseline.id == run.id
     if is_own_baseline:

@@ -41,7 +41,10 @@ class Limits(Spec):
 
 
 class CustomMetric(Metric):
-    """A class takes the options when it is made, once a worker and run; a function at each call."""
+    """A user's metric.
+
+    A class takes the options once a worker and run; a function, at each call.
+    """
 
     def __init__(self, spec: MetricSpec, code_root: str | None) -> None:
         self._reference = spec.kind

@@ -41,7 +41,7 @@ class NumericOptions(Options):
 
 
 class Numeric(Comparison[NumericOptions]):
-    """Works in decimal, so that 0.3 is within 0.1 of 0.2 as a reader would expect."""
+    """Compares numbers within a tolerance. It works in decimal, so 0.3 is within 0.1 of 0.2."""
 
     version = "1"
     options_type = NumericOptions
@@ -63,7 +63,7 @@ class Numeric(Comparison[NumericOptions]):
 
 
 def numbers(text: str, thousands: str = ",") -> Iterator[Decimal]:
-    """`thousands` is the mark that groups digits where the text cannot tell, as in 1,234."""
+    """The numbers in a text. `thousands` groups digits where the text cannot tell, as in 1,234."""
     for found in _NUMBER.finditer(text.translate(_SAME_SIGN)):
         digits = found["digits"]
         ungrouped = digits.replace(" ", "").replace("'", "")

@@ -35,7 +35,7 @@ class Retrieval(BuiltIn[RetrievalOptions]):
 
     @abstractmethod
     def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
-        """`hits` holds, for each rank, the expected passages that are found there."""
+        """The score, given for each rank the expected passages that are found there."""
 
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         lacking = super().lacks(columns, metadata_columns)

@@ -18,13 +18,13 @@ _WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}])\w")
 
 
 def tokens(text: str) -> list[str]:
-    """On ASCII text, the very tokens of SQuAD's evaluation script."""
+    """A text's normalised words: on ASCII, the very tokens of SQuAD's evaluation script."""
     found: list[str] = _TOKEN.findall(_ARTICLE.sub(" ", _PUNCTUATION.sub("", folded(text))))
     return found
 
 
 def essence(text: str) -> tuple[list[str], list[str]]:
-    """SQuAD's tokens alone would make 1.5 equal 15, -3 equal 3, and "A" equal no answer."""
+    """A text's words and figures. Tokens alone make 1.5 equal 15, -3 equal 3, and "A" nothing."""
     plain = folded(text).replace("−", "-")
     figures = _FIGURE.findall(_THOUSANDS_COMMA.sub("", plain))
     words = tokens(plain) or [plain.strip(string.punctuation) or plain]

@@ -36,9 +36,10 @@ class Slice(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CaseQuery:
-    """With no `metric`, a case ranks by its lowest score, and any metric may have the `status`.
+    """Which cases to list, and in what order.
 
-    A score is the mean of the case's scored repeats. Cases with none come last, errors first.
+    With no `metric`, a case ranks by its lowest score, and any metric may have the `status`. A
+    score is the mean of the case's scored repeats. Cases with none come last, errors first.
     """
 
     metric: str | None = None

@@ -16,7 +16,7 @@ class KnownBenchmark(NamedTuple):
 
 
 def known_benchmarks(database: Database) -> list[KnownBenchmark]:
-    """The one that ran last comes first, and those that never ran come last."""
+    """Every benchmark, from the one that ran last to those that never ran."""
     by_latest = (
         select(RUNS.c.benchmark, func.count())
         .group_by(RUNS.c.benchmark)
@@ -32,7 +32,7 @@ def known_benchmarks(database: Database) -> list[KnownBenchmark]:
 def latest_by_environment(
     database: Database, benchmark: str, status: str | None = None
 ) -> dict[str, Run]:
-    """Newest first, by the environment's case-folded name. "" stands for no environment."""
+    """A benchmark's latest runs, newest first, by case-folded environment. "" stands for none."""
     newest_first = RUNS.c.created_at.desc(), RUNS.c.number.desc()
     place = func.row_number().over(partition_by=RUNS.c.environment, order_by=newest_first)
     wanted = select(RUNS.c.id, place.label("place")).where(RUNS.c.benchmark == benchmark)
