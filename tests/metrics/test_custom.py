@@ -114,7 +114,7 @@ def test_an_endless_loop_times_out_and_is_stopped(score, write):
     with pytest.raises(CaseFailed, match="timeout"):
         score({"python": write("def metric():\n    while True: pass"), "timeout": 0.05}, "")
     for thread in threading.enumerate():
-        if thread.name == "evalq-metric":
+        if thread.name == "evalq-user-code":
             thread.join(20)
             assert not thread.is_alive()
 

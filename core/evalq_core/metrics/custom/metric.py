@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import threading
+import time
 from collections.abc import Callable, Set
 from decimal import Decimal
 from functools import partial
@@ -25,12 +26,12 @@ from evalq_core.metrics.custom.parameters import (
     checked_options,
     parameters_of,
 )
-from evalq_core.metrics.custom.time_limit import within
 from evalq_core.metrics.options import validated
 from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.base import Spec
 from evalq_core.spec.metric import MetricSpec, safe_name
+from evalq_core.time_limit import run_until
 
 _MOST_DETAIL_CHARACTERS = 1_000_000
 _MOST_PARTS = 50
@@ -70,9 +71,18 @@ class CustomMetric(Metric):
         calls = arguments(self._parameters, case, answer)
         if isinstance(calls, Skip):
             return calls
-        results = within(
-            self._timeout, lambda: [self._call(given) for given in calls], call_context
-        )
+        try:
+            results, error, _ = run_until(
+                time.perf_counter() + self._timeout,
+                lambda: [self._call(given) for given in calls],
+                call_context.check,
+                interrupt=True,
+            )
+        except TimeoutError:
+            message = f"The metric ran for over {self._timeout:g} s. Raise its `timeout`."
+            raise CaseFailed(message) from None
+        if error is not None:
+            raise error
         scores = [result for result in results if isinstance(result, Score)]
         return max(scores, key=lambda score: score.value) if scores else results[0]
 
