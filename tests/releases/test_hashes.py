@@ -1,0 +1,29 @@
+"""The same input must give the hashes that a release stored.
+
+A changed one unpairs baselines, refuses archives, orphans labels, or pays for verdicts again.
+"""
+
+import json
+
+from tests.releases.record import label
+from tests.releases.stored import cache_key, hashes_in, rows
+
+# Free metrics that have been corrected since. Each needs a new version for its new fingerprint.
+CORRECTED = {"exact_match", "numeric", "token_f1", "contains"}
+
+
+def test_the_five_stored_hashes_are_the_releases(release, evalq, laptop, provider):
+    golden = json.loads(release.text("hashes.json"))
+    label(laptop, evalq("run", "recorded.yaml", "--json").json["id"])
+    hashes = hashes_in(laptop.database_url)
+
+    for name in CORRECTED:
+        now, then = hashes["metrics"][name], golden["metrics"][name]
+        if now["version"] != then["version"]:
+            assert now["fingerprint"] != then["fingerprint"]
+            del hashes["metrics"][name], golden["metrics"][name]
+    assert hashes == golden
+
+    known = {cache_key(parts, provider.base_url): parts[0] for parts in release.keys}
+    stored = rows(laptop.database_url, "SELECT key FROM evalq_cache")
+    assert {known.get(key, "a new key") for (key,) in stored} == {"verdict", "embedding"}

@@ -1,0 +1,116 @@
+"""What a release stored opens whole, and can be carried on with."""
+
+import json
+from urllib.request import Request, urlopen
+
+import pytest
+
+from evalq import Benchmark
+from tests.releases.record import served
+
+
+@pytest.fixture
+def printed(release, database_url, monkeypatch):
+    """Restores the release's database. Gives what the release printed from it."""
+    monkeypatch.setenv("EVALQ_DATABASE_URL", database_url)
+    return release.restore(database_url)
+
+
+def without_new_keys(now, then):
+    if isinstance(now, dict) and isinstance(then, dict):
+        return {key: without_new_keys(now[key], then[key]) for key in then if key in now}
+    if isinstance(now, list) and isinstance(then, list) and len(now) == len(then):
+        return [without_new_keys(*pair) for pair in zip(now, then, strict=True)]
+    return now
+
+
+def assert_kept(now, then):
+    assert without_new_keys(now, then) == then
+
+
+def exported(evalq, run):
+    return [json.loads(line) for line in evalq("export", run, "--format", "jsonl").out.splitlines()]
+
+
+def assert_whole(evalq, printed, name):
+    run = printed["runs"][name]
+    assert_kept(evalq("show", run["id"], "--json").json, run)
+    assert_kept(exported(evalq, run["id"]), printed["exports"][name])
+
+
+def test_a_database_opens_whole(printed, evalq, provider):
+    runs = printed["runs"]
+    listed = evalq("list", "--json").json
+    assert [run["id"] for run in listed] == [run["id"] for run in reversed(runs.values())]
+    for name in runs:
+        assert_whole(evalq, printed, name)
+    labelled = evalq("calibrate", runs["recorded"]["id"], "--metric", "relevance", "--json")
+    assert_kept(labelled.json, printed["calibration"])
+    assert_kept(Benchmark.from_file("trouble.yaml").runs()[0].to_dict(), runs["trouble"])
+    assert provider.requests == []
+
+
+@pytest.mark.parametrize("name", ["support", "app", "free"])
+def test_a_paused_run_ends_and_passes_the_pinned_baseline(name, printed, evalq, provider):
+    run, before = printed["runs"][f"{name}-paused"], printed["exports"][f"{name}-paused"]
+    assert run["status"] == "paused"
+
+    assert evalq("resume", run["id"], "--json").json["status"] == "complete"
+
+    after = exported(evalq, run["id"])
+    assert [row["output"] for row in after] == [row["output"] for row in printed["exports"][name]]
+    answers = [each for each in provider.requests if each.messages and not each.schema]
+    unanswered = [row for row in before if row["output"] is None]
+    assert len(answers) == (0 if name == "app" else len(unanswered))
+    if name != "free":  # A free metric may have been corrected since.
+        whole = printed["exports"][name]
+        assert_kept([row["scores"] for row in after], [row["scores"] for row in whole])
+        judged = [row for row in before if row["scores"].get("relevance", {}).get("value")]
+        assert sum(bool(each.schema) for each in provider.requests) == len(before) - len(judged)
+    assert_passes(evalq, run["id"], printed["runs"][name])
+    assert_whole(evalq, printed, name)
+
+
+def assert_passes(evalq, run, baseline):
+    gate = evalq("gate", run, "--json").json
+    assert gate["verdict"] == "pass"
+    assert baseline["id"] in json.dumps(gate)
+    assert {name: (each["pairs"], each["delta"]) for name, each in gate["metrics"].items()} == {
+        name: (score["scored"], 0) for name, score in baseline["scores"].items()
+    }
+
+
+def test_new_runs_hit_the_cache_and_pass_the_pinned_baselines(printed, evalq, provider):
+    for name in ("support", "app", "free"):
+        run = evalq("run", f"{name}.yaml", "--json").json
+        assert_passes(evalq, run["id"], printed["runs"][name])
+        assert_whole(evalq, printed, name)
+    assert {request.system for request in provider.requests} == {"Be brief.", "Give the figure."}
+
+    provider.reset()
+    run = evalq("run", "recorded.yaml", "--json").json
+    assert provider.requests == []
+    labelled = evalq("calibrate", run["id"], "--metric", "relevance", "--json").json
+    for figure in ("cases", "auroc"):
+        assert labelled[figure] == printed["calibration"][figure]
+
+
+@pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
+def test_a_stored_benchmark_runs_by_name(printed, evalq, laptop, database_url):
+    laptop.env["EVALQ_DATABASE_URL"] = database_url
+    with served(laptop) as url:
+        headers = {"Content-Type": "application/json"}
+        urlopen(Request(f"{url}/api/runs", b'{"benchmark": "support"}', headers)).close()
+        latest = evalq("wait", "latest", "--json").json
+    assert latest["id"] not in [run["id"] for run in printed["runs"].values()]
+    assert_kept(latest["scores"], printed["runs"]["support"]["scores"])
+
+
+def test_archives_open_whole_and_serve_as_baselines(release, evalq):
+    printed = json.loads((release.home / "sqlite.json").read_text(encoding="utf-8"))
+    for name in ("support", "free", "trouble"):
+        evalq("import", release.home / f"{name}.evalq", "--baseline")
+        assert_whole(evalq, printed, name)
+    for name in ("support", "free"):
+        run = evalq("run", f"{name}.yaml", "--json").json
+        assert_passes(evalq, run["id"], printed["runs"][name])

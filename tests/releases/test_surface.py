@@ -1,0 +1,48 @@
+"""A program written against a release keeps working: the public surface may only grow."""
+
+import importlib.util
+
+import pytest
+
+from evalq import Answer, Benchmark, Case
+from tests.releases.stored import RELEASES
+from tests.releases.surface import surface
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_nothing_public_is_gone(release):
+    promised = (release / "surface.txt").read_text(encoding="utf-8").splitlines()
+    assert sorted(set(promised) - set(surface())) == []
+
+
+def test_the_health_check_is_where_containers_call_it():
+    assert importlib.util.find_spec("evalq.operations.health")
+
+
+def test_users_functions_get_their_parameters_by_name():
+    got = {}
+
+    def target(input, context, metadata, messages):
+        got["target"] = (input, context, metadata, messages)
+        return {"output": "At six.", "context": ["Found."]}
+
+    def metric(output, expected, input, context, metadata, case, answer, messages):
+        got["metric"] = (output, expected, input, context, metadata, messages)
+        got["whole"] = (type(case), case.id, type(answer), answer.text, answer.context)
+        return True
+
+    def annotated(expected: list[str], context: str):
+        got["annotated"] = (expected, context)
+        return True
+
+    row = {"id": "a", "input": "When?", "context": "Given.", "expected": "Six.", "line": "north"}
+    # An option keeps its name, even one that evalq comes to fill for other metrics.
+    metrics = [{"python": metric, "messages": "mine"}, annotated]
+    Benchmark("ferry", [row]).run(target=target, metrics=metrics)
+
+    assert got == {
+        "target": ("When?", ["Given."], {"line": "north"}, [{"role": "user", "content": "When?"}]),
+        "metric": ("At six.", "Six.", "When?", ["Found."], {"line": "north"}, "mine"),
+        "whole": (Case, "a", Answer, "At six.", ["Found."]),
+        "annotated": (["Six."], "Found."),
+    }
