@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from evalq.operations.diagnosis import Check, Status, from_message
 from evalq_core.errors import EvalqError
 from evalq_core.metrics.registry import build_metric
-from evalq_core.providers.endpoint import endpoint_of
-from evalq_core.providers.local.files import check_model
+from evalq_core.providers.local.check import check_model
 from evalq_core.providers.probe import probe
+from evalq_core.providers.registry import endpoint_of
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
 from evalq_core.spec.run_config import RunConfig
@@ -32,7 +32,7 @@ class _Use(NamedTuple):
 
 
 def check_models(configs: list[RunConfig] | None, place: Place) -> list[Check]:
-    """With no benchmark, the default judge and embedder, which not every benchmark needs."""
+    """Checks each model of a benchmark or, with none, the default judge and embedder."""
     defaults = RunSettings()
     uses = [_Use("judge", defaults.judge), _Use("embedder", defaults.embedder)]
     if configs is not None:

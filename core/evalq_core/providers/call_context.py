@@ -1,6 +1,6 @@
 """What a provider call needs from whoever runs it: a permit, a ledger and a cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +10,7 @@ from evalq_core.spec.model import ModelSpec
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Cached tokens are part of `input_tokens`, and reasoning tokens part of `output_tokens`."""
+    """A call's tokens. Cached ones count within the input, and reasoning within the output."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -41,12 +41,24 @@ class Call:
     embedding: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Announcement:
+    """A rate limit as one reply states it. `reset` is in seconds."""
+
+    limit: float
+    remaining: float | None
+    reset: float | None
+
+
+AnnouncedLimits = dict[str, Announcement]  # Under "requests" and "tokens".
+
+
 class Permit(Protocol):
     """Leave to send one request. Tell it how the provider answered, so that it learns the limit."""
 
-    def accepted(self, headers: Mapping[str, str]) -> None: ...
+    def accepted(self, limits: AnnouncedLimits) -> None: ...
 
-    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+    def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
         """The provider said to slow down. Take a new permit, which waits as long as is needed."""
 
     def unanswered(self) -> None:

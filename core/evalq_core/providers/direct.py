@@ -3,11 +3,11 @@
 import math
 import random
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from evalq_core.errors import TransientError
-from evalq_core.providers.call_context import Call, Charge, Permit
+from evalq_core.providers.call_context import AnnouncedLimits, Call, Charge, Permit
 
 MAX_REFUSALS_IN_A_ROW = 10
 _LONGEST_WAIT = 60.0
@@ -37,10 +37,10 @@ class DirectCallContext:
             time.sleep(wait)
         yield self
 
-    def accepted(self, headers: Mapping[str, str]) -> None:
+    def accepted(self, limits: AnnouncedLimits) -> None:
         self._refusals = 0
 
-    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+    def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
         self._refusals += 1
         if self._refusals >= MAX_REFUSALS_IN_A_ROW:
             self._refusals = 0

@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from evalq_core.providers.api import Api
 from evalq_core.providers.call_context import Charge, Usage
-from evalq_core.providers.endpoint import base_url_of
+from evalq_core.providers.registry import endpoint_of
 from evalq_core.spec.model import ModelSpec, Price
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def cost_of(
 
 
 def charge_for(spec: ModelSpec, usage: Usage | None, service_tier: str | None = None) -> Charge:
-    """A reply without usage has an unknown cost, unless the model was declared free."""
+    """A reply's charge. With no usage its cost is unknown, unless the model was declared free."""
     if usage is not None:
         return Charge(spec.model, usage, cost_of(spec, usage, service_tier=service_tier))
     free = spec.price is not None and not any(spec.price.model_dump().values())
@@ -52,16 +53,25 @@ def cost_at(price: Price, usage: Usage) -> float:
 
 def listing(spec: ModelSpec) -> ModelInfo | None:
     """The model's entry in the price tables."""
+    endpoint = endpoint_of(spec)
     with _loading:
-        return _find(base_url_of(spec), spec.model)
+        return _find(endpoint.provider, endpoint.base_url, spec.model)
+
+
+def context_window(api: Api) -> int | None:
+    """The tokens that a model holds: as its settings say, or its adapter, or the price tables."""
+    if stated := api.spec.context_tokens or api.context_tokens:
+        return stated
+    model = listing(api.spec)
+    return model.context_window if model else None
 
 
 @lru_cache(maxsize=256)
-def _find(base_url: str, model: str) -> ModelInfo | None:
+def _find(provider: str, base_url: str, model: str) -> ModelInfo | None:
     from genai_prices.data_snapshot import get_snapshot
 
-    # An address that is no known provider's is often a proxy in front of OpenAI.
-    for provider_id, address in ((None, base_url), ("openai", None)):
+    # An address that is no known provider's is often a proxy in front of the adapter's own.
+    for provider_id, address in ((None, base_url), (provider, None)):
         try:
             return get_snapshot().find_provider_model(model, None, provider_id, address)[1]
         except LookupError:

@@ -5,53 +5,49 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalq_core.errors import TransientError
-from evalq_core.providers.endpoint import endpoint_of
-from evalq_core.providers.faults import Fault
+from evalq_core.providers.registry import chat_api
 from evalq_core.spec.model import ModelSpec
 
 _TIMEOUT = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class Diagnosis:
-    """`ok` is None when the server answered, but its answer settles nothing."""
+class ProbeResult:
+    """What a probe found. `ok` is None when the server's answer settles nothing."""
 
     ok: bool | None
     message: str
 
 
-def probe(spec: ModelSpec) -> Diagnosis:
+def probe(spec: ModelSpec) -> ProbeResult:
     """Says what is wrong and the fix. A free call cannot tell whether the account has credit."""
     if spec.is_local:
-        return Diagnosis(True, f"{spec.model} runs on the worker, and needs no key.")
-    endpoint = endpoint_of(spec)
+        return ProbeResult(True, f"{spec.model} runs on the worker, and needs no key.")
+    api = chat_api(spec)
+    endpoint = api.endpoint
     if problem := endpoint.problem():
-        return Diagnosis(False, problem)
-
-    from evalq_core.providers.client import client_for
-
+        return ProbeResult(False, problem)
     url = endpoint.base_url
     try:
-        response = client_for(endpoint, min(spec.timeout, _TIMEOUT)).get("/models")
+        response = api.client(min(spec.timeout, _TIMEOUT)).get("/models")
     except TransientError as failure:
         cause = str(failure).rstrip(".")
-        return Diagnosis(False, f"{cause}. Check the server, and `base_url` or OPENAI_BASE_URL.")
-    if not response.is_success:
-        fault = Fault.read(response.status_code, response.text, response.headers, endpoint.secrets)
+        return ProbeResult(False, f"{cause}. Check the server, and {endpoint.url_settings}.")
+    if fault := api.fault(response, None):
         if fault.is_no_route:
-            return Diagnosis(None, f"{url} lists no models. Most addresses end in /v1: does yours?")
-        return Diagnosis(False, str(fault.error(spec.model, endpoint)))
+            return ProbeResult(
+                None, f"{url} lists no models. Most addresses end in /v1: does yours?"
+            )
+        return ProbeResult(False, str(fault.error(spec.model, endpoint)))
     try:
         names = _names(response.json())
     except (ValueError, KeyError, TypeError):
-        return Diagnosis(
-            False, f"{url} is not an API's address. Fix `base_url` or OPENAI_BASE_URL."
-        )
+        return ProbeResult(False, f"{url} is not an API's address. Fix {endpoint.url_settings}.")
     if spec.model in names:
-        return Diagnosis(True, f"{url} serves {spec.model}.")
+        return ProbeResult(True, f"{url} serves {spec.model}.")
     close = difflib.get_close_matches(spec.model, names, n=1)
     hint = f"Did you mean {close[0]}?" if close else "Check the name, unless the server takes any."
-    return Diagnosis(None, f"{url} answers, but does not list {spec.model}. {hint}")
+    return ProbeResult(None, f"{url} answers, but does not list {spec.model}. {hint}")
 
 
 def _names(body: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Error messages are stored and shown, and servers echo the credentials that they were sent."""
+"""Removes secrets from messages, since servers echo the credentials that they were sent."""
 
 import os
 import re
@@ -30,5 +30,5 @@ def excerpt(text: str, secrets: Iterable[str] = (), limit: int = 400) -> str:
 
 
 def secrets_in_environment() -> list[str]:
-    """For what the user's own code says, which may have read any variable."""
+    """The values of secret variables, any of which the user's own code may have read."""
     return [value for name, value in os.environ.items() if names_a_secret(name) and len(value) >= 8]

@@ -8,7 +8,7 @@ _NOT_ASCII = bytes(range(128, 256))
 
 
 def estimate_tokens(text: str) -> int:
-    """More than usual tokenizers give for prose, in any script. A provider may still refuse.
+    """A high estimate of the tokens in prose, in any script. A provider may still refuse.
 
     Three letters make a token. A digit or a sign is often one by itself, and so are two bytes of
     a script that the vocabulary covers poorly.
@@ -21,5 +21,5 @@ def estimate_tokens(text: str) -> int:
 
 
 def fewest_tokens(text: str) -> int:
-    """Fewer than any usual tokenizer gives: one a word, and one for three Chinese characters."""
+    """A lower bound on a text's tokens: one a word, and one for three Chinese characters."""
     return len(text.split()) + len(_UNSPACED.findall(text)) // 3

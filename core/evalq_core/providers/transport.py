@@ -1,4 +1,4 @@
-"""HTTP for hundreds of threads at once.
+"""An HTTP transport for hundreds of threads at once.
 
 The stock transport walks its whole pool under a lock twice a request, and times each read rather
 than the reply. This one keeps a stack of the standard library's connections, and a deadline.

@@ -26,7 +26,7 @@ _KEYWORDS = frozenset(
 
 
 class Unusable(Exception):
-    """Says what is wrong with a reply, in words for both the judge and the user."""
+    """A reply with no valid verdict. It says why, in words for both the judge and the user."""
 
 
 def read_verdict(text: str, schema: Schema) -> dict[str, Any]:

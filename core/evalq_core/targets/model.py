@@ -8,7 +8,7 @@ from evalq_core.errors import CaseFailed, TransientError
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.completion import complete
 from evalq_core.providers.prompt import Prompt
-from evalq_core.providers.replies import reached_limit
+from evalq_core.providers.registry import chat_api
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget
 from evalq_core.spec.template import placeholders
@@ -29,9 +29,8 @@ class ModelAnswerer:
 
     def answer(self, case: Case, call_context: CallContext) -> Generation:
         model = self.spec.model
-        with complete(self.spec, self._prompt(case), call_context) as reply:
-            output = reply.output
-        cut_off = output.cut_off or reached_limit(reply.body, self.spec.max_output_tokens)
+        with complete(chat_api(self.spec), self._prompt(case), call_context) as (output, reply):
+            cut_off = output.cut_off
         text = output.text or output.refusal or output.text
         if text and (thoughts := _THOUGHTS.match(text)):
             call_context.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")

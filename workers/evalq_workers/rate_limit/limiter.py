@@ -5,14 +5,13 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from evalq_core.errors import Interrupted
-from evalq_core.providers.call_context import Call, Usage
-from evalq_workers.rate_limit.headers import read_announcement
-from evalq_workers.rate_limit.pace import Pace, Ticket
+from evalq_core.providers.call_context import AnnouncedLimits, Call, Usage
+from evalq_workers.rate_limit.pace import Pace, SentCall
 from evalq_workers.rate_limit.redis_store import RedisStore
 from evalq_workers.rate_limit.replica import Replica
 from evalq_workers.rate_limit.search import LONGEST_WAIT
@@ -28,19 +27,19 @@ _STANDSTILL_SECONDS = 10.0
 
 
 class Postponed(Interrupted):
-    """The line is long. Its task comes back later, and leaves its slot and thread to other work."""
+    """Puts off a task whose line is long, so that its slot and thread go to other work."""
 
     def __init__(self, delay: float) -> None:
         self.delay = delay
 
 
-class Permit:
+class RatePermit:
     """Leave to send one request now. None of its methods blocks."""
 
-    def __init__(self, replica: Replica, ticket: Ticket, refusals: int = 0) -> None:
+    def __init__(self, replica: Replica, sent: SentCall, refusals: int = 0) -> None:
         self.refusals = refusals  # Of this call, before this permit.
         self._replica = replica
-        self._ticket = ticket
+        self._ticket = sent
         self._refusing_since = replica.pace.refusing_since
         self.retry_at: float | None = None
 
@@ -51,20 +50,20 @@ class Permit:
             return 0.0
         return max(0.0, self._replica.now() - self._refusing_since)
 
-    def accepted(self, headers: Mapping[str, str]) -> None:
+    def accepted(self, limits: AnnouncedLimits) -> None:
         self._refusing_since = None
         self._replica.report(partial(Pace.accepted, refusals=self.refusals))
-        self._hear(headers)
+        self._hear(limits)
 
-    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+    def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
         """This thread's next permit at the model waits for `retry_after`, up to a minute."""
         retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else 0
         self.retry_at = self._replica.now() + retry_after
-        self._hear(headers)
+        self._hear(limits)
         now = self._replica.now()
         refusal = partial(
             Pace.refused,
-            ticket=self._ticket,
+            sent=self._ticket,
             now=now,
             retry_after=retry_after,
             refusals=self.refusals,
@@ -74,16 +73,14 @@ class Permit:
     def used(self, usage: Usage) -> None:
         """Corrects the estimate of this call's tokens, and of those to come."""
         now = self._replica.now()
-        self._replica.report(partial(Pace.used, ticket=self._ticket, now=now, usage=usage))
+        self._replica.report(partial(Pace.used, sent=self._ticket, now=now, usage=usage))
 
-    def _hear(self, headers: Mapping[str, str]) -> None:
-        lowered = {name.lower(): value for name, value in headers.items()}
-        requests = read_announcement(lowered, "requests")
-        tokens = read_announcement(lowered, "tokens")
+    def _hear(self, limits: AnnouncedLimits) -> None:
+        requests, tokens = limits.get("requests"), limits.get("tokens")
         if requests or tokens:
             now = self._replica.now()
             self._replica.report(
-                partial(Pace.hear, ticket=self._ticket, now=now, requests=requests, tokens=tokens)
+                partial(Pace.hear, sent=self._ticket, now=now, requests=requests, tokens=tokens)
             )
 
 
@@ -109,7 +106,7 @@ class _Line:
         self._postponed_until = min(back_at, now + _LONGEST_POSTPONEMENT)
         raise Postponed(random.uniform(0.5, 1) * (self._postponed_until - now))
 
-    def wait_for_permit(self, call: Call, check: Callable[[], None]) -> Permit:
+    def wait_for_permit(self, call: Call, check: Callable[[], None]) -> RatePermit:
         check()
         previous = getattr(self._this_thread, "permit", None)
         retry_at = previous and previous.retry_at
@@ -125,12 +122,12 @@ class _Line:
             while not is_first.wait(_CHECK_SECONDS):
                 check()
             check()
-            while not isinstance(answer := self._replica.take(call), Ticket):
+            while not isinstance(answer := self._replica.take(call), SentCall):
                 check()  # Asking Redis may have taken as long as the sleep will.
                 time.sleep(min(answer, _CHECK_SECONDS))
                 check()
             refusals = previous.refusals + 1 if previous and retry_at else 0
-            self._this_thread.permit = permit = Permit(self._replica, answer, refusals)
+            self._this_thread.permit = permit = RatePermit(self._replica, answer, refusals)
             return permit
         finally:
             with self._lock:
@@ -140,7 +137,7 @@ class _Line:
 
 
 class RateLimiter:
-    """Shared by a worker's threads. Without a Redis client, the limit is this process's alone."""
+    """Gives out a worker's permits. Without a Redis client, the limit is this process's alone."""
 
     def __init__(self, redis_client: "Redis | None") -> None:
         self._redis = redis_client
@@ -149,7 +146,7 @@ class RateLimiter:
 
     def wait_for_permit(
         self, call: Call, check: Callable[[], None], *, may_postpone: bool = False
-    ) -> Permit:
+    ) -> RatePermit:
         """Blocks until the request may go. `check` is called often, and raises to give up."""
         name = (call.provider.rstrip("/"), call.model.model if call.model else "")
         with self._lock:

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from evalq_core.providers.call_context import Call, Usage
+from evalq_core.providers.call_context import Announcement, Call, Usage
 from evalq_core.spec.model import RateLimit
-from evalq_workers.rate_limit.headers import MINUTE, Announcement, Quota
-from evalq_workers.rate_limit.knocking import Knocking
+from evalq_workers.rate_limit.announced import MINUTE, AnnouncedLimit
+from evalq_workers.rate_limit.routine_refusals import RoutineRefusals
 from evalq_workers.rate_limit.search import HEADROOM, LONGEST_WAIT, LastSecond, Search
 
 IDLE_SECONDS = 120
@@ -16,7 +16,7 @@ _NOT_CONFIGURED = RateLimit()
 
 
 @dataclass(frozen=True, slots=True)
-class Ticket:
+class SentCall:
     """A call that was let through, with the tokens that it was expected to take."""
 
     call: Call
@@ -32,10 +32,10 @@ class Pace:
     free_at: float = 0
     last_sent_at: float = 0
     refusing_since: float | None = None
-    requests: Quota = field(default_factory=Quota)
-    tokens: Quota = field(default_factory=Quota)
+    requests: AnnouncedLimit = field(default_factory=AnnouncedLimit)
+    tokens: AnnouncedLimit = field(default_factory=AnnouncedLimit)
     search: Search = field(default_factory=Search)
-    knocking: Knocking = field(default_factory=Knocking)
+    routine: RoutineRefusals = field(default_factory=RoutineRefusals)
     recent_calls: LastSecond = field(default_factory=LastSecond)
     recent_tokens: LastSecond = field(default_factory=LastSecond)
     replies: int = 0
@@ -62,56 +62,54 @@ class Pace:
         }
         self.workers[worker] = now
 
-    def send(self, call: Call, now: float, sharers: int = 1) -> Ticket:
+    def send(self, call: Call, now: float, sharers: int = 1) -> SentCall:
         tokens = self.expected_tokens(call)
         self.free_at = max(self.free_at, now - _CATCH_UP) + sharers * self.cost(call, tokens)
         self.last_sent_at = max(self.last_sent_at, now)
         self.recent_calls.add(now, sharers)
         self.recent_tokens.add(now, sharers * tokens)
         self.search.sent += sharers
-        return Ticket(call, now, self.search.sent, tokens)
+        return SentCall(call, now, self.search.sent, tokens)
 
     def accepted(self, refusals: int) -> None:
         self.refusing_since = None
-        self.knocking.accepted(refusals)
+        self.routine.accepted(refusals)
 
-    def refused(self, ticket: Ticket, now: float, retry_after: float, refusals: int) -> None:
+    def refused(self, sent: SentCall, now: float, retry_after: float, refusals: int) -> None:
         if self.refusing_since is None:
             self.refusing_since = now
-        self.recent_calls.take_back(ticket.sent_at, 1)
-        self.recent_tokens.take_back(ticket.sent_at, ticket.tokens)
-        if self.knocking.refused(refusals):
+        self.recent_calls.take_back(sent.sent_at, 1)
+        self.recent_tokens.take_back(sent.sent_at, sent.tokens)
+        if self.routine.refused(refusals):
             self.search.start_again(now)
-        if self.knocking.expects(refusals):
+        if self.routine.expects(refusals):
             return
-        pause = self.search.refused(
-            now, ticket.number, ticket.sent_at, retry_after, self.recent_calls
-        )
+        pause = self.search.refused(now, sent.number, sent.sent_at, retry_after, self.recent_calls)
         if pause:
             self.free_at = max(self.free_at, now + min(pause, LONGEST_WAIT))
 
     def hear(
-        self, ticket: Ticket, now: float, requests: Announcement | None, tokens: Announcement | None
+        self, sent: SentCall, now: float, requests: Announcement | None, tokens: Announcement | None
     ) -> None:
         before = (self.requests.per_second, self.tokens.per_second)
         if requests:
             self.requests.hear(requests, 1, self.recent_calls.total(now))
         if tokens:
-            self.tokens.hear(tokens, max(1, ticket.tokens), self.recent_tokens.total(now))
+            self.tokens.hear(tokens, max(1, sent.tokens), self.recent_tokens.total(now))
         if before != (self.requests.per_second, self.tokens.per_second):
             self.search.start_again(now)
-            self._wait_out_the_last_second(ticket.call, now)
+            self._wait_out_the_last_second(sent.call, now)
 
-    def used(self, ticket: Ticket, now: float, usage: Usage) -> None:
+    def used(self, sent: SentCall, now: float, usage: Usage) -> None:
         actual = usage.input_tokens + usage.output_tokens
         if actual <= 0:  # The provider reports no usage.
             return
         self.replies += 1
         weight = 1 / min(self.replies, 20)
-        self.mean_estimated_input += weight * (ticket.call.input_tokens - self.mean_estimated_input)
+        self.mean_estimated_input += weight * (sent.call.input_tokens - self.mean_estimated_input)
         self.mean_input += weight * (usage.input_tokens - self.mean_input)
         self.mean_output += weight * (usage.output_tokens - self.mean_output)
-        error = self.cost(ticket.call, actual) - self.cost(ticket.call, ticket.tokens)
+        error = self.cost(sent.call, actual) - self.cost(sent.call, sent.tokens)
         self.free_at = min(self.free_at + error, now + LONGEST_WAIT)
 
     def _wait_out_the_last_second(self, call: Call, now: float) -> None:

@@ -28,7 +28,7 @@ return time
 
 
 class RedisStore:
-    """One key. One thread at a time may `swap`."""
+    """One Redis key. One thread at a time may `swap`."""
 
     def __init__(self, client: "Redis", key: str) -> None:
         self._script = client.register_script(_SWAP)

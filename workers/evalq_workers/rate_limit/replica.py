@@ -11,7 +11,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from evalq_core.providers.call_context import Call
-from evalq_workers.rate_limit.pace import IDLE_SECONDS, Pace, Ticket
+from evalq_workers.rate_limit.pace import IDLE_SECONDS, Pace, SentCall
 
 _JSON = TypeAdapter(Pace)
 _SYNC_SECONDS = 0.1
@@ -23,7 +23,7 @@ Change = Callable[[Pace], object]
 
 
 class Swapped(NamedTuple):
-    """`found` is None when the value was stored, and otherwise what stood in its way."""
+    """The result of a compare-and-set. `found` is what stood in the way, or None if it was set."""
 
     found: bytes | None
     time: float
@@ -34,7 +34,7 @@ Swap = Callable[[bytes, bytes], Swapped | None]
 
 
 class Replica:
-    """Any thread may `report`. One at a time may `take`."""
+    """A local copy of the shared pace. Any thread may `report`, and one at a time `take`."""
 
     def __init__(self, clock: Callable[[], float], swap: Swap | None) -> None:
         self.pace = Pace()
@@ -57,7 +57,7 @@ class Replica:
         """Takes effect before the next call goes. The others hear an urgent one by then too."""
         self._reports.append((change, urgent))
 
-    def take(self, call: Call) -> Ticket | float:
+    def take(self, call: Call) -> SentCall | float:
         """Leave to send now, or else the seconds after which to ask again."""
         urgent = self._apply_reports()
         self._drop_if_stale()
@@ -69,11 +69,11 @@ class Replica:
             or self._clock() - self._synced_at > _SYNC_SECONDS
             or (due and (self._unshared_cost + cost) * workers > _UNSHARED_SECONDS)
         ):
-            ticket = self._take_from_store(call, self._swap)
+            sent = self._take_from_store(call, self._swap)
         else:
-            ticket = self._take_alone(call, cost) if due else None
-        if ticket:
-            return ticket
+            sent = self._take_alone(call, cost) if due else None
+        if sent:
+            return sent
         # Workers wake in random order, so that each gets its part.
         jitter = random.uniform(0, min(cost * (workers - 1), _JITTER_SECONDS))
         return max(0, self.pace.free_at - self.now()) + jitter
@@ -88,36 +88,36 @@ class Replica:
                 self._unshared.append(change)
         return any_urgent
 
-    def _take_alone(self, call: Call, cost: float) -> Ticket:
+    def _take_alone(self, call: Call, cost: float) -> SentCall:
         now = self.now()
         if self._swap:
             self._unshared.append(partial(Pace.send, call=call, now=now))
             self._unshared_cost += cost
         return self.pace.send(call, now, max(1, len(self.pace.workers)) if self._cut_off else 1)
 
-    def _take_from_store(self, call: Call, swap: Swap) -> Ticket | None:
+    def _take_from_store(self, call: Call, swap: Swap) -> SentCall | None:
         give_up_at = self._clock() + _CONTEND_SECONDS
         while True:
             now = self.now()
             draft = _JSON.validate_json(_JSON.dump_json(self.pace))
             draft.attend(self._name, now)
-            ticket = draft.send(call, now) if draft.free_at <= now else None
+            sent = draft.send(call, now) if draft.free_at <= now else None
             # Until the store's clock is known, our times must not reach it.
-            writing = self._offset is not None and (ticket or self._unshared)
+            writing = self._offset is not None and (sent or self._unshared)
             value = _JSON.dump_json(draft) if writing else b""
             reply = swap(self._stored, value)
             self._cut_off = reply is None
             self._synced_at = self._clock()
             if reply is None:
                 self._forget_unshared()
-                return self._take_alone(call, 0) if ticket else None
+                return self._take_alone(call, 0) if sent else None
             self._set_clock(reply.time)
             if reply.found is not None:
                 self._adopt(reply.found)
             elif writing:
                 self.pace, self._stored = draft, value
                 self._forget_unshared()
-                return ticket
+                return sent
             nothing_to_write = self.pace.free_at > self.now() and not self._unshared
             if nothing_to_write or self._clock() > give_up_at:
                 return None

@@ -17,16 +17,16 @@ _LEAST_PATIENCE = 6
 _MOST_PATIENCE = 150
 _RARE = 100  # One refusal in this many calls is no reason to slow down.
 _FEW = 4  # Fewer calls than this in a second are too few to give a rate.
-_STRAY_SECONDS = 60
+_SPORADIC_SECONDS = 60
 _FIRST_BACKOFF = 0.15
 _LONGEST_BACKOFF = 4
 
-# A wall is this many refusals beyond this share of the calls: the allowance is used up.
-_WALL = (2.5, 0.2)
-_WALL_AT_THE_START = (4.0, 0.2)  # A mistake over the first few calls would cost the most.
-_WALL_AMONG_STRAYS = (6.0, 0.4)
-_WALL_AMONG_MANY_STRAYS = (12.0, 0.7)
-_MANY_STRAYS = 6  # Refusals of every second or third call, which no slowing down has ended.
+# The allowance is exhausted after this many refusals beyond this share of the calls.
+_EXHAUSTED = (2.5, 0.2)
+_EXHAUSTED_AT_THE_START = (4.0, 0.2)  # A mistake over the first few calls would cost the most.
+_EXHAUSTED_AMONG_SPORADIC = (6.0, 0.4)
+_EXHAUSTED_AMONG_MANY_SPORADIC = (12.0, 0.7)
+_MANY_SPORADIC = 6  # Refusals of every second or third call, which no slowing down has ended.
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class LastSecond:
 
 @dataclass(slots=True)
 class Search:
-    """Rates are in calls a second. Calls are numbered as they are sent."""
+    """The estimate of an unannounced limit, in calls a second. Calls are numbered as sent."""
 
     estimate: float | None = None
     patience: float = _MOST_PATIENCE  # Calls before the pace is back up at the estimate.
@@ -68,13 +68,13 @@ class Search:
     cut_number: int = 0
     refused_number: int = -_RARE
     excess: float = 0
-    backoff: float = 0  # Set from a wall until a call gets through.
+    backoff: float = 0  # Set from exhaustion until a call gets through.
     stopped_until: float = 0
     trimmed: bool = False
     busiest_second: float = 0
     lone_at_the_start: int = 0
     close_together: int = 0
-    strays_until: float = 0
+    sporadic_until: float = 0
 
     @property
     def pace(self) -> float:
@@ -107,50 +107,50 @@ class Search:
 
         last_second = calls.total(now)
         self.busiest_second = max(self.busiest_second, last_second)
-        among_strays = now < self.strays_until
-        if not (among_strays or sent_before_the_cut or self.estimate is None):
+        among_sporadic = now < self.sporadic_until
+        if not (among_sporadic or sent_before_the_cut or self.estimate is None):
             self.close_together = 0 if gap > 6 else self.close_together + (1 <= gap <= 3)
-            if self.close_together >= _MANY_STRAYS:
-                self._expect_strays(now)
+            if self.close_together >= _MANY_SPORADIC:
+                self._expect_sporadic(now)
                 return 0
-        if self._makes_a_wall(gap, among_strays):
-            if among_strays:  # They were no strays: the limit has fallen.
+        if self._is_exhausted(gap, among_sporadic):
+            if among_sporadic:  # They were not sporadic: the limit has fallen.
                 self.busiest_second = self.close_together = 0
-            return self._hit_wall(now, retry_after, calls)
-        if among_strays or sent_before_the_cut or self._is_stray(now, gap, last_second):
+            return self._pause(now, retry_after, calls)
+        if among_sporadic or sent_before_the_cut or self._is_sporadic(now, gap, last_second):
             return 0
         return self._trim(now, number, calls)
 
-    def _makes_a_wall(self, gap: int, among_strays: bool) -> bool:
-        if among_strays:
-            many = self.close_together >= _MANY_STRAYS
-            height, share = _WALL_AMONG_MANY_STRAYS if many else _WALL_AMONG_STRAYS
+    def _is_exhausted(self, gap: int, among_sporadic: bool) -> bool:
+        if among_sporadic:
+            many = self.close_together >= _MANY_SPORADIC
+            height, share = _EXHAUSTED_AMONG_MANY_SPORADIC if many else _EXHAUSTED_AMONG_SPORADIC
         else:
-            height, share = _WALL_AT_THE_START if self.sent < _START_CALLS / 2 else _WALL
+            height, share = _EXHAUSTED_AT_THE_START if self.sent < _START_CALLS / 2 else _EXHAUSTED
         self.excess = max(0, self.excess - share * (gap + 1)) + 1
         return self.excess >= height
 
-    def _is_stray(self, now: float, gap: int, last_second: float) -> bool:
+    def _is_sporadic(self, now: float, gap: int, last_second: float) -> bool:
         """Whether this refusal is not about speed, as when a provider is short of capacity."""
         # In the first second a real limit refuses call after call, never one here and there.
         first_second = self.estimate is None and last_second >= 0.7 * self.sent - _FEW
         self.lone_at_the_start += first_second and gap >= 3 and self.sent < 2 * _START_CALLS
         slowed_in_vain = gap >= 2 and self.pace < 0.48 * self.busiest_second
         if self.lone_at_the_start >= 3 or slowed_in_vain:
-            self._expect_strays(now)
+            self._expect_sporadic(now)
             return True
         return first_second or (self.estimate is None and gap >= _RARE)
 
-    def _expect_strays(self, now: float) -> None:
+    def _expect_sporadic(self, now: float) -> None:
         self.start_again(now)
-        self.strays_until = now + _STRAY_SECONDS
+        self.sporadic_until = now + _SPORADIC_SECONDS
 
-    def _hit_wall(self, now: float, retry_after: float, calls: LastSecond) -> float:
+    def _pause(self, now: float, retry_after: float, calls: LastSecond) -> float:
         """Takes the last second's calls for the limit, and waits for the first of them to age."""
-        self.strays_until = self.lone_at_the_start = 0
+        self.sporadic_until = self.lone_at_the_start = 0
         self.backoff = _FIRST_BACKOFF
         estimate = max(calls.total(now), min(self.estimate or 0, _FEW)) or None
-        # After two walls in a second, only a whole second's rest gives a clean count.
+        # After two pauses in a second, only a whole second's rest gives a clean count.
         age = calls.age(now) if now > self.stopped_until + 1 else 0
         return self._stop(now, estimate, max(retry_after, 1.03 - age, self.backoff))
 

@@ -1,7 +1,7 @@
 """How near the answer's meaning is to the expected answer's, by their embeddings."""
 
-import threading
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed, InputError
@@ -9,10 +9,13 @@ from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.options import BuiltIn, Options
 from evalq_core.providers.call_context import CallContext, Usage
-from evalq_core.providers.embeddings.base import Embedder, embedder_for
+from evalq_core.providers.embedder import embedder_for
 from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
+
+if TYPE_CHECKING:
+    from evalq_core.providers.embeddings.base import Embedder
 
 
 class SimilarityOptions(Options):
@@ -28,19 +31,14 @@ class Similarity(BuiltIn[SimilarityOptions]):
     def __init__(self, options: SimilarityOptions, settings: RunSettings) -> None:
         super().__init__(options, settings)
         self.model = options.embedder or settings.embedder
-        self._lock = threading.Lock()
-        self._embedder: Embedder | None = None
 
     @property
     def models(self) -> list[ModelSpec]:
         return [self.model]
 
-    @property
-    def embedder(self) -> Embedder:
-        with self._lock:
-            if self._embedder is None:
-                self._embedder = embedder_for(self.model)
-            return self._embedder
+    @cached_property
+    def _embedder(self) -> "Embedder":
+        return embedder_for(self.model)
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         from evalq_core.metrics.embedding.cosine import cosine_similarity
@@ -50,7 +48,7 @@ class Similarity(BuiltIn[SimilarityOptions]):
             return NO_EXPECTED
         if not answer.text.strip():
             return Score(0.0, {"reason": "The answer is empty."})
-        given, *wanted = self.embedder.embed([answer.text, *expected], call_context)
+        given, *wanted = self._embedder.embed([answer.text, *expected], call_context)
         try:
             cosines = [cosine_similarity(given.vector, each.vector) for each in wanted]
         except InputError as error:

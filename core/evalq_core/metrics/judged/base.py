@@ -1,7 +1,5 @@
 """What the metrics that ask a language model have in common."""
 
-import json
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -9,12 +7,11 @@ from pydantic import Field
 
 from evalq_core.metrics.options import BuiltIn, Options
 from evalq_core.providers.call_context import CallContext, Usage
-from evalq_core.providers.judge import Judge, Question
-from evalq_core.providers.tokens import estimate_tokens
+from evalq_core.providers.judge import Judge
+from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.verdict import Schema
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
-
-Schema = dict[str, Any]
 
 TEXT: Schema = {"type": "string"}
 
@@ -41,26 +38,6 @@ class JudgeOptions(Options):
 JudgeOptionsT = TypeVar("JudgeOptionsT", bound=JudgeOptions)
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
-    """`reply_tokens` is a guess at the reply's length."""
-
-    name: str
-    instructions: str
-    blocks: list[str]
-    schema: Schema
-    reply_tokens: int
-
-    @property
-    def content(self) -> str:
-        return "\n\n".join(self.blocks)
-
-    @property
-    def usage(self) -> Usage:
-        sent = self.instructions + self.content + json.dumps(self.schema, separators=(",", ":"))
-        return Usage(input_tokens=estimate_tokens(sent), output_tokens=self.reply_tokens)
-
-
 class Judged(BuiltIn[JudgeOptionsT]):
     queue = "judge"
 
@@ -71,7 +48,7 @@ class Judged(BuiltIn[JudgeOptionsT]):
 
     @cached_property
     def judge(self) -> Judge:
-        """Not made with the metric, which the registry replaces if its model is a local one."""
+        """The judge, made late: the registry replaces a metric whose model is a local one."""
         return Judge(self.model)
 
     @property
@@ -79,8 +56,7 @@ class Judged(BuiltIn[JudgeOptionsT]):
         return [self.model]
 
     def ask(self, prompt: Prompt, call_context: CallContext, vote: int = 0) -> dict[str, Any]:
-        question = Question(prompt.name, prompt.instructions, prompt.content, prompt.schema)
-        reply = self.judge.ask(question, call_context, sample=vote)
+        reply = self.judge.ask(prompt, call_context, sample=vote)
         if prompt.usage.input_tokens > self.judge.context_tokens:
             call_context.note(
                 f"Some prompts may be longer than the {self.judge.context_tokens:,} tokens that "

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from evalq_core.cases.case import Case
-from evalq_core.metrics.judged.base import TEXT, Prompt, one_of, record
+from evalq_core.metrics.judged.base import TEXT, one_of, record
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
 from evalq_core.providers.tokens import estimate_tokens
 
 TOKENS_PER_VERDICT = 70
@@ -25,7 +27,7 @@ _FINDING = {"evidence": TEXT, "verdict": one_of("supported", "unsupported", "con
 
 
 def extract_and_check(case: Case, answer: str, context: str) -> Prompt:
-    return Prompt(
+    return judge_prompt(
         "faithfulness",
         f"{_EXTRACTING}\n{_CHECKING}\n{QUOTING_RULE}",
         [quoted("context", context), *quoted_input(case), quoted("answer", answer)],
@@ -35,7 +37,7 @@ def extract_and_check(case: Case, answer: str, context: str) -> Prompt:
 
 
 def extract(case: Case, answer: str) -> Prompt:
-    return Prompt(
+    return judge_prompt(
         "claims",
         f"{_EXTRACTING}\n{QUOTING_RULE}",
         [*quoted_input(case), quoted("answer", answer)],
@@ -45,9 +47,9 @@ def extract(case: Case, answer: str) -> Prompt:
 
 
 def check(claims: Sequence[str], context: str) -> Prompt:
-    """Each claim has a key of its own, so a reply can neither drop a verdict nor misplace it."""
+    """Asks for verdicts, each under its claim's key, so that none can be dropped or misplaced."""
     keyed = {f"claim_{number}": claim for number, claim in enumerate(claims, 1)}
-    return Prompt(
+    return judge_prompt(
         "verdicts",
         f"{_CHECKING}\n{QUOTING_RULE}",
         [quoted("context", context), *(quoted(key, claim) for key, claim in keyed.items())],

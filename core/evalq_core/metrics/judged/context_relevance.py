@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
 from evalq_core.metrics.base import NO_CONTEXT, NO_INPUT, Score, Skip
-from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, Prompt, one_of, record
+from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, one_of, record
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
 from evalq_core.metrics.judged.sections import sections, smaller_sections
 from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
 from evalq_core.spec.model import ModelSpec
 
 _MOST_PASSAGES_A_CALL = 20
@@ -100,7 +102,7 @@ def _prompt(case: Case, batch: list[Excerpt]) -> Prompt:
     keyed = {f"passage_{number}": excerpt.text for number, excerpt in enumerate(batch, 1)}
     blocks = [*quoted_input(case), *(quoted(key, text) for key, text in keyed.items())]
     schema = record(**dict.fromkeys(keyed, _VERDICT))
-    return Prompt(
+    return judge_prompt(
         "context_relevance", INSTRUCTIONS, blocks, schema, _TOKENS_PER_VERDICT * len(batch)
     )
 

@@ -1,4 +1,4 @@
-"""Does the answer say what an expected answer says?"""
+"""The correctness metric: does the answer say what an expected answer says?"""
 
 from statistics import fmean
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
-from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, Prompt, one_of, record
+from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, one_of, record
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
 from evalq_core.spec.model import ModelSpec
 
 _VALUES = {"correct": 1.0, "partly_correct": 0.5, "incorrect": 0.0}
@@ -58,4 +60,4 @@ class Correctness(Judged[JudgeOptions]):
 def _prompt(case: Case, answer: Answer) -> Prompt:
     expected = [quoted("expected", text) for text in acceptable(case)]
     blocks = [*quoted_input(case), *expected, quoted("answer", answer.text)]
-    return Prompt("correctness", INSTRUCTIONS, blocks, SCHEMA, _REPLY_TOKENS)
+    return judge_prompt("correctness", INSTRUCTIONS, blocks, SCHEMA, _REPLY_TOKENS)

@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from evalq_core.metrics.base import Score
-from evalq_core.metrics.judged.base import TEXT, Schema, record
+from evalq_core.metrics.judged.base import TEXT, record
+from evalq_core.providers.verdict import Schema
 from evalq_core.spec.base import Spec
 from evalq_core.spec.metric import safe_name
 
@@ -47,7 +48,7 @@ class Criterion(Spec):
         return self
 
     def merit(self, rating: int) -> float:
-        """From 0 to 1, higher being better whatever the direction."""
+        """A rating from 0 to 1, higher being better whatever the direction."""
         low, high = self.scale
         gained = rating - low if self.direction == "higher_is_better" else high - rating
         return gained / (high - low)
@@ -70,7 +71,7 @@ def ratings_schema(criteria: Sequence[Criterion]) -> Schema:
 
 
 def tally(criteria: Sequence[Criterion], replies: Sequence[dict[str, Any]]) -> Score:
-    """A criterion's rating is the mean of the votes; its reason is that of the nearest vote."""
+    """The score of the votes. Each rating is their mean, with the nearest vote's reason."""
     details: dict[str, Any] = {}
     reasons, votes, parts, spreads = {}, {}, {}, []
     for criterion in criteria:

@@ -1,4 +1,4 @@
-"""Finding a judge's quote in the context that it claims to come from."""
+"""ClaimVerdict a judge's quote in the context that it claims to come from."""
 
 from bisect import bisect_right
 from functools import cached_property
@@ -10,7 +10,7 @@ _QUOTE_MARKS = "'\"`´‘’‚‛ʼ“”„‟«»‹›「」『』"
 _ONE_QUOTE_MARK = str.maketrans(dict.fromkeys(_QUOTE_MARKS, "'"))
 
 
-class Source:
+class QuoteFinder:
     def __init__(self, text: str) -> None:
         self._text = text
 

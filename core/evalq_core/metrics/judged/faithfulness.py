@@ -10,7 +10,7 @@ from evalq_core.errors import ContextTooLong
 from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
 from evalq_core.metrics.judged import claim_prompts
 from evalq_core.metrics.judged.base import Judged, JudgeOptions
-from evalq_core.metrics.judged.evidence import Source
+from evalq_core.metrics.judged.evidence import QuoteFinder
 from evalq_core.metrics.judged.quoting import joined
 from evalq_core.metrics.judged.sections import sections, smaller_sections
 from evalq_core.providers.call_context import CallContext, Usage
@@ -25,14 +25,14 @@ _PRECEDENCE = {"unsupported": 0, "contradicted": 1, "supported": 2}
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class ClaimVerdict:
     verdict: str = "unsupported"
     evidence: str | None = None
     quote_dropped: bool = False
 
     @classmethod
-    def read(cls, reply: dict[str, str], source: Source) -> "Finding":
-        evidence = source.find(reply["evidence"])
+    def read(cls, reply: dict[str, str], finder: QuoteFinder) -> "ClaimVerdict":
+        evidence = finder.find(reply["evidence"])
         return cls(reply["verdict"], evidence, evidence is None and bool(reply["evidence"].strip()))
 
     @property
@@ -80,7 +80,7 @@ class Faithfulness(Judged[JudgeOptions]):
 
     def _first_reading(
         self, case: Case, answer: str, context: str, call_context: CallContext
-    ) -> tuple[list[str], list[list[Finding]]]:
+    ) -> tuple[list[str], list[list[ClaimVerdict]]]:
         """The claims, and the first vote on them when the same call could give it."""
         if not answer.strip():
             return [], []
@@ -89,8 +89,8 @@ class Faithfulness(Judged[JudgeOptions]):
                 found = self.ask(
                     claim_prompts.extract_and_check(case, answer, context), call_context
                 )
-                source = Source(context)
-                findings = [Finding.read(claim, source) for claim in found["claims"]]
+                finder = QuoteFinder(context)
+                findings = [ClaimVerdict.read(claim, finder) for claim in found["claims"]]
                 return [claim["text"] for claim in found["claims"]], [findings]
         return list(self._extract(case, self._pieces(case, answer), call_context)), []
 
@@ -120,8 +120,8 @@ class Faithfulness(Judged[JudgeOptions]):
 
     def _check(
         self, claims: list[str], context: str, call_context: CallContext, vote: int
-    ) -> list[Finding]:
-        best = [Finding()] * len(claims)
+    ) -> list[ClaimVerdict]:
+        best = [ClaimVerdict()] * len(claims)
         waiting = list(self._plan(claims, context))[::-1]
         while waiting:
             batch, section = waiting.pop()
@@ -134,9 +134,9 @@ class Faithfulness(Judged[JudgeOptions]):
                     raise
                 waiting += reversed(smaller)
                 continue
-            source = Source(section)
+            finder = QuoteFinder(section)
             for index, key in enumerate(prompt.schema["required"], batch.start):
-                finding = Finding.read(reply[key], source)
+                finding = ClaimVerdict.read(reply[key], finder)
                 best[index] = max(best[index], finding, key=lambda each: each.weight)
         return best
 
@@ -153,7 +153,7 @@ def _split(claims: list[str], batch: slice, section: str) -> list[tuple[slice, s
     return [(batch, each) for each in smaller]
 
 
-def _tally(claims: list[str], votes: list[list[Finding]]) -> Score:
+def _tally(claims: list[str], votes: list[list[ClaimVerdict]]) -> Score:
     rows = [_row(claim, findings) for claim, *findings in zip(claims, *votes, strict=True)]
     verdicts = [finding.verdict for findings in votes for finding in findings]
     parts = {verdict: verdicts.count(verdict) / len(verdicts) for verdict in _PRECEDENCE}
@@ -165,7 +165,7 @@ def _tally(claims: list[str], votes: list[list[Finding]]) -> Score:
     return Score(value, details, parts)
 
 
-def _row(claim: str, findings: list[Finding]) -> dict[str, Any]:
+def _row(claim: str, findings: list[ClaimVerdict]) -> dict[str, Any]:
     """Shows the commonest verdict. In a tie, the claim is not shown as supported."""
     verdicts = [finding.verdict for finding in findings]
     shown = max(

@@ -12,7 +12,7 @@ QUOTING_RULE = (
 
 
 def quoted(label: str, text: str) -> str:
-    """The code comes from the text, not from chance, so the same prompt is found in the cache."""
+    """The text between tags. Their code is its hash, so that the prompt is found in the cache."""
     code = digest(text)[:6]
     while code in text:
         code = digest([code, text])[:6]

@@ -1,11 +1,11 @@
-"""Does the answer address the question, only the question, and all of it?"""
+"""The relevance metric: does the answer address the question, only it, and all of it?"""
 
 from contextlib import suppress
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
 from evalq_core.metrics.base import NO_INPUT, Score, Skip
-from evalq_core.metrics.judged.base import Judged, JudgeOptions, Prompt
+from evalq_core.metrics.judged.base import Judged, JudgeOptions
 from evalq_core.metrics.judged.criteria import (
     TOKENS_PER_RATING,
     Criterion,
@@ -15,6 +15,8 @@ from evalq_core.metrics.judged.criteria import (
 )
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, joined, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
 from evalq_core.spec.model import ModelSpec
 
 _DESCRIPTIONS = {
@@ -71,4 +73,6 @@ class Relevance(Judged[JudgeOptions]):
 def _prompt(case: Case, answer: Answer) -> Prompt:
     context = [quoted("context", joined(answer.context))] if answer.context else []
     blocks = [*context, *quoted_input(case), quoted("answer", answer.text)]
-    return Prompt("relevance", INSTRUCTIONS, blocks, SCHEMA, TOKENS_PER_RATING * len(CRITERIA))
+    return judge_prompt(
+        "relevance", INSTRUCTIONS, blocks, SCHEMA, TOKENS_PER_RATING * len(CRITERIA)
+    )

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import NO_CONTEXT, NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
-from evalq_core.metrics.judged.base import Judged, JudgeOptions, Prompt
+from evalq_core.metrics.judged.base import Judged, JudgeOptions
 from evalq_core.metrics.judged.criteria import (
     TOKENS_PER_RATING,
     Criterion,
@@ -18,6 +18,8 @@ from evalq_core.metrics.judged.criteria import (
 )
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, joined, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
 from evalq_core.spec.model import ModelSpec
 
 # The judge is not told which end is good: it reports how much, and the code does the turning.
@@ -83,7 +85,7 @@ class Rubric(Judged[RubricOptions]):
                 return NO_CONTEXT
             blocks.insert(0, quoted("context", joined(answer.context)))
         criteria = self.options.criteria
-        return Prompt(
+        return judge_prompt(
             "rubric",
             INSTRUCTIONS.format(criteria=describe(criteria), rule=QUOTING_RULE),
             [*blocks, quoted("answer", answer.text)],

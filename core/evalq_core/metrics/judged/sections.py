@@ -14,7 +14,7 @@ _BREAKS = [re.compile(each) for each in (r"\n\s*\n", r"[.!?]\s|[。！？؟।\n
 
 
 def sections(text: str, tokens: int, *, overlap: bool = True) -> list[str]:
-    """Sections overlap so that a fact which straddles a break is whole in one of them."""
+    """Splits a text into sections. They overlap, so that a fact at a break is whole in one."""
     tokens = max(tokens, SMALLEST_SECTION)
     found = []
     start = 0
@@ -27,7 +27,7 @@ def sections(text: str, tokens: int, *, overlap: bool = True) -> list[str]:
 
 
 def smaller_sections(text: str, *, overlap: bool = True) -> list[str]:
-    """For a text that a judge refused. A single section means that it can be split no further."""
+    """Splits a text that a judge refused. One section means that it can be split no further."""
     return sections(text, estimate_tokens(text) * 2 // 3, overlap=overlap)
 
 

@@ -3,29 +3,19 @@
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import NO_EXPECTED, Metric, Score, Skip
+from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
+from evalq_core.metrics.nli.base import NliMetric
+from evalq_core.metrics.nli.premise import Finding, Premise, is_short, short_parts
 from evalq_core.metrics.nli.sentences import sentence_spans
-from evalq_core.metrics.nli.source import Finding, Source, is_short, short_parts
 from evalq_core.providers.call_context import CallContext
-from evalq_core.providers.local.nli import nli_model
-from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.run_config import Queue
 
 
-class Consistency(Metric):
+class Consistency(NliMetric):
     """The probability that the answer does not contradict the best of the expected answers."""
 
     version = "1"
-    queue: Queue = "judge"
     needs = frozenset({"expected"})
-
-    def __init__(self, model: ModelSpec) -> None:
-        self._nli = nli_model(model)
-
-    @property
-    def models(self) -> list[ModelSpec]:
-        return [self._nli.spec]
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         expected = acceptable(case)
@@ -47,7 +37,7 @@ class Consistency(Metric):
             return Score(1 - inference.contradiction)
         sentences = (expected[start:end] for start, end in sentence_spans(expected))
         statements = short_parts(sentences, self._nli)
-        findings = _check(statements, Source([output], self._nli, call_context))
+        findings = _check(statements, Premise([output], self._nli, call_context))
         statement, worst = max(
             zip(statements, findings, strict=True), key=lambda each: each[1].contradiction
         )
@@ -57,7 +47,7 @@ class Consistency(Metric):
         return Score(1 - worst.contradiction, details)
 
 
-def _check(statements: list[str], answer: Source) -> list[Finding]:
+def _check(statements: list[str], answer: Premise) -> list[Finding]:
     findings = answer.look_up(statements)
     if not any(finding.quotes for finding in findings):
         # The texts share too few words to be lined up, so any part of the answer may decide.

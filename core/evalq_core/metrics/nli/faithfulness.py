@@ -4,28 +4,18 @@ from statistics import fmean
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.metrics.base import NO_CONTEXT, Metric, Score, Skip
+from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
+from evalq_core.metrics.nli.base import NliMetric
 from evalq_core.metrics.nli.claims import claims_in
-from evalq_core.metrics.nli.source import Finding, Source, short_parts
+from evalq_core.metrics.nli.premise import Finding, Premise, short_parts
 from evalq_core.providers.call_context import CallContext
-from evalq_core.providers.local.nli import nli_model
-from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.run_config import Queue
 
 
-class LocalFaithfulness(Metric):
+class LocalFaithfulness(NliMetric):
     """The mean, over the answer's claims, of the probability that the context supports each."""
 
     version = "local-1"
-    queue: Queue = "judge"
     needs = frozenset({"context"})
-
-    def __init__(self, model: ModelSpec) -> None:
-        self._nli = nli_model(model)
-
-    @property
-    def models(self) -> list[ModelSpec]:
-        return [self._nli.spec]
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         if answer.context is None:
@@ -35,7 +25,7 @@ class LocalFaithfulness(Metric):
         if not sentences:
             return Skip("no claims", {"claims": []} | details)
         claims = short_parts(sentences, self._nli)
-        source = Source(answer.context, self._nli, call_context)
+        source = Premise(answer.context, self._nli, call_context)
         findings = [
             finding if finding.verdict == "supported" else source.find_support(claim) or finding
             for claim, finding in zip(claims, source.look_up(claims), strict=True)

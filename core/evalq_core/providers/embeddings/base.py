@@ -1,17 +1,13 @@
 """What every embedder is, wherever it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from evalq_core.providers.call_context import CallContext
-from evalq_core.spec.model import ModelSpec
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,19 +17,15 @@ class Embedding:
     vector: NDArray[np.float32]
     pieces: int = 1
 
+    def to_bytes(self) -> bytes:
+        return self.pieces.to_bytes(4, "little") + self.vector.astype("<f4").tobytes()
+
+    @classmethod
+    def from_bytes(cls, stored: bytes) -> Self:
+        return cls(np.frombuffer(stored, "<f4", offset=4), int.from_bytes(stored[:4], "little"))
+
 
 class Embedder(Protocol):
-    """Shared by a worker's threads. A failure is raised, as one of `evalq_core.errors`."""
+    """Turns texts into vectors, for any thread. A failure is one of `evalq_core.errors`."""
 
     def embed(self, texts: Sequence[str], call_context: CallContext) -> list[Embedding]: ...
-
-
-def embedder_for(spec: ModelSpec) -> Embedder:
-    if spec.is_local:
-        from evalq_core.providers.local.embedder import local_embedder
-
-        return local_embedder(spec)
-
-    from evalq_core.providers.embeddings.remote import RemoteEmbedder
-
-    return RemoteEmbedder(spec)

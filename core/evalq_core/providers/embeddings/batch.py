@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evalq_core.errors import EvalqError
+from evalq_core.providers.api import BatchLimits
 from evalq_core.providers.call_context import Charge, Usage
 
 Vector = NDArray[np.float32]
@@ -21,17 +22,8 @@ _open: dict[Hashable, "Batch"] = {}
 _lock = threading.Lock()
 
 
-@dataclass
-class Limits:
-    """What one request may hold. They start at OpenAI's, and shrink as a server refuses."""
-
-    inputs: int = 2048
-    tokens: int = 300_000
-    base64: bool = True
-
-
 @dataclass(eq=False)
-class Seat:
+class TaskTexts:
     """One task's texts, each with its estimated tokens."""
 
     texts: dict[str, int]
@@ -39,13 +31,13 @@ class Seat:
 
 @dataclass(eq=False)
 class Batch:
-    """Once `done`, it has vectors, or an error for everyone, or two halves to be sent apart.
+    """One shared request. Once `done`, it has vectors, an error, or two halves to send apart.
 
     With none of these its leader gave up before sending, and the others find a new batch.
     """
 
     key: Hashable = None
-    seats: list[Seat] = field(default_factory=list)
+    members: list[TaskTexts] = field(default_factory=list)
     texts: dict[str, int] = field(default_factory=dict)
     tokens: int = 0
     last_joined: float = 0.0
@@ -53,26 +45,26 @@ class Batch:
     vectors: dict[str, Vector] | None = None
     error: EvalqError | None = None
     halves: list["Batch"] = field(default_factory=list)
-    charges: dict[Seat, Charge] = field(default_factory=dict)
+    charges: dict[TaskTexts, Charge] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, seats: list[Seat]) -> "Batch":
+    def of(cls, members: list[TaskTexts]) -> "Batch":
         """A batch that nobody else can join."""
         batch = cls()
-        for seat in seats:
-            batch.add(seat)
+        for member in members:
+            batch.add(member)
         return batch
 
-    def add(self, seat: Seat) -> None:
-        self.seats.append(seat)
-        self.tokens += sum(size for text, size in seat.texts.items() if text not in self.texts)
-        self.texts |= seat.texts
+    def add(self, member: TaskTexts) -> None:
+        self.members.append(member)
+        self.tokens += sum(size for text, size in member.texts.items() if text not in self.texts)
+        self.texts |= member.texts
         self.last_joined = time.monotonic()
 
-    def has_room(self, seat: Seat, limits: Limits) -> bool:
+    def has_room(self, member: TaskTexts, limits: BatchLimits) -> bool:
         return (
-            len(self.texts) + len(seat.texts) <= limits.inputs
-            and self.tokens + sum(seat.texts.values()) <= limits.tokens
+            len(self.texts) + len(member.texts) <= limits.inputs
+            and self.tokens + sum(member.texts.values()) <= limits.tokens
         )
 
     def linger(self) -> None:
@@ -89,26 +81,26 @@ class Batch:
                 del _open[self.key]
 
     def halve(self) -> None:
-        middle = len(self.seats) // 2
-        self.halves = [Batch.of(self.seats[:middle]), Batch.of(self.seats[middle:])]
+        middle = len(self.members) // 2
+        self.halves = [Batch.of(self.members[:middle]), Batch.of(self.members[middle:])]
 
     def share_out(self, charge: Charge) -> None:
-        """In proportion to each task's tokens, so that the shares add up to the whole."""
-        weights = [sum(seat.texts.values()) for seat in self.seats]
+        """Splits a charge by each task's tokens, so that the shares add up to the whole."""
+        weights = [sum(member.texts.values()) for member in self.members]
         total, so_far, given = sum(weights), 0, 0
-        for seat, weight in zip(self.seats, weights, strict=True):
+        for member, weight in zip(self.members, weights, strict=True):
             so_far += weight
             tokens = charge.usage.input_tokens * so_far // total - given
             given += tokens
             cost = None if charge.cost is None else charge.cost * weight / total
-            self.charges[seat] = Charge(charge.model, Usage(input_tokens=tokens), cost)
+            self.charges[member] = Charge(charge.model, Usage(input_tokens=tokens), cost)
 
 
-def join(key: Hashable, seat: Seat, limits: Limits) -> Batch:
-    """Seats a task in the open batch for this key, or at the head of a new one."""
+def join(key: Hashable, member: TaskTexts, limits: BatchLimits) -> Batch:
+    """Puts a task's texts in the open batch for this key, or at the head of a new one."""
     with _lock:
         batch = _open.get(key)
-        if batch is None or not batch.has_room(seat, limits):
+        if batch is None or not batch.has_room(member, limits):
             batch = _open[key] = Batch(key)
-        batch.add(seat)
+        batch.add(member)
         return batch

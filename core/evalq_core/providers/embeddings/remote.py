@@ -11,17 +11,15 @@ from evalq_core.errors import CaseFailed, ContextTooLong
 from evalq_core.jsontext import digest, well_formed
 from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.embeddings.base import Embedding
-from evalq_core.providers.embeddings.batch import Seat, Vector
+from evalq_core.providers.embeddings.batch import TaskTexts, Vector
 from evalq_core.providers.embeddings.requests import EmbeddingRequests
-from evalq_core.providers.endpoint import base_url_of, endpoint_of
 from evalq_core.providers.exchange import prepare
-from evalq_core.providers.prices import listing
+from evalq_core.providers.prices import context_window
+from evalq_core.providers.registry import embedding_api, endpoint_of
 from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.model import ModelSpec
 
 DEFAULT_INPUT_TOKENS = 2048
-_OPENAI_INPUT_TOKENS = 8191
-_OPENAI_MODELS = ("text-embedding-3-", "text-embedding-ada-")
 _SHORTEST_PIECE = 64
 _BREAKS = (re.compile(r"\n|[.!?]\s|[。！？]"), re.compile(r"\s"))
 
@@ -36,12 +34,7 @@ class RemoteEmbedder:
     @cached_property
     def input_tokens(self) -> int:
         """The longest text that is sent whole. Some servers cut a longer one without a word."""
-        if self.spec.context_tokens is not None:
-            return self.spec.context_tokens
-        if self.spec.model.startswith(_OPENAI_MODELS):
-            return _OPENAI_INPUT_TOKENS
-        model = listing(self.spec)
-        return (model.context_window if model else None) or DEFAULT_INPUT_TOKENS
+        return context_window(embedding_api(self.spec)) or DEFAULT_INPUT_TOKENS
 
     def embed(self, texts: Sequence[str], call_context: CallContext) -> list[Embedding]:
         if not all(text.strip() for text in texts):
@@ -58,7 +51,9 @@ class RemoteEmbedder:
     def _look_up(self, texts: list[str], call_context: CallContext) -> dict[str, Embedding]:
         keys = {text: self._cache_key(text) for text in texts}
         cached = call_context.recall(list(keys.values()))
-        found = {text: _unpack(cached[key]) for text, key in keys.items() if key in cached}
+        found = {
+            text: Embedding.from_bytes(cached[key]) for text, key in keys.items() if key in cached
+        }
         if missing := [text for text in keys if text not in found]:
             self._fetch(missing, found, call_context)
         return found
@@ -69,26 +64,25 @@ class RemoteEmbedder:
         def keep(text: str, vector: Vector) -> None:
             if _is_sound(vector):
                 found[text] = Embedding(vector)
-                call_context.remember(self._cache_key(text), _pack(found[text]))
+                call_context.remember(self._cache_key(text), found[text].to_bytes())
 
-        endpoint = endpoint_of(self.spec)
-        prepare(endpoint, self.spec.timeout)
         with _finding:
-            requests = _requests_for(self.spec, endpoint)
-        seat, limits = Seat({text: estimate_tokens(text) for text in texts}), requests.limits
-        fits = len(texts) <= limits.inputs and sum(seat.texts.values()) <= limits.tokens
+            requests = _requests_for(self.spec, endpoint_of(self.spec))
+        prepare(requests.api)
+        member, limits = TaskTexts({text: estimate_tokens(text) for text in texts}), requests.limits
+        fits = len(texts) <= limits.inputs and sum(member.texts.values()) <= limits.tokens
         if len(texts) > 1 and not fits:
             self._fetch_by_halves(texts, found, call_context)
             return
         try:
-            requests.fetch(seat, call_context, keep)
+            requests.fetch(member, call_context, keep)
         except CaseFailed as refusal:
             if len(texts) > 1:
                 self._fetch_by_halves(texts, found, call_context)
             elif isinstance(refusal, ContextTooLong) and len(texts[0]) >= _SHORTEST_PIECE:
                 halves = _halves(texts[0])
                 found[texts[0]] = self._pool(halves, self._look_up(halves, call_context))
-                call_context.remember(self._cache_key(texts[0]), _pack(found[texts[0]]))
+                call_context.remember(self._cache_key(texts[0]), found[texts[0]].to_bytes())
             else:
                 raise
         if not all(text in found for text in texts):
@@ -119,7 +113,7 @@ class RemoteEmbedder:
         return CaseFailed(f"{self.spec.model} returned a vector that is zero or not finite.")
 
     def _cache_key(self, text: str) -> str:
-        return digest(["embedding", base_url_of(self.spec), self.spec.model, text])
+        return digest(["embedding", endpoint_of(self.spec).base_url, self.spec.model, text])
 
 
 def _halves(text: str) -> list[str]:
@@ -132,12 +126,3 @@ def _halves(text: str) -> list[str]:
 
 def _is_sound(vector: Vector) -> bool:
     return bool(vector.any() and np.isfinite(vector).all())
-
-
-def _pack(embedding: Embedding) -> bytes:
-    return embedding.pieces.to_bytes(4, "little") + embedding.vector.astype("<f4").tobytes()
-
-
-def _unpack(value: bytes) -> Embedding:
-    vector = np.frombuffer(value, dtype="<f4", offset=4)
-    return Embedding(vector, int.from_bytes(value[:4], "little"))

@@ -24,7 +24,7 @@ class _Job:
 
 
 class Batcher:
-    """No input waits for company: a round takes whatever arrived during the one before."""
+    """Runs a model in rounds. No input waits: a round takes what arrived during the one before."""
 
     def __init__(self, compute: Callable[[Sequence[Tokens]], Sequence[Floats]]) -> None:
         self._compute = compute

@@ -1,6 +1,5 @@
 """Embeddings computed on the worker."""
 
-import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,7 +18,6 @@ from evalq_core.spec.model import ModelSpec
 
 # Raise it when the same files and text would give another vector.
 _CACHE_VERSION = 1
-_PIECES = struct.Struct("<I")
 
 
 class LocalEmbedder:
@@ -38,12 +36,14 @@ class LocalEmbedder:
             for text in texts
         }
         stored = call_context.recall(list(keys.values()))
-        found = {text: _unpack(stored[key]) for text, key in keys.items() if key in stored}
+        found = {
+            text: Embedding.from_bytes(stored[key]) for text, key in keys.items() if key in stored
+        }
         if missing := [text for text in keys if text not in found]:
             for text, embedding in zip(
                 missing, self._compute(files, missing, call_context), strict=True
             ):
-                call_context.remember(keys[text], _pack(embedding))
+                call_context.remember(keys[text], embedding.to_bytes())
                 found[text] = embedding
         return [found[text] for text in texts]
 
@@ -72,10 +72,6 @@ class LocalEmbedder:
         return vector / np.float32(length)
 
 
-def local_embedder(spec: ModelSpec) -> LocalEmbedder:
-    return LocalEmbedder(spec)
-
-
 class _Encoder:
     def __init__(self, files: ModelFiles) -> None:
         self._network = Network(files, ("sentence_embedding", "last_hidden_state"))
@@ -99,12 +95,3 @@ class _Encoder:
 
 
 _encoder_of = Once(_Encoder)
-
-
-def _pack(embedding: Embedding) -> bytes:
-    return _PIECES.pack(embedding.pieces) + embedding.vector.astype("<f4").tobytes()
-
-
-def _unpack(stored: bytes) -> Embedding:
-    (pieces,) = _PIECES.unpack_from(stored)
-    return Embedding(np.frombuffer(stored, "<f4", offset=_PIECES.size), pieces)

@@ -5,14 +5,12 @@ import json
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from evalq_core.errors import InputError, RunBlocked
+from evalq_core.errors import RunBlocked
 from evalq_core.jsontext import digest
 from evalq_core.providers.local.once import Once
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
-
-Kind = Literal["embedder", "nli"]
 
 _WEIGHTS = ("onnx/model.onnx", "model.onnx")
 _FILES = (
@@ -32,7 +30,7 @@ _HIGHEST_TOKEN_LIMIT = 2048
 
 @dataclass(frozen=True, slots=True)
 class ModelFiles:
-    """`identity` changes whenever the weights, the tokenizer or a setting does."""
+    """A local model's files. `identity` changes with the weights, the tokenizer or a setting."""
 
     folder: Path
     weights: Path
@@ -78,25 +76,6 @@ def model_files(spec: ModelSpec) -> ModelFiles:
     if path.is_absolute() or source.startswith(".") or (source and path.is_dir()):
         return _find(path.absolute())
     return _find(source)
-
-
-def check_model(spec: ModelSpec, kind: Kind | None = None) -> None:
-    """Raises InputError unless the model's files are at hand, downloading them if need be.
-
-    Given the kind, it also loads the model and checks that it can do that job.
-    """
-    try:
-        model_files(spec)
-        if kind == "embedder":
-            from evalq_core.providers.local.embedder import local_embedder
-
-            local_embedder(spec).load()
-        elif kind == "nli":
-            from evalq_core.providers.local.nli import nli_model
-
-            nli_model(spec).load()
-    except RunBlocked as error:
-        raise InputError(str(error)) from None
 
 
 @Once

@@ -19,7 +19,7 @@ _LOG_ONLY_FATAL_ERRORS = 4
 
 
 class Network:
-    """Gives the first of the `preferred` outputs that the graph has, or else its first."""
+    """A loaded graph. It gives the first `preferred` output that it has, or else its first."""
 
     def __init__(self, files: ModelFiles, preferred: Sequence[str]) -> None:
         self._weights = files.weights

@@ -26,14 +26,14 @@ _LABEL_STEMS = ("entail", "neutral", "contradict")
 
 @dataclass(frozen=True, slots=True)
 class Inference:
-    """Probabilities. What remains is that the premise says neither."""
+    """An NLI model's probabilities. What remains is that the premise says neither."""
 
     entailment: float
     contradiction: float
 
 
 class NliModel:
-    """The weights are loaded by the first pair that is not in the cache."""
+    """A local NLI model. The weights are loaded by the first pair that is not in the cache."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
@@ -50,7 +50,7 @@ class NliModel:
         return tokenizer_of(self._files).count(text)
 
     def infer(self, pairs: Sequence[tuple[str, str]], call_context: CallContext) -> list[Inference]:
-        """For each (premise, statement). A pair that does not fit is refused, never cut."""
+        """Classifies each (premise, statement). A pair that does not fit is refused, never cut."""
         identity = self._files.identity
         keys = {pair: digest(["local nli", _CACHE_VERSION, identity, *pair]) for pair in pairs}
         stored = call_context.recall(list(keys.values()))
@@ -79,10 +79,6 @@ class NliModel:
         if not np.isfinite(rows).all():
             raise CaseFailed(f"{self.spec.model} gave a non-finite probability.")
         return [classifier.read(logits) for logits in rows]
-
-
-def nli_model(spec: ModelSpec) -> NliModel:
-    return NliModel(spec)
 
 
 class _Classifier:

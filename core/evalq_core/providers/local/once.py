@@ -9,7 +9,7 @@ Value = TypeVar("Value")
 
 
 class Once(Generic[Key, Value]):
-    """Like `functools.cache`, but other threads wait for the first. A failure is not kept."""
+    """A cache of a function, where other threads wait for the first. A failure is not kept."""
 
     def __init__(self, load: Callable[[Key], Value]) -> None:
         self._load = load

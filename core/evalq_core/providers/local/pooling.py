@@ -20,7 +20,7 @@ _PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 
 
 def pooling_of(files: ModelFiles) -> Pooling:
-    """From the sentence-transformers settings, or else the mean."""
+    """The pooling that the sentence-transformers settings name, or else the mean."""
     config = files.read("1_Pooling/config.json")
     flags = [name for name, on in config.items() if name.startswith("pooling_mode_") and on]
     stated = config.get("pooling_mode") or [flag.removeprefix("pooling_mode_") for flag in flags]

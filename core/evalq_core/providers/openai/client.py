@@ -10,7 +10,8 @@ import openai
 
 from evalq_core.errors import NoReply, TransientError
 from evalq_core.jsontext import to_json
-from evalq_core.providers.endpoint import Endpoint, custom_headers
+from evalq_core.providers.endpoint import Endpoint
+from evalq_core.providers.openai.endpoint import custom_headers
 from evalq_core.providers.scrub import excerpt
 from evalq_core.providers.transport import http_client
 from evalq_core.tags import new_tag
@@ -19,9 +20,7 @@ _MAX_REPLY_BYTES = 256 * 2**20
 _building = threading.Lock()
 
 
-class Client:
-    """Returns a reply whatever its status, and raises TransientError when none came."""
-
+class OpenAIClient:
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint, self._timeout = endpoint, timeout
         base_url, _, query = endpoint.base_url.partition("?")
@@ -76,9 +75,9 @@ def _only_this_key(key: str) -> dict[str, Any]:
     return {**dict.fromkeys(others, openai.omit), "Authorization": f"Bearer {key}"}
 
 
-_shared = lru_cache(maxsize=64)(Client)
+_shared = lru_cache(maxsize=64)(OpenAIClient)
 
 
-def client_for(endpoint: Endpoint, timeout: float) -> Client:
+def client_for(endpoint: Endpoint, timeout: float) -> OpenAIClient:
     with _building:
         return _shared(endpoint, timeout)

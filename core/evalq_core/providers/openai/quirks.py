@@ -7,10 +7,13 @@ from enum import Enum
 from typing import Any
 
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.openai.faults import BAD_REQUEST
+from evalq_core.providers.prompt import Prompt
+from evalq_core.spec.model import ModelSpec
 
 
 class Quirk(Enum):
-    """Each value is the note that a run keeps, after the model's name."""
+    """A departure from OpenAI's API. Its value is the run's note on it, after the model's name."""
 
     CHAT_ONLY = "is called through Chat Completions, as its server has no Responses API."
     SCHEMA_NEEDS_CHAT = "judges through Chat Completions, as its Responses API ignored the schema."
@@ -37,16 +40,14 @@ _REFUSED_FIELDS = (
 
 @dataclass
 class Dialect:
-    """`honours_schema` turns true with the first reply that is a valid verdict and nothing else."""
+    """A model's confirmed quirks. `honours_schema` is set by a reply that is only a verdict."""
 
     quirks: Quirks = frozenset()
     honours_schema: bool = False
-    scout: threading.Lock = field(default_factory=threading.Lock)
-    scouted: threading.Event = field(default_factory=threading.Event)
     _learning: threading.Lock = field(default_factory=threading.Lock)
 
     def learn(self, quirks: Quirks) -> None:
-        """For quirks that a good reply has confirmed: one odd error must not change every call."""
+        """Keeps quirks that a good reply confirmed: one odd error must not change every call."""
         if not quirks <= self.quirks:
             with self._learning:
                 self.quirks |= quirks
@@ -61,7 +62,7 @@ def dialect_of(base_url: str, model: str) -> Dialect:
 
 def quirks_behind(fault: Fault, body: dict[str, Any]) -> Quirks:
     """What would explain a bad request, going by the fields that it complains of."""
-    if not fault.is_bad_request or fault.is_too_long:
+    if fault.status not in BAD_REQUEST or fault.kind == "too_long":
         return frozenset()
     words = f"{fault.param} {fault.words}"
     found = {
@@ -70,3 +71,17 @@ def quirks_behind(fault: Fault, body: dict[str, Any]) -> Quirks:
     if not _UNSUPPORTED.search(words):
         found.discard(Quirk.OTHER_LIMIT_NAME)  # It is the limit's value that is wrong.
     return frozenset(found)
+
+
+def relevant(quirks: Quirks, spec: ModelSpec, prompt: Prompt) -> Quirks:
+    """Those of a model's quirks that change this request."""
+    idle: set[Quirk] = set()
+    if prompt.temperature is None:
+        idle.add(Quirk.NO_TEMPERATURE)
+    if not prompt.schema:
+        idle |= {Quirk.NO_SCHEMA, Quirk.IGNORES_SCHEMA, Quirk.SCHEMA_NEEDS_CHAT}
+    if spec.api != "auto":
+        idle |= {Quirk.CHAT_ONLY, Quirk.SCHEMA_NEEDS_CHAT}
+    if spec.max_output_tokens is None:
+        idle.add(Quirk.OTHER_LIMIT_NAME)
+    return quirks - idle

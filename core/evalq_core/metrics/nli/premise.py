@@ -24,7 +24,7 @@ _SAME_SUBJECT = 0.3
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """Probabilities, and the exact quotes that they rest on, the most telling first.
+    """What a premise says of a statement: probabilities, and exact quotes, the best first.
 
     There is no quote when nothing was found on the statement's subject.
     """
@@ -48,7 +48,7 @@ class _Sentence:
 
 
 def is_short(text: str, model: NliModel) -> bool:
-    """Any two short texts fit the model together."""
+    """Whether the text fits the model beside any other short one."""
     return model.count(text) <= min(_WINDOW_TOKENS, model.room // 2)
 
 
@@ -60,8 +60,8 @@ def short_parts(sentences: Iterable[str], model: NliModel) -> list[str]:
     ]
 
 
-class Source:
-    """The statements put to it must be short."""
+class Premise:
+    """Passages that short statements are checked against."""
 
     def __init__(self, passages: Sequence[str], model: NliModel, call_context: CallContext) -> None:
         self._passages = passages

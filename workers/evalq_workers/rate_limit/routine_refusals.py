@@ -7,19 +7,19 @@ the pace. One more than that is.
 from dataclasses import dataclass
 
 _ROUNDS = 3
-_MOST_KNOCKS = 3
+_MOST_ROUTINE_REFUSALS = 3
 
 
 @dataclass(slots=True)
-class Knocking:
-    """`refusals` is how often a call had been refused before."""
+class RoutineRefusals:
+    """The refusals that every call meets. `refusals` is how many a call had met before."""
 
     rounds: int = 0  # A retry got in and a new call did not, with no new call let in since.
     needed: int = 0
     retry_got_in: bool = False
 
     def accepted(self, refusals: int) -> None:
-        if 0 < refusals <= _MOST_KNOCKS:
+        if 0 < refusals <= _MOST_ROUTINE_REFUSALS:
             self.needed, self.retry_got_in = refusals, True
         else:
             self.rounds, self.needed, self.retry_got_in = 0, 0, False

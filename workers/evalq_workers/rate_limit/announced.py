@@ -1,54 +1,18 @@
-"""Reads the limits that a provider announces in `x-ratelimit-*` headers."""
+"""A rate limit that a provider announces, and the period that it is for."""
 
 import math
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass
+
+from evalq_core.providers.call_context import Announcement
 
 SECOND = 1
 MINUTE = 60
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h|d)")
-_LONGEST_VALUE = 40
 # In doubt, a limit of this many calls is taken to be for a minute.
 _TOO_MANY_FOR_A_SECOND = 600
 
 
-@dataclass(frozen=True, slots=True)
-class Announcement:
-    """What one reply says of requests or of tokens. `reset` is in seconds."""
-
-    limit: float
-    remaining: float | None
-    reset: float | None
-
-
-def read_announcement(headers: Mapping[str, str], kind: str) -> Announcement | None:
-    """`kind` is "requests" or "tokens". The names in `headers` are in lower case."""
-    limit = _number(headers.get(f"x-ratelimit-limit-{kind}", ""))
-    if limit is None or limit < 1:
-        return None
-    remaining = _number(headers.get(f"x-ratelimit-remaining-{kind}", ""))
-    return Announcement(limit, remaining, _duration(headers.get(f"x-ratelimit-reset-{kind}", "")))
-
-
-def _number(text: str) -> float | None:
-    try:
-        number = float(text)
-    except ValueError:
-        return None
-    return number if 0 <= number < math.inf else None
-
-
-def _duration(text: str) -> float | None:
-    if len(text) > _LONGEST_VALUE:
-        return None
-    parts = _DURATION_PART.findall(text)
-    return sum(float(count) * _UNITS[unit] for count, unit in parts) if parts else _number(text)
-
-
 @dataclass(slots=True)
-class Quota:
+class AnnouncedLimit:
     """An announced limit. Headers do not name its period, so that is worked out from the resets."""
 
     limit: float | None = None

@@ -1,0 +1,51 @@
+"""Reads a reply's usage and other fields. The SDK validates nothing, so any may be anything."""
+
+from typing import Any
+
+from evalq_core.providers.call_context import Usage
+
+_MOST_TOKENS = 10**9
+
+
+def read_usage(reported: Any) -> Usage | None:
+    """The token counts, if they are there and make sense: no prompt is zero tokens long."""
+    usage = as_object(reported)
+    asked = count(usage, "input_tokens", "prompt_tokens")
+    answered = count(usage, "output_tokens", "completion_tokens")
+    if not asked:
+        return None
+    inputs = as_object(usage.get("input_tokens_details") or usage.get("prompt_tokens_details"))
+    outputs = as_object(
+        usage.get("output_tokens_details") or usage.get("completion_tokens_details")
+    )
+    read = count(inputs, "cached_tokens") or count(usage, "prompt_cache_hit_tokens")
+    # xAI and Gemini bill reasoning on top of the output count, which only the total shows.
+    on_top = max(count(usage, "total_tokens") - asked - answered, 0)
+    return Usage(
+        input_tokens=asked,
+        output_tokens=answered + on_top,
+        cache_read_tokens=min(read, asked),
+        cache_write_tokens=min(count(inputs, "cache_write_tokens"), max(asked - read, 0)),
+        reasoning_tokens=min(count(outputs, "reasoning_tokens") or on_top, answered + on_top),
+    )
+
+
+def joined(parts: list[dict[str, Any]], kind: str, key: str) -> str | None:
+    texts = [p[key] for p in parts if p.get("type") == kind and isinstance(p.get(key), str)]
+    return "".join(texts) if texts else None
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def as_objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def count(fields: dict[str, Any], *names: str) -> int:
+    for name in names:
+        value: Any = fields.get(name)
+        if type(value) in (int, float) and 0 < value <= _MOST_TOKENS:
+            return int(value)
+    return 0
