@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from evalq_core.providers.direct import DirectCallContext
-from evalq_core.providers.local.embedder import local_embedder
+from evalq_core.providers.local.embedder import LocalEmbedder
 from evalq_core.providers.local.files import model_files
 from evalq_core.providers.local.network import cores
 from evalq_core.providers.local.tokenizer import tokenizer_of
@@ -40,7 +40,7 @@ def answers(count: int) -> list[str]:
 
 
 def through_evalq(spec: ModelSpec, texts: list[str], tasks: int) -> Callable[[], object]:
-    embedder = local_embedder(spec)
+    embedder = LocalEmbedder(spec)
     embedder.load()
     pool = ThreadPoolExecutor(tasks)
     pairs = [texts[at : at + 2] for at in range(0, len(texts), 2)]

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 
 from evalq_core.providers.direct import DirectCallContext
-from evalq_core.providers.embeddings.base import embedder_for
-from evalq_core.providers.judge import Judge, Question
+from evalq_core.providers.embedder import embedder_for
+from evalq_core.providers.judge import Judge, judge_prompt
 from evalq_core.spec.model import ModelSpec
 
 
@@ -29,7 +29,9 @@ def judge_calls(threads, calls=1500):
     judge = Judge(ModelSpec(model="gpt-5.6-terra"))
 
     def ask(number):
-        question = Question("grade", "Grade this well. " * 80, f"Answer {number}. " * 30, schema)
+        question = judge_prompt(
+            "grade", "Grade this well. " * 80, [f"Answer {number}. " * 30], schema
+        )
         judge.ask(question, DirectCallContext())
 
     ask(-1)

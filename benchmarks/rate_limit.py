@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 import redis
 
 from evalq_core.providers.call_context import Call
+from evalq_core.providers.openai.limits import read_limits
 from evalq_core.spec.model import ModelSpec
 from evalq_workers.rate_limit.limiter import RateLimiter
 from tests.support.provider import FakeProvider
@@ -47,8 +48,10 @@ def call_through_limiter(base_url, model, redis_url, slots, calls, ready):
             turn = limiter.wait_for_permit(call, lambda: None)
             reply = post(body)
             if reply.status != 429:
-                return turn.accepted(reply.headers)
-            turn.refused(reply.headers, float(reply.headers.get("retry-after-ms", 0)) / 1000)
+                return turn.accepted(read_limits(reply.headers))
+            turn.refused(
+                read_limits(reply.headers), float(reply.headers.get("retry-after-ms", 0)) / 1000
+            )
 
     ready.wait()
     with ThreadPoolExecutor(slots) as pool:

@@ -5,8 +5,8 @@ import pytest
 
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.providers.direct import DirectCallContext
-from evalq_core.providers.local.files import check_model
-from evalq_core.providers.local.nli import nli_model
+from evalq_core.providers.local.check import check_model
+from evalq_core.providers.local.nli import NliModel
 from evalq_core.spec.model import ModelSpec
 from tests.support.tiny_models import LABELS, tiny_embedder, tiny_nli
 
@@ -15,7 +15,7 @@ from tests.support.tiny_models import LABELS, tiny_embedder, tiny_nli
 def test_labels_are_read_in_the_models_own_order(tmp_path, labels):
     spec = tiny_nli(tmp_path / "model", labels=labels, named=[name.upper() for name in labels])
     statements = ["it is blue", "it is not blue", "it is green"]
-    same, denied, other = nli_model(spec).infer(
+    same, denied, other = NliModel(spec).infer(
         [("it is blue today", statement) for statement in statements], DirectCallContext()
     )
     assert same.entailment == pytest.approx(math.exp(5) / (math.exp(5) + 2))
@@ -48,7 +48,7 @@ def test_a_remote_model_is_refused():
 
 
 def test_a_pair_past_the_limit_is_refused_rather_than_cut(tmp_path):
-    model = nli_model(tiny_nli(tmp_path / "model", limit=32))
+    model = NliModel(tiny_nli(tmp_path / "model", limit=32))
     assert model.room == 29
     assert model.infer([("filler " * 27 + "cat", "cat")], DirectCallContext())[0].entailment > 0.9
     with pytest.raises(CaseFailed, match="reads 32 tokens, not 33"):
@@ -56,7 +56,7 @@ def test_a_pair_past_the_limit_is_refused_rather_than_cut(tmp_path):
 
 
 def test_the_cache_is_read_and_knows_which_text_is_the_premise(tmp_path):
-    model, call_context = nli_model(tiny_nli(tmp_path / "model")), DirectCallContext()
+    model, call_context = NliModel(tiny_nli(tmp_path / "model")), DirectCallContext()
     pairs = [("the cat sleeps", "cat"), ("cat", "the cat sleeps")]
     forward, backward = model.infer(pairs, call_context)
     assert forward.entailment > 0.9 > 0.1 > backward.entailment

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from evalq_core.errors import CaseFailed, ContextTooLong
 from evalq_core.metrics.base import Skip
-from evalq_core.metrics.judged.evidence import Source
+from evalq_core.metrics.judged.evidence import QuoteFinder
 from evalq_core.metrics.judged.sections import sections
 from evalq_core.providers.direct import DirectCallContext
 from evalq_core.providers.tokens import estimate_tokens
@@ -77,7 +77,7 @@ def test_an_invented_quote_is_dropped_and_the_verdict_stands(provider, score):
     ],
 )
 def test_only_spacing_case_and_quote_marks_are_forgiven(quote, found):
-    assert Source("İß: L’été est chaud. « Die Straße » ist lang \ud83d").find(quote) == found
+    assert QuoteFinder("İß: L’été est chaud. « Die Straße » ist lang \ud83d").find(quote) == found
 
 
 def test_no_context_and_no_claims_are_skips(provider, score):

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from evalq_core.cases.case import Case
 from evalq_core.errors import InputError, RunBlocked
 from evalq_core.providers import transport
-from evalq_core.providers.endpoint import check_key
 from evalq_core.providers.probe import probe
+from evalq_core.providers.registry import check_key
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget
 from evalq_core.targets.build import build_target
@@ -150,7 +150,7 @@ def test_building_and_pricing_need_neither_the_sdk_nor_a_key():
     program = """
 import sys
 from evalq_core.cases.case import Case
-from evalq_core.providers.embeddings.base import embedder_for
+from evalq_core.providers.embedder import embedder_for
 from evalq_core.providers import judge, prices
 from evalq_core.spec.target import ModelTarget
 from evalq_core.targets.build import build_target

@@ -13,7 +13,7 @@ from evalq_core.errors import (
     TransientError,
 )
 from evalq_core.providers.direct import DirectCallContext
-from evalq_core.providers.judge import Judge, Question
+from evalq_core.providers.judge import Judge, judge_prompt
 from evalq_core.spec.model import ModelSpec
 from tests.support.provider import (
     API_KEY,
@@ -44,7 +44,9 @@ DRAFT = json.dumps({**VERDICT, "score": 1})
 
 def ask(call_context, content="An answer.", sample=0, **settings):
     judge = Judge(ModelSpec(**{"model": "gpt-5.6-terra", **settings}))
-    return judge.ask(Question("grade", "Grade it.", content, SCHEMA), call_context, sample=sample)
+    return judge.ask(
+        judge_prompt("grade", "Grade it.", [content], SCHEMA), call_context, sample=sample
+    )
 
 
 def kinds(provider):

@@ -4,8 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from evalq_core.providers.replies import read_output, read_usage
+from evalq_core.providers.openai.fields import read_usage
+from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.registry import chat_api
 from evalq_core.providers.verdict import Unusable, read_verdict
+from evalq_core.spec.model import ModelSpec
 from tests.support.provider import fill
 
 SCHEMA = {
@@ -67,6 +70,7 @@ ANYTHING = st.recursive(
 
 @given(st.dictionaries(KEYS, ANYTHING, max_size=4))
 def test_any_body_can_be_read(body):
-    assert isinstance(read_output(body).text, str | None)
+    completion = chat_api(ModelSpec(model="any")).decode(Prompt(None, []), body)
+    assert isinstance(completion.text, str | None)
     usage = read_usage(body)
     assert usage is None or 0 <= usage.cache_read_tokens <= usage.input_tokens

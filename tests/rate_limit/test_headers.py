@@ -2,13 +2,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalq_workers.rate_limit.headers import Quota, read_announcement
+from evalq_core.providers.openai.limits import read_limits
+from evalq_workers.rate_limit.announced import AnnouncedLimit
 
 
 def said(limit, remaining, reset):
     values = {"limit": limit, "remaining": remaining, "reset": reset}
     headers = {f"x-ratelimit-{name}-requests": str(value) for name, value in values.items()}
-    return read_announcement(headers, "requests")
+    return read_limits(headers).get("requests")
 
 
 @pytest.mark.parametrize(
@@ -43,7 +44,7 @@ def test_a_senseless_limit_is_no_limit(limit):
     ],
 )
 def test_the_period_is_worked_out(replies, per_second):
-    quota = Quota()
+    quota = AnnouncedLimit()
     for reply in replies:
         quota.hear(said(*reply), call_size=1, last_second=10)
     assert quota.per_second == per_second
@@ -54,7 +55,7 @@ values = st.one_of(st.text(), st.floats(), st.integers(), st.from_regex(r"\A(\d+
 
 @given(values, values, values)
 def test_any_headers_give_a_usable_limit_or_none(limit, remaining, reset):
-    quota = Quota()
+    quota = AnnouncedLimit()
     if announcement := said(limit, remaining, reset):
         quota.hear(announcement, call_size=1, last_second=10)
     assert quota.per_second is None or 0 < quota.per_second < float("inf")

@@ -11,6 +11,7 @@ import redis
 
 from evalq_core.errors import Interrupted
 from evalq_core.providers.call_context import Call, Usage
+from evalq_core.providers.openai.limits import read_limits
 from evalq_core.spec.model import ModelSpec
 from evalq_workers.rate_limit.limiter import RateLimiter
 from tests.support.servers import RedisServer, TcpProxy, free_port, wait_until
@@ -68,7 +69,7 @@ def test_workers_share_one_limit(server):
 
 def test_a_worker_obeys_what_another_learnt_whatever_its_clock(server, monkeypatch):
     first = RateLimiter(server.client())
-    first.wait_for_permit(call(), carry_on).accepted(ONE_A_MINUTE)
+    first.wait_for_permit(call(), carry_on).accepted(read_limits(ONE_A_MINUTE))
     first.wait_for_permit(call(), carry_on)
     real_clock = time.monotonic
     with monkeypatch.context() as patch:

@@ -8,9 +8,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from evalq_core.providers.call_context import Call, Usage
+from evalq_core.providers.openai.limits import read_limits
 from evalq_core.spec.model import ModelSpec
-from evalq_workers.rate_limit.limiter import Permit
-from evalq_workers.rate_limit.pace import Ticket
+from evalq_workers.rate_limit.limiter import RatePermit
+from evalq_workers.rate_limit.pace import SentCall
 from evalq_workers.rate_limit.replica import Replica, Swapped
 
 
@@ -194,24 +195,24 @@ class Simulation:
             line.insert(1 if refusals else len(line), slot)
             if len(line) > 1:
                 yield None
-            while not isinstance(ticket := replica.take(call), Ticket):
+            while not isinstance(ticket := replica.take(call), SentCall):
                 yield min(ticket, 0.15) + self.random.expovariate(1000)
             line.popleft()
             if line:
                 self._resume(line[0], 0.0002)
-            permit = Permit(replica, ticket, refusals)
+            permit = RatePermit(replica, ticket, refusals)
             yield self._wire()
             chance = self.random.random()
             accepted, headers, wait = self.provider.answer(self.now, tokens, chance, refusals)
             if accepted:
                 self.accepted.append((self.now - self.started, tokens))
                 yield self.provider.latency + self._wire()
-                permit.accepted(headers)
+                permit.accepted(read_limits(headers))
                 permit.used(usage)
             else:
                 self.refused.append(self.now - self.started)
                 yield self._wire()
-                permit.refused(headers, wait)
+                permit.refused(read_limits(headers), wait)
                 yield wait or 0
             return accepted
 

@@ -7,7 +7,7 @@ from evalq_core.errors import InputError
 
 
 def cosine_similarity(a: ArrayLike, b: ArrayLike) -> float:
-    """The cosine of two vectors, from -1 to 1. Raises InputError, a ValueError, if there is none."""
+    """The vectors' cosine, from -1 to 1. Raises InputError, a ValueError, if there is none."""
     first, second = _scaled(a, "first"), _scaled(b, "second")
     if first.size != second.size:
         raise InputError(f"The vectors differ in length: {first.size} and {second.size}.")

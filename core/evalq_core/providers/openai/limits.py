@@ -13,7 +13,7 @@ _LONGEST_VALUE = 40
 
 def read_limits(headers: Mapping[str, str]) -> AnnouncedLimits:
     lowered = {name.lower(): value for name, value in headers.items()}
-    limits: AnnouncedLimits = {}
+    limits = {}
     for kind in ("requests", "tokens"):
         limit = _number(lowered.get(f"x-ratelimit-limit-{kind}", ""))
         if limit is not None and limit >= 1:
