@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from evalq_core.cases.case import Message
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.jsontext import digest, to_json
 from evalq_core.providers.api import ChatApi, Completion
@@ -33,7 +34,7 @@ def judge_prompt(
     name: str, instructions: str, blocks: list[str], schema: Schema, reply_tokens: int = 0
 ) -> Prompt:
     """A question for a judge. The `instructions` are ours, and `blocks` hold the users' text."""
-    messages = [{"role": "user", "content": "\n\n".join(blocks)}]
+    messages: list[Message] = [{"role": "user", "content": "\n\n".join(blocks)}]
     return Prompt(instructions, messages, None, schema, name, reply_tokens)
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from urllib.parse import urlsplit
 
+from evalq_core.cases.case import Message
 from evalq_core.errors import ContextTooLong, EvalqError
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.api import Body, Completion, Request
@@ -48,7 +49,7 @@ class OpenAIChat(OpenAIApi):
             )
         system = well_formed(system) if system else None
         messages = [
-            {"role": m["role"], "content": well_formed(m["content"])} for m in prompt.messages
+            Message(role=m["role"], content=well_formed(m["content"])) for m in prompt.messages
         ]
         if prompt.schema and Quirk.NO_SCHEMA not in quirks:
             name = re.sub(r"[^A-Za-z0-9_-]", "_", prompt.name)[:64]
@@ -79,7 +80,8 @@ class OpenAIChat(OpenAIApi):
 
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         self._dialect.learn(self._suspected)
-        reply, failure = (chat_completions if body.get("choices") else responses).decode(body)
+        decode = chat_completions.decode if body.get("choices") else responses.decode
+        reply, failure = decode(body)
         reply.usage, tier = read_usage(body.get("usage")), body.get("service_tier")
         reply.service_tier = tier if isinstance(tier, str) else self.spec.service_tier
         reply.notes = self._notes(self._sent - self._trying)
