@@ -2,30 +2,29 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Self
 
 from evalq_core.analysis.records import is_orphaned
-from evalq_core.cases.dataset import Dataset
 from evalq_core.errors import InputError, Unavailable
+from evalq_core.planning.checks import require_portable_code, require_prices
+from evalq_core.planning.plan import Plan
+from evalq_core.planning.steps import check_this_process
 from evalq_core.settings import DEFAULT_CONCURRENCY, Settings
-from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.spec.overrides import Overrides
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store import control
-from evalq_core.store.creation import NewRun
+from evalq_core.store.baselines import baseline_for
+from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import freeze_dataset, get_dataset
+from evalq_core.store.datasets import StoredCases, freeze_dataset
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run, StoredDataset
 from evalq_core.store.service.deploys import OUTDATED, is_outdated
+from evalq_core.store.service.outbox import watch_run
+from evalq_core.store.service.verdicts import note_baseline
 from evalq_scheduler.app import App
-from evalq_scheduler.planning import Plan, plan_benchmark, require_portable_code, require_prices
 from evalq_scheduler.producer import Producer
 from evalq_scheduler.quotas import queues_of, workers_for
-from evalq_scheduler.rescoring import plan_rescore
-from evalq_scheduler.steps import check_this_process
 from evalq_workers.embedded import EmbeddedWorker
 
 INTERRUPTED = "It was interrupted."
@@ -34,21 +33,11 @@ _NEARLY_DONE = 200
 _ORPHAN_CHECK_SECONDS = 1.0
 
 
-def plan(spec: BenchmarkSpec, dataset: Dataset) -> Plan:
-    """Validates everything that needs no database, no key and no worker."""
-    if spec.targets:
-        dataset.require_target_ready()
-    else:
-        dataset.require_recorded()
-    planned = plan_benchmark(spec, dataset)
-    runs = [replace(run, notes=(*dataset.warnings, *run.notes)) for run in planned.runs]
-    return Plan(runs, [*dataset.warnings, *planned.warnings])
-
-
 class Engine:
-    """With no broker, it starts a worker of its own when there is first work to do.
+    """Starts, follows and stops runs.
 
-    That worker has `concurrency` call slots, or else as many as its first run asks for.
+    With no broker, it starts a worker of its own when there is first work to do. That worker has
+    `concurrency` call slots, or else as many as its first run asks for.
     """
 
     def __init__(self, settings: Settings, concurrency: int | None = None) -> None:
@@ -80,15 +69,32 @@ class Engine:
             )
         return self._producer
 
-    def start(self, planned: Plan, dataset: Dataset) -> list[Run]:
-        for new in planned.runs:
-            self.check(new.config, generates=True)
-        return self._submit(planned.runs, freeze_dataset(self.database, dataset))
+    def start(self, *plans: Plan) -> list[Run]:
+        """Checks, stores and queues planned runs. None starts unless all can.
 
-    def rescore(self, source: Run, overrides: Overrides) -> Run:
-        new = plan_rescore(self.database, source, overrides)
-        self.check(new.config, generates=False)
-        return self._submit([new], get_dataset(self.database, source.dataset_id))[0]
+        A server's runs have a `trigger_key`, and nobody waiting at a terminal. One that cannot
+        run is stored as paused, and a sweeper sends the others, so no hook waits for the broker.
+        """
+        for new in (new for plan in plans for new in plan.runs if new.trigger_key is None):
+            self._check(new.config, generates=new.rescored_from is None)
+        runs: list[Run] = []
+        try:
+            for plan in plans:
+                dataset = (
+                    plan.cases.dataset
+                    if isinstance(plan.cases, StoredCases)
+                    else freeze_dataset(self.database, plan.cases)
+                )
+                for new in plan.runs:
+                    runs.append(self._store(new, dataset))
+            for run in runs:
+                if run.trigger_key is None:
+                    self.producer().start(run.id)
+        except KeyboardInterrupt:
+            for run in runs:
+                self.pause(run)
+            raise
+        return runs
 
     def resume(
         self,
@@ -98,7 +104,7 @@ class Engine:
         concurrency: int | None = None,
         retry_errors: bool = False,
     ) -> Run:
-        """A complete run is left as it is, unless it has errors to retry."""
+        """Continues a run. A complete one is left as it is, unless it has errors to retry."""
         if run.status == "complete" and not (retry_errors and run.tasks_failed):
             return run
         if is_outdated(self.database, run):
@@ -106,7 +112,7 @@ class Engine:
         self._require_free(run)
         if max_cost is not None:
             require_prices(run.config)
-        self.check(run.config, generates=run.rescored_from is None)
+        self._check(run.config, generates=run.rescored_from is None)
         return self.producer(concurrency or run.concurrency).resume(
             run, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
         )
@@ -120,9 +126,9 @@ class Engine:
     def wait(
         self, runs: Sequence[Run], watch: Callable[[list[Run]], None] | None = None
     ) -> list[Run]:
-        """Until none is active, or left with nobody to run it. `watch` is shown each new reading.
+        """Waits until each run has stopped, or is left with nobody to run it.
 
-        It outlasts a database outage, as the workers do.
+        `watch` is shown each new reading. It outlasts a database outage, as the workers do.
         """
         current = list(runs)
         orphans: set[str] = set()
@@ -178,25 +184,32 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def check(self, config: RunConfig, *, generates: bool) -> None:
-        """Refuses a run that could not get far. Starting one checks it too."""
+    def obstacle(self, config: RunConfig) -> str | None:
+        """Why this process's own worker could not do a run, if it could not."""
+        try:
+            if self.is_embedded:
+                check_this_process(config, generates=True)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def _check(self, config: RunConfig, *, generates: bool) -> None:
         if self.is_embedded:
             check_this_process(config, generates=generates)
         else:
             require_portable_code(config)
             self.producer().app.broker.ping()
 
-    def _submit(self, runs: Sequence[NewRun], dataset: StoredDataset) -> list[Run]:
-        producer = self.producer(runs[0].concurrency)
-        stored = [producer.store(new, dataset)[0] for new in runs]
-        try:
-            for run in stored:
-                producer.start(run.id)
-        except KeyboardInterrupt:
-            for run in stored:
-                self.pause(run)
-            raise
-        return stored
+    def _store(self, new: NewRun, dataset: StoredDataset) -> Run:
+        obstacle = new.trigger_key and self.obstacle(new.config)
+        run, created = create_run(self.database, new, dataset, self.producer(new.concurrency).owner)
+        if created and obstacle:
+            run = control.pause_run(self.database, run.id, obstacle)
+        if new.trigger_key:
+            if created and (baseline := baseline_for(self.database, run)):
+                note_baseline(self.database, run.id, baseline.id)
+            watch_run(self.database, run.id)
+        return run
 
     def _require_free(self, run: Run) -> None:
         if not run.is_active or (run.owner is None and not self.is_embedded):

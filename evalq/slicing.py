@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from evalq_core.analysis.records import record_of
 from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import to_json
+from evalq_core.planning.checks import check_slices
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
 from evalq_core.store.runs import Run
-from evalq_scheduler.planning import check_slices
 
 
 def sliced(database: Database, run: Run, columns: Sequence[str]) -> Run:

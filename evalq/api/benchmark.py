@@ -8,7 +8,6 @@ from typing import Any, Self, TypedDict, Unpack
 from evalq.api.execution import existing_database, finish, new_engine, printed_record
 from evalq.api.printed import PrintedComparison, PrintedGate, PrintedGroupGate
 from evalq.api.targets import Target, target_entries
-from evalq.preparation import prepare
 from evalq.reports.json_lines import line_of
 from evalq.workspace import has_database
 from evalq_core.analysis.comparison import compare_runs
@@ -16,20 +15,21 @@ from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import gate_group, noting_ungated
 from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.gate.verdict import gate_run
-from evalq_core.cases.dataset import Dataset, read_dataset
+from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError, NotFound
+from evalq_core.loading.loader import load_benchmark, spec_from_mapping
+from evalq_core.loading.overrides import Overrides, apply_overrides
+from evalq_core.loading.problems import unknown_key
+from evalq_core.planning.plan import Plan, plan_benchmark
+from evalq_core.planning.rescoring import plan_rescore
 from evalq_core.record import RunRecord
 from evalq_core.settings import load_dotenv, load_settings
 from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.spec.loader import load_benchmark, spec_from_mapping
-from evalq_core.spec.overrides import Overrides, apply_overrides
-from evalq_core.spec.problems import unknown_key
 from evalq_core.spec.target import ModelTarget
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import case_results
 from evalq_core.store.runs import Run, find_run, list_runs
-from evalq_scheduler.planning import Plan
 
 # A record, or what the command line takes: an id, a prefix of one, `latest` or `latest~1`.
 RunName = RunRecord | str
@@ -86,20 +86,20 @@ class Benchmark:
 
     def run(self, **options: Unpack[RunOptions]) -> RunRecord:
         """Runs to the end. With no model or target, it scores the recorded outputs."""
-        planned, dataset = self._plan(options)
-        if len(planned.runs) > 1:
+        plan = self._plan(options)
+        if len(plan.runs) > 1:
             raise InputError(
-                f"{self.name} has {len(planned.runs)} targets. Call `run_all()`, or pick one with "
+                f"{self.name} has {len(plan.runs)} targets. Call `run_all()`, or pick one with "
                 "`model` and `prompt_version`."
             )
         with new_engine() as engine:
-            return finish(engine, engine.start(planned, dataset))[0]
+            return finish(engine, engine.start(plan))[0]
 
     def run_all(self, **options: Unpack[RunOptions]) -> list[RunRecord]:
         """One run for each target, all at once."""
-        planned, dataset = self._plan(options)
+        plan = self._plan(options)
         with new_engine() as engine:
-            return finish(engine, engine.start(planned, dataset))
+            return finish(engine, engine.start(plan))
 
     def resume(
         self,
@@ -125,8 +125,8 @@ class Benchmark:
         """A new run that scores the same answers again."""
         _check_options(options, ScoringOptions.__optional_keys__)
         with existing_database() as database, new_engine() as engine:
-            rescored = engine.rescore(self._find(database, run), Overrides(**options))
-            return finish(engine, [rescored])[0]
+            plan = plan_rescore(database, self._find(database, run), Overrides(**options))
+            return finish(engine, engine.start(plan))[0]
 
     def runs(self) -> list[RunRecord]:
         """Newest first."""
@@ -175,7 +175,7 @@ class Benchmark:
     def _find(self, database: Database, run: RunName) -> Run:
         return find_run(database, run if isinstance(run, str) else run.id, self.name)
 
-    def _plan(self, options: RunOptions) -> tuple[Plan, Dataset]:
+    def _plan(self, options: RunOptions) -> Plan:
         _check_options(options, RunOptions.__optional_keys__)
         load_dotenv()
         given: dict[str, Any] = dict(options)
@@ -187,7 +187,7 @@ class Benchmark:
                 raise InputError("Give `model` or a `target` of your own, not both.")
             spec = spec.model_copy(update={"targets": targets})
         selection = {name: given.pop(name, None) for name in ("limit", "commit", "environment")}
-        return prepare(spec, self._dataset, Overrides(**given), **selection)
+        return plan_benchmark(spec, self._dataset, Overrides(**given), **selection)
 
 
 def _check_options(options: Mapping[str, object], known: frozenset[str]) -> None:

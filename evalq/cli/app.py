@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from evalq.cli import browsing, judging, keeping, running, services
+from evalq.cli import (
+    benchmarks,
+    browsing,
+    calibrating,
+    comparing,
+    exporting,
+    gating,
+    pruning,
+    running,
+    services,
+)
 from evalq.cli.console import Console
 from evalq.cli.exits import BAD_INPUT, INTERRUPTED, UNTRUSTWORTHY
 from evalq.cli.session import Session
@@ -20,15 +30,15 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "resume": running.resume,
     "cancel": running.cancel,
     "rescore": running.rescore,
-    "compare": judging.compare,
-    "baseline": keeping.baseline,
-    "gate": judging.gate,
-    "calibrate": judging.calibrate,
-    "export": keeping.export,
-    "import": keeping.import_,
-    "prune": keeping.prune,
-    "add": keeping.add,
-    "remove": keeping.remove,
+    "compare": comparing.compare,
+    "baseline": gating.baseline,
+    "gate": gating.gate,
+    "calibrate": calibrating.calibrate,
+    "export": exporting.export,
+    "import": exporting.import_,
+    "prune": pruning.prune,
+    "add": benchmarks.add,
+    "remove": benchmarks.remove,
     "worker": services.worker,
     "serve": services.serve,
     "flower": services.flower,

@@ -1,103 +1,57 @@
-"""Gets the scores that `calibrate` needs, from a file or from a stored run."""
+"""The command that checks a metric against people's labels."""
 
-import re
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Annotated
 
-from typer import Exit
+from typer import Argument, Context, Exit, Option
 
+from evalq.cli import options
 from evalq.cli.exits import UNTRUSTWORTHY
-from evalq.cli.following import Start, complete, report_runs
 from evalq.cli.session import Session
-from evalq.engine import plan
-from evalq_core.analysis.calibration.agreement import calibrate_run
-from evalq_core.analysis.calibration.labels import Label, check_labels, require_variety
-from evalq_core.analysis.calibration.result import Calibration
-from evalq_core.cases.dataset import read_dataset
-from evalq_core.errors import InputError
-from evalq_core.spec.gate import GateSpec
-from evalq_core.spec.loader import load_benchmark
-from evalq_core.spec.overrides import Overrides, impose_overrides
-from evalq_core.store.creation import NewRun
-from evalq_core.store.datasets import StoredCases
-from evalq_core.store.labels import labels_of
-from evalq_core.store.runs import Run
-from evalq_scheduler.planning import Plan
-from evalq_scheduler.rescoring import plan_rescore
-
-_RUN_NAME = re.compile(r"latest(~\d{1,9})?|[0-9a-fA-F]{1,32}")
 
 
-def calibrate_source(
-    session: Session, source: str, metric: str, scorings: Sequence[Overrides], limit: int | None
-) -> list[Calibration]:
-    if not _RUN_NAME.fullmatch(source) or Path(source).is_file():
-        return _of_file(session, Path(source), scorings, limit)
-    if limit is not None:
-        raise InputError("--limit applies to a file. A run is calibrated on all its labels.")
-    return _of_run(session, session.find(source), metric, scorings)
+def calibrate(
+    context: Context,
+    source: Annotated[
+        str,
+        Argument(metavar="FILE", help="Recorded answers with a `label` column, or a RUN."),
+    ],
+    metric: Annotated[str, Option(metavar="NAME", help="The metric to check.")],
+    judges: Annotated[
+        list[str] | None,
+        Option("--judge", metavar="MODEL", help="A judge. Repeat it to set several side by side."),
+    ] = None,
+    embedder: options.Embedder = None,
+    nli: options.Nli = None,
+    concurrency: options.Concurrency = None,
+    limit: options.Limit = None,
+    max_cost: options.MaxCost = None,
+    no_cache: options.NoCache = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure how well a metric agrees with people's labels.
 
+    A RUN is held against the labels given on its pages, or else its `label` column, and is scored
+    again only for another metric or model. With several judges the JSON is an array.
+    """
+    from evalq.cli.calibration_runs import calibrate_source
+    from evalq.views.calibration import calibrations_page
+    from evalq_core.loading.overrides import Overrides
 
-def _of_file(
-    session: Session, file: Path, scorings: Sequence[Overrides], limit: int | None
-) -> list[Calibration]:
-    """Labels are of the recorded answers, so the benchmark's targets play no part."""
-    spec, path = load_benchmark(file)
-    name = f"{spec.name[:180]}-calibration"
-    spec = spec.model_copy(update={"name": name, "targets": [], "gate": GateSpec(), "slices": []})
-    dataset = read_dataset(path, spec.encoding)
-    dataset = dataset if limit is None else dataset.head(limit)
-    check_labels(dataset)
-    planned = [plan(impose_overrides(spec, scoring), dataset).runs[0] for scoring in scorings]
-    _require_use_of_judges(planned, scorings)
-    return _calibrated(session, lambda: session.engine.start(Plan(planned, []), dataset))
-
-
-def _of_run(
-    session: Session, run: Run, metric: str, scorings: Sequence[Overrides]
-) -> list[Calibration]:
-    labels = labels_of(session.database, run, metric) or None
-    if labels is None and run.config.target:
-        raise InputError(
-            f"No answer of run {run.id} has a label for {metric}, and a `label` column cannot "
-            "speak of generated answers. Label them on the pages of `evalq serve`."
+    session = Session.of(context, as_json)
+    named: list[str | None] = list(dict.fromkeys(judges or ()))
+    scorings = [
+        Overrides(
+            metrics=[metric],
+            judge=judge,
+            embedder=embedder,
+            nli=nli,
+            concurrency=concurrency,
+            max_cost=max_cost,
+            cache=False if no_cache else None,
         )
-    if labels is None:
-        check_labels(StoredCases(session.database, run.dataset_id))
-    else:
-        require_variety(labels)
-    has_metric = any(frozen.name == metric for frozen in run.config.metrics)
-    if has_metric and not any(each.models for each in scorings):
-        return [calibrate_run(session.database, run, metric, labels)]
-    engine = session.engine
-    planned = [plan_rescore(session.database, run, scoring) for scoring in scorings]
-    _require_use_of_judges(planned, scorings)
-    for new in planned:
-        engine.check(new.config, generates=False)
-    return _calibrated(session, lambda: [engine.rescore(run, each) for each in scorings], labels)
-
-
-def _require_use_of_judges(planned: Sequence[NewRun], scorings: Sequence[Overrides]) -> None:
-    """Otherwise one model's figures would be taken for another's, or set beside themselves."""
-    for new, scoring in zip(planned, scorings, strict=True):
-        (metric,), judge = new.config.metrics, new.config.judge
-        could_mislead = len(scorings) > 1 or (judge.is_local and metric.queue == "judge")
-        if scoring.judge and could_mislead and judge.model not in metric.models:
-            used = " + ".join(metric.models) or "no model"
-            raise InputError(
-                f"--judge {judge.model} would change nothing: {metric.name} is scored with {used}. "
-                "Leave it out, or name the metric's model with --embedder or --nli."
-            )
-
-
-def _calibrated(
-    session: Session, start: Start, labels: Mapping[str, Label] | None = None
-) -> list[Calibration]:
-    runs = complete(session, start)
-    if unfinished := [run for run in runs if run.status != "complete"]:
-        report_runs(session, unfinished)
-        session.console.say("Once it is complete, give `evalq calibrate` the run's id.")
-        raise Exit(UNTRUSTWORTHY)
-    return [
-        calibrate_run(session.database, run, run.config.metrics[0].name, labels) for run in runs
+        for judge in named or [None]
     ]
+    calibrations = calibrate_source(session, source, metric, scorings, limit)
+    session.report_each(calibrations, calibrations_page)
+    if not all(calibration.trustworthy for calibration in calibrations):
+        raise Exit(UNTRUSTWORTHY)

@@ -10,8 +10,7 @@ from evalq.cli.session import Session
 from evalq_core.errors import InputError
 
 if TYPE_CHECKING:
-    from evalq.preparation import Prepared
-    from evalq_core.store.runs import Run
+    from evalq_core.planning.plan import Plan
 
 
 def run(
@@ -56,10 +55,10 @@ def run(
     once, and are compared with the first.
     """
     from evalq.cli.following import carry_out
-    from evalq.preparation import in_groups, prepare
     from evalq_core.cases.dataset import read_dataset
-    from evalq_core.spec.loader import load_benchmark
-    from evalq_core.spec.overrides import Overrides
+    from evalq_core.loading.loader import load_benchmark
+    from evalq_core.loading.overrides import Overrides
+    from evalq_core.planning.plan import in_groups, plan_benchmark
 
     session = Session.of(context, as_json)
     overrides = Overrides(
@@ -77,8 +76,8 @@ def run(
         cache=False if no_cache else None,
     )
     _check_detach(session, detach)
-    prepared = in_groups(
-        prepare(
+    plans = in_groups(
+        plan_benchmark(
             spec,
             read_dataset(path, encoding or spec.encoding),
             overrides,
@@ -89,9 +88,9 @@ def run(
         for spec, path in map(load_benchmark, files)
     )
     if dry_run:
-        _report_estimates(session, prepared)
+        _report_estimates(session, plans)
     else:
-        carry_out(session, lambda: _start(session, prepared), detach)
+        carry_out(session, lambda: session.engine.start(*plans), detach)
 
 
 def wait(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:
@@ -164,7 +163,8 @@ def rescore(
     The target is not called. Metrics and models that are not named stay as they were.
     """
     from evalq.cli.following import carry_out
-    from evalq_core.spec.overrides import Overrides
+    from evalq_core.loading.overrides import Overrides
+    from evalq_core.planning.rescoring import plan_rescore
 
     session = Session.of(context, as_json)
     overrides = Overrides(
@@ -178,7 +178,8 @@ def rescore(
     )
     _check_detach(session, detach)
     source = session.find(name)
-    carry_out(session, lambda: [session.engine.rescore(source, overrides)], detach)
+    plan = plan_rescore(session.database, source, overrides)
+    carry_out(session, lambda: session.engine.start(plan), detach)
 
 
 def _check_detach(session: Session, detach: bool) -> None:
@@ -189,22 +190,13 @@ def _check_detach(session: Session, detach: bool) -> None:
         )
 
 
-def _start(session: Session, prepared: list["Prepared"]) -> list["Run"]:
-    """None starts unless all can."""
-    engine = session.engine
-    for planned, _ in prepared[1:]:
-        for new in planned.runs:
-            engine.check(new.config, generates=True)
-    return [run for planned, dataset in prepared for run in engine.start(planned, dataset)]
-
-
-def _report_estimates(session: Session, prepared: list["Prepared"]) -> None:
+def _report_estimates(session: Session, plans: list["Plan"]) -> None:
     from evalq.views.estimate import estimates_page
-    from evalq_scheduler.estimate import estimate_run
+    from evalq_core.planning.estimate import estimate_run
 
     estimates = []
-    for planned, dataset in prepared:
-        for warning in planned.warnings:
+    for plan in plans:
+        for warning in plan.warnings:
             session.console.warn(warning)
-        estimates += [estimate_run(new, dataset, len(dataset)) for new in planned.runs]
+        estimates += [estimate_run(new, plan.cases) for new in plan.runs]
     session.report_each(estimates, estimates_page)

@@ -4,15 +4,15 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from evalq.engine import plan
 from evalq.operations.cluster_checks import check_broker, check_workers
 from evalq.operations.diagnosis import Check, Diagnosis, from_message
 from evalq.operations.model_checks import Place, check_models
 from evalq.reports.wording import count
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import EvalqError
+from evalq_core.loading.loader import load_benchmark
+from evalq_core.planning.plan import plan_benchmark
 from evalq_core.settings import Settings
-from evalq_core.spec.loader import load_benchmark
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.database import Database
 from evalq_core.store.queue.workers import live_workers
@@ -55,7 +55,7 @@ def _check_benchmark(path: Path) -> tuple[list[Check], list[RunConfig]]:
     try:
         spec, dataset_path = load_benchmark(path)
         dataset = read_dataset(dataset_path, spec.encoding)
-        planned = plan(spec, dataset)
+        planned = plan_benchmark(spec, dataset)
     except EvalqError as error:
         return [from_message("benchmark", "failed", str(error), fix)], []
     configs = [run.config for run in planned.runs]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from evalq.reports.wording import count, money
 from evalq.views.labels import margin, title_of
 from evalq.views.page import Page
-from evalq_scheduler.estimate import Estimate
+from evalq_core.planning.estimate import Estimate
 
 
 def estimates_page(estimates: Sequence[Estimate]) -> Page:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from evalq.web.service import Service, known_environment
+from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts
 from evalq_core.analysis.gate.group import GroupGate, noting_ungated, worst_of
 from evalq_core.analysis.gate.result import Check, MetricVerdict, Verdict
@@ -54,7 +54,8 @@ def gate_of_deploy(service: Service, name: str, commit: str, environment: str | 
     place = _place(service, name, commit, environment)
     if place is None:
         # Only now, so that an environment which is no longer listed keeps its verdicts.
-        known_environment(spec_of(stored), environment)
+        if environment:
+            spec_of(stored).require_environment(environment)
         return _no_run("unknown", "No deploy of that commit has been reported.")
     deploy = find_deploy(service.database, name, *place)
     if deploy and deploy.waiting and not deploy.superseded:

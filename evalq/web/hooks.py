@@ -19,7 +19,6 @@ from evalq_core.record import Figures
 from evalq_core.store.runs import list_runs
 from evalq_core.store.service.benchmarks import spec_of
 from evalq_core.store.service.deploys import SUPERSEDED, DeployEvent, accept_deploy, get_deploy
-from evalq_scheduler.triggers import listed_environment
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
             try:
                 spec = spec_of(service.benchmark(name))
                 event = read(request.headers, body)
-                environment = listed_environment(spec, event.environment)
+                environment = spec.listed_environment(event.environment)
                 if environment is None:
                     raise deploy_events.Ignored("The benchmark does not list that environment.")
             except deploy_events.Ignored as why:

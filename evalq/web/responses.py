@@ -13,6 +13,7 @@ from evalq.web.service import Conflict
 from evalq_core.errors import InputError, NotFound, Unavailable
 from evalq_core.jsontext import to_json
 from evalq_core.record import Figures
+from evalq_core.wording import validation_message
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +45,7 @@ async def _explain(_: Request, error: Exception) -> Json:
         case HTTPException():
             return problem(error.status_code, error.detail, error.headers)
         case RequestValidationError():
-            first = error.errors()[0]
-            place = ".".join(str(key)[:100] for key in first["loc"])
-            return problem(422, f"{place}: {first['msg'].removeprefix('Value error, ')}.")
+            return problem(422, f"{validation_message(error.errors()[0])}.")
         case Unavailable():
             # The message names hosts, which are for the operator and not for whoever asks.
             log.warning("%s", error)

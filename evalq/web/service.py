@@ -9,16 +9,13 @@ from evalq.web.verdicts import Verdicts
 from evalq_core.analysis.gate.result import GateResult, Verdict
 from evalq_core.errors import InputError, NotFound
 from evalq_core.jsontext import digest
+from evalq_core.planning.stored_benchmarks import Trigger, plan_trigger
 from evalq_core.settings import Settings
-from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.creation import new_id
 from evalq_core.store.runs import find_run, list_runs
 from evalq_core.store.schema.tables import Run, StoredBenchmark
 from evalq_core.store.service.benchmarks import get_benchmark, spec_of
 from evalq_core.store.service.deploys import is_outdated
-from evalq_scheduler.steps import check_this_process
-from evalq_scheduler.triggers import Launcher, Trigger, listed_environment
 
 # A list of runs may spend this long on the missing verdicts of runs up to this size.
 _LIST_SECONDS = 0.5
@@ -27,17 +24,6 @@ _SMALL_RUN_TASKS = 20_000
 
 class Conflict(InputError):
     """The request is well formed, but does not fit what has already happened."""
-
-
-def known_environment(spec: BenchmarkSpec, environment: str | None) -> str | None:
-    """The benchmark's own spelling. It is an error if the benchmark lists only others."""
-    listed = listed_environment(spec, environment) if environment else None
-    if environment and listed is None:
-        raise InputError(
-            f"{spec.name} has no environment {environment[:200]!r}. "
-            f"Choose from {', '.join(spec.environments)}."
-        )
-    return listed
 
 
 class Service:
@@ -49,7 +35,6 @@ class Service:
         self.database = self.engine.database
         # Made now, since threads may not share an engine that has no producer yet.
         self.producer = self.engine.producer()
-        self.launcher = Launcher(self.database, self.producer.owner, self._check)
         self._verdicts = Verdicts(self.database)
 
     def benchmark(self, name: str) -> StoredBenchmark:
@@ -73,10 +58,10 @@ class Service:
         """Queues one run for each of a stored benchmark's targets, once for each key."""
         stored = self.benchmark(name)
         spec = spec_of(stored)
-        listed = known_environment(spec, environment)
+        listed = spec.require_environment(environment) if environment else None
         group_id = digest([name, idempotency_key])[:16] if idempotency_key else new_id()
         trigger = Trigger("request", group_id, name, commit, listed)
-        runs = list_runs(self.database, group=group_id)[::-1] or self.launcher.launch(trigger)
+        runs = list_runs(self.database, group=group_id)[::-1] or self.launch(trigger)
         same_place = (runs[0].environment or "").casefold() == (listed or "").casefold()
         if runs[0].commit != commit or not same_place:
             raise Conflict(
@@ -85,8 +70,11 @@ class Service:
             )
         # An earlier request with this key was cut off between two targets.
         if len(runs) < len(spec.targets) and stored.updated_at <= runs[0].created_at:
-            return self.launcher.launch(trigger)
+            return self.launch(trigger)
         return runs
+
+    def launch(self, trigger: Trigger) -> list[Run]:
+        return self.engine.start(plan_trigger(self.database, trigger))
 
     def cancel(self, run: Run) -> Run:
         return self.engine.cancel(run)
@@ -127,7 +115,3 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _check(self, config: RunConfig) -> None:
-        if self.engine.is_embedded:
-            check_this_process(config, generates=True)

@@ -12,13 +12,13 @@ from evalq.web.service import Service
 from evalq_core.analysis.records import is_orphaned
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.jsontext import digest
+from evalq_core.planning.stored_benchmarks import Trigger
 from evalq_core.store.runs import active_runs
 from evalq_core.store.schema.service_tables import Deploy
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service import outbox
 from evalq_core.store.service.deploys import settle_deploy, waiting_deploys
 from evalq_scheduler.schedules import due_ticks, launch_tick
-from evalq_scheduler.triggers import Trigger
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Upkeep:
     def launch_ticks(self) -> None:
         for name, tick in due_ticks(self._database, self._database.now()):
             with self._carrying_on():
-                if problem := launch_tick(self._database, self._service.launcher, name, tick):
+                if problem := launch_tick(self._database, self._service.launch, name, tick):
                     self._refuse(f"tick_{digest([name, tick])}", name, problem)
 
     def tell_endings(self) -> None:
@@ -91,7 +91,7 @@ class Upkeep:
                     self._take_up(run)
 
     def _take_up(self, run: Run) -> None:
-        if obstacle := self._service.launcher.obstacle(run.config):
+        if obstacle := self._service.engine.obstacle(run.config):
             self._service.engine.pause(run, obstacle)
             return
         # Another server may be quicker.
@@ -105,7 +105,7 @@ class Upkeep:
         try:
             if not deploy.superseded:
                 trigger = Trigger("deploy", deploy.group_id, name, commit, environment)
-                self._service.launcher.launch(trigger)
+                self._service.launch(trigger)
         except InputError as error:
             problem = str(error)
         settle_deploy(self._database, deploy, problem)

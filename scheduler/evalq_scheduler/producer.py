@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from evalq_core.analysis.summary import summarise
 from evalq_core.errors import Unavailable
 from evalq_core.store import control
-from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
 from evalq_core.store.queue import recovery
 from evalq_core.store.queue.dispatch import open_chunks
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.schema.tables import Run, StoredDataset, Worker
+from evalq_core.store.schema.tables import Run, Worker
 from evalq_scheduler.app import App
 from evalq_scheduler.chords import send_chunk
 from evalq_scheduler.quotas import quotas_for
@@ -27,8 +26,9 @@ _WORKER_LIST_SECONDS = 1.0
 
 
 class Producer:
-    """`owner` is the id of this process's embedded worker, or None when a cluster does the work.
+    """Sends runs' tasks to the broker, chunk by chunk, and completes the runs.
 
+    `owner` is the id of this process's embedded worker, or None when a cluster does the work.
     A run is safe once it is stored: if the broker is down, a sweeper sends its tasks later.
     """
 
@@ -40,10 +40,6 @@ class Producer:
         self._workers_read_at = float("-inf")
         self._opening = threading.Lock()
         self._aggregating = threading.Lock()
-
-    def store(self, new: NewRun, dataset: StoredDataset) -> tuple[Run, bool]:
-        """The run, and whether it is new. It does not wait for the broker; `start` comes next."""
-        return create_run(self.database, new, dataset, self.owner)
 
     def start(self, run_id: str) -> None:
         with _leaving_to_the_sweeper(run_id):

@@ -1,14 +1,15 @@
 """Queues one run for each tick of a stored benchmark's `schedule`."""
 
 import logging
+from collections.abc import Callable
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
+from evalq_core.planning.stored_benchmarks import Trigger
 from evalq_core.spec.service import last_tick
 from evalq_core.store.database import Database
 from evalq_core.store.runs import active_runs
 from evalq_core.store.service.benchmarks import pass_tick, schedules
-from evalq_scheduler.triggers import Launcher, Trigger
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,10 @@ def due_ticks(database: Database, now: float) -> list[tuple[str, float]]:
     ]
 
 
-def launch_tick(database: Database, launcher: Launcher, name: str, tick: float) -> str | None:
-    """Gives the reason, if its run cannot start."""
+def launch_tick(
+    database: Database, launch: Callable[[Trigger], object], name: str, tick: float
+) -> str | None:
+    """Starts a tick's run, and returns the reason if it cannot start."""
     group_id = digest([_KIND, name, tick])[:16]
     is_busy = any(
         run.benchmark == name
@@ -38,7 +41,7 @@ def launch_tick(database: Database, launcher: Launcher, name: str, tick: float) 
         log.warning("Skipped a tick: the last one's run is unfinished.", extra={"benchmark": name})
     else:
         try:
-            launcher.launch(Trigger(_KIND, group_id, name))
+            launch(Trigger(_KIND, group_id, name))
         except InputError as error:
             problem = str(error)
     # Last, so that a server which dies halfway leaves the tick to another.

@@ -1,46 +1,5 @@
-"""Rebuilds a run's target and metrics, unless this process has other code for them."""
+"""The workers' way to a run's target and metrics."""
 
-from evalq_core.errors import InputError
-from evalq_core.metrics.base import Metric
-from evalq_core.metrics.registry import build_metric
-from evalq_core.providers.endpoint import check_key
-from evalq_core.spec.run_config import RunConfig
-from evalq_core.targets.base import Target
-from evalq_core.targets.build import build_target, check_credentials
+from evalq_core.planning.steps import load_metric, load_target
 
-
-def load_target(config: RunConfig) -> Target:
-    assert config.target is not None
-    target = build_target(config.target, config.code_root)
-    if target.version != config.target_version:
-        raise InputError(
-            f"The source of {config.target.label} is not what the run started with. "
-            "Restore it, or start a new run."
-        )
-    return target
-
-
-def load_metric(config: RunConfig, name: str) -> Metric:
-    frozen = config.metric(name)
-    metric = build_metric(frozen.spec, config)
-    if metric.version != frozen.version:
-        raise InputError(
-            f"The run needs version {frozen.version} of {name}, and this is {metric.version}. "
-            "Use the code that the run started with, or `evalq rescore` it."
-        )
-    return metric
-
-
-def check_this_process(config: RunConfig, *, generates: bool) -> None:
-    """Before an embedded run spends anything: has it the code, the keys and the local models?"""
-    if generates and config.target is not None:
-        load_target(config)
-        check_credentials(config.target)
-    for frozen in config.metrics:
-        for model in load_metric(config, frozen.name).models:
-            if model.is_local:
-                from evalq_core.providers.local.files import check_model
-
-                check_model(model, "nli" if frozen.queue == "judge" else "embedder")
-            else:
-                check_key(model)
+__all__ = ["load_metric", "load_target"]

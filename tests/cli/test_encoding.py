@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from evalq import Benchmark
-from evalq_core.spec.loader import load_benchmark
+from evalq_core.loading.loader import load_benchmark
 
 
 def test_the_setting_overrules_the_guess_and_is_not_stored(evalq):

@@ -8,12 +8,12 @@ import pytest
 from playwright.sync_api import expect
 
 from evalq_core.cases.dataset import read_dataset
-from evalq_core.spec.loader import spec_from_mapping
+from evalq_core.loading.loader import spec_from_mapping
+from evalq_core.planning.stored_benchmarks import add_benchmark
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.labels import labels_of
 from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import list_runs
-from evalq_scheduler.triggers import add_benchmark
 from tests.support.deploys import TOKEN, Endpoint
 from tests.support.provider import Say
 from tests.support.site import Site

@@ -21,10 +21,10 @@ import evalq_workers
 from evalq.cli.app import app
 from evalq.web.app import create_app
 from evalq.web.service import Service
+from evalq_core.loading.target_entries import LOADER_KEYS
 from evalq_core.metrics import registry
 from evalq_core.settings import Settings
 from evalq_core.spec.benchmark import BenchmarkSpec
-from evalq_core.spec.target_entries import LOADER_KEYS
 from evalq_scheduler.app import _CONFIGURATION
 
 VARIABLE = re.compile(r"(EVALQ|OPENAI|ANTHROPIC)_[A-Z_]+[A-Z]")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError
-from evalq_core.spec.loader import load_benchmark, spec_from_mapping
+from evalq_core.loading.loader import load_benchmark, spec_from_mapping
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SECRET = "sk-proj-Abc123Def456"

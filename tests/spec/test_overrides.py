@@ -1,8 +1,8 @@
 import pytest
 
 from evalq_core.errors import InputError
-from evalq_core.spec.loader import spec_from_mapping
-from evalq_core.spec.overrides import Overrides, apply_overrides
+from evalq_core.loading.loader import spec_from_mapping
+from evalq_core.loading.overrides import Overrides, apply_overrides
 
 SERVED = {
     "model": "a",

@@ -5,6 +5,7 @@ import pytest
 from evalq_core.analysis.records import record_of
 from evalq_core.analysis.summary import summarise
 from evalq_core.cases.dataset import read_dataset
+from evalq_core.planning.plan import plan_benchmark
 from evalq_core.providers.call_context import Charge, Usage
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.store import control
@@ -16,7 +17,6 @@ from evalq_core.store.queue.dispatch import Quota, open_chunks
 from evalq_core.store.queue.writes import Requeue, ReservationRequest, Slip, TaskResult
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_scheduler.planning import plan_benchmark
 
 
 def new_run(database, cases=1, **settings):

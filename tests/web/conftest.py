@@ -6,10 +6,10 @@ from fastapi.testclient import TestClient
 from evalq.web.app import create_app
 from evalq.web.service import Service
 from evalq_core.cases.dataset import read_dataset
+from evalq_core.loading.loader import spec_from_mapping
+from evalq_core.planning.stored_benchmarks import add_benchmark
 from evalq_core.settings import Settings
-from evalq_core.spec.loader import spec_from_mapping
 from evalq_core.store.runs import list_runs
-from evalq_scheduler.triggers import add_benchmark
 from tests.support.deploys import SECRET, poll
 from tests.support.servers import free_port
 

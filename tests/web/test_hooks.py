@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from evalq.web import deploy_events
 from evalq_core.errors import InputError
+from evalq_core.planning.stored_benchmarks import Trigger
 from evalq_core.store.runs import find_run
 from evalq_core.store.service.deploys import DeployEvent, accept_deploy, settle_deploy
-from evalq_scheduler.triggers import Trigger
 from tests.support.deploys import SECRET, Endpoint, github, github_body, standard
 from tests.support.servers import wait_until
 
@@ -148,17 +148,17 @@ def test_a_deploy_that_one_server_wrote_down_is_launched_by_another(idle):
 def test_a_run_that_is_stored_after_its_deploy_was_replaced_is_cancelled(idle):
     github(idle, github_body(5, "new"))
     old, _ = accept_deploy(idle.database, "support", DeployEvent("old", "staging", "x", at=1))
-    idle.service.launcher.launch(Trigger("deploy", old.group_id, "support", "old", "staging"))
+    idle.service.launch(Trigger("deploy", old.group_id, "support", "old", "staging"))
     settle_deploy(idle.database, old)
     assert idle.runs() == [("new", "queued"), ("old", "cancelled")]
 
 
 def test_a_deploy_that_cannot_start_says_why_and_can_be_sent_again(idle, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise InputError("app.py is missing.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("evalq_scheduler.triggers.plan_benchmark", refuse)
+        patch.setattr("evalq_core.planning.stored_benchmarks.plan_benchmark", refuse)
         reply = github(idle, github_body(1, "a"))
     assert (reply.status_code, reply.json()["reason"]) == (409, "app.py is missing.")
     gate = idle.get("/api/benchmarks/support/gate?commit=a").json()

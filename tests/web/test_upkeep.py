@@ -38,13 +38,13 @@ def test_a_tick_is_one_run_across_servers_and_none_pile_up(serving, database_url
     assert due_ticks(database, now) == []
     (due,) = due_ticks(database, now + 5 * YEAR)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda s: launch_tick(s.database, s.service.launcher, *due), servers * 2))
+        list(pool.map(lambda s: launch_tick(s.database, s.service.launch, *due), servers * 2))
     assert (server.runs(), due_ticks(database, now + 5 * YEAR)) == ([(None, "queued")], [])
 
-    launch_tick(database, server.service.launcher, *due_ticks(database, now + 7 * YEAR)[0])
+    launch_tick(database, server.service.launch, *due_ticks(database, now + 7 * YEAR)[0])
     assert len(server.runs()) == 1
     cancel_run(database, find_run(database, "latest").id, "Enough.")
-    launch_tick(database, server.service.launcher, *due_ticks(database, now + 9 * YEAR)[0])
+    launch_tick(database, server.service.launch, *due_ticks(database, now + 9 * YEAR)[0])
     assert len(server.runs()) == 2
     server.add()
     assert due_ticks(database, now + 20 * YEAR) == []

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import Annotated, Any, Generic, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
@@ -11,6 +10,7 @@ from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
 from evalq_core.spec.base import Spec
 from evalq_core.spec.benchmark import RunSettings
+from evalq_core.wording import did_you_mean, validation_message
 
 # Models enter a fingerprint by what decides their scores, and a timeout decides none.
 _NOT_DECISIVE = {"judge", "embedder", "nli", "timeout"}
@@ -52,9 +52,7 @@ class BuiltIn(Metric, Generic[OptionsT]):
 
 def suggest(word: str, known: Iterable[str]) -> str:
     choices = list(known)
-    if close := get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from: {', '.join(choices)}."
+    return did_you_mean(word.lower(), choices) or f"Choose from: {', '.join(choices)}."
 
 
 def unknown_option(option: str, known: Iterable[str]) -> str:
@@ -72,19 +70,15 @@ def validated(model: type[SpecT], given: Mapping[str, Any]) -> SpecT:
     except ValidationError as error:
         # A misspelt key is also reported as a missing one, which helps less.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-    *parents, last = [str(step) for step in fault["loc"]] or [""]
-    place = ".".join([*parents, last])
     if fault["type"] != "extra_forbidden":
-        message = fault["msg"].removeprefix("Value error, ")
-        problem = f"{place}: {message}" if place else message
-    elif parents:
+        raise InputError(validation_message(fault))
+    *parents, last = place = [str(step) for step in fault["loc"]]
+    if parents:
         nested = model.model_json_schema()["$defs"].values()
         keys = dict.fromkeys(key for part in nested for key in part.get("properties", ()))
-        problem = f"unknown key {place!r}. {suggest(last, keys)}"
-    else:
-        fields = model.model_fields.items()
-        problem = unknown_option(last, [field.alias or name for name, field in fields])
-    raise InputError(problem)
+        raise InputError(f"unknown key {'.'.join(place)!r}. {suggest(last, keys)}")
+    fields = model.model_fields.items()
+    raise InputError(unknown_option(last, [field.alias or name for name, field in fields]))
 
 
 @contextmanager

@@ -4,12 +4,13 @@ from collections.abc import Collection
 
 from pydantic import Field
 
+from evalq_core.errors import InputError
 from evalq_core.spec.base import Spec
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.service import Environments, Schedule
-from evalq_core.spec.target import TargetSpec
+from evalq_core.spec.target import TargetSpec, UrlTarget
 
 DEFAULT_JUDGE = "gpt-5.6-terra"
 DEFAULT_EMBEDDER = "text-embedding-3-large"
@@ -36,8 +37,9 @@ class RunSettings(Spec):
 
 
 class BenchmarkSpec(RunSettings):
-    """No `targets` means the recorded outputs; no `metrics` means those that the columns allow.
+    """A benchmark's settings.
 
+    No `targets` means the recorded outputs; no `metrics` means those that the columns allow.
     `prompt_version` labels a run whose target gives no label, as recorded outputs cannot.
     """
 
@@ -51,6 +53,29 @@ class BenchmarkSpec(RunSettings):
     schedule: Schedule | None = None
     # Of the dataset's file. It is not stored, as the cases are.
     encoding: str | None = Field(default=None, exclude=True)
+
+    def listed_environment(self, name: str) -> str | None:
+        """The benchmark's own spelling of an environment, or None if it lists only others."""
+        listed = self.environments or [name]
+        return next((own for own in listed if own.casefold() == name.casefold()), None)
+
+    def require_environment(self, name: str) -> str:
+        if (listed := self.listed_environment(name)) is None:
+            raise InputError(
+                f"{self.name} has no environment {name[:200]!r}. "
+                f"Choose from {', '.join(self.environments)}."
+            )
+        return listed
+
+    def in_environment(self, name: str) -> "BenchmarkSpec":
+        """A copy whose `url` target calls the environment's address, if it has one."""
+        if name not in self.environments or (url := self.environments[name].url) is None:
+            return self
+        targets = [
+            target.model_copy(update={"url": url}) if isinstance(target, UrlTarget) else target
+            for target in self.targets
+        ]
+        return self.model_copy(update={"targets": targets})
 
     def gate_for(self, scored: Collection[str]) -> GateSpec:
         """The rules that can be checked against a run of other metrics than the benchmark's.

@@ -1,13 +1,13 @@
 """The rules of a gate."""
 
 from collections.abc import Collection, Iterable, Mapping
-from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ConfigDict, Field, model_validator
 
 from evalq_core.errors import InputError
 from evalq_core.spec.base import Spec
+from evalq_core.wording import did_you_mean
 
 
 class MeanRule(Spec):
@@ -105,8 +105,8 @@ def _require(place: str, kind: str, names: Iterable[str], known: Collection[str]
 def _misplaced(key: str, ceilings: Collection[str]) -> str:
     if key in MetricRule.model_fields:
         return f"{key!r} belongs under a metric's name, as in `relevance: {{{key}: ...}}`"
-    if close := get_close_matches(key, ceilings, n=1, cutoff=0.5):
-        return f"unknown key {key!r}. Did you mean {close[0]!r}?"
+    if hint := did_you_mean(key, ceilings, cutoff=0.5):
+        return f"unknown key {key!r}. {hint}"
     return (
         f"{key!r} must be a metric with its rules, as in `{key}: {{min: 0.8}}`, "
         f"or one of {', '.join(ceilings)}"
@@ -114,9 +114,7 @@ def _misplaced(key: str, ceilings: Collection[str]) -> str:
 
 
 def _hint(name: object, known: Collection[str]) -> str:
-    if close := get_close_matches(str(name), known, n=1):
-        return f"Did you mean {close[0]!r}?"
-    if not known:
-        return "Remove the rule."
+    if (hint := did_you_mean(str(name), known)) or not known:
+        return hint or "Remove the rule."
     shown = sorted(known)[:10]
     return f"Choose from {', '.join(shown)}{', ...' if len(known) > len(shown) else '.'}"

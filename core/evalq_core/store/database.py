@@ -15,7 +15,7 @@ from sqlmodel import Session
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import address_of
 from evalq_core.store.schema.columns import Now
-from evalq_core.store.schema.migrate import migrate
+from evalq_core.store.schema.migrate import is_up_to_date, migrate
 
 SQLITE_BUSY_SECONDS = 120
 # A frozen or cut-off process may hold a run's lock, and loses it after this long.
@@ -60,8 +60,11 @@ class Database:
         else:
             self.lock_folder = Path(tempfile.gettempdir())
             self.engine = _postgresql_engine(parsed)
-        with self._explaining_failures():
-            migrate(self)
+        with self.read() as connection:
+            if is_up_to_date(connection, self.address):
+                return
+        with self.write() as connection:
+            migrate(connection)
 
     @contextmanager
     def read(self) -> Iterator[Connection]:

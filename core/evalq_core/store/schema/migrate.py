@@ -10,36 +10,35 @@ from evalq_core.errors import InputError
 if TYPE_CHECKING:
     from alembic.config import Config
 
-    from evalq_core.store.database import Database
-
 VERSION_TABLE = "evalq_version"
 _FOLDER = Path(__file__).with_name("migrations")
 _ADVISORY_LOCK = 0x6576616C71
 
 
 def revisions() -> list[str]:
-    """Read from the files' names, so that an up-to-date database never imports Alembic."""
+    """The revisions, read from file names so that an up-to-date database never imports Alembic."""
     return sorted(path.name[:4] for path in (_FOLDER / "versions").glob("[0-9]*.py"))
 
 
-def migrate(database: "Database") -> None:
-    known = revisions()
-    with database.read() as connection:
-        current = _current_revision(connection)
-    if current == known[-1]:
-        return
+def is_up_to_date(connection: Connection, address: str) -> bool:
+    """Whether the schema is this release's. A later release's is refused."""
+    known, current = revisions(), _current_revision(connection)
     if current is not None and current not in known:
         raise InputError(
-            f"The database at {database.address} was written by a later release of evalq "
+            f"The database at {address} was written by a later release of evalq "
             f"(schema {current}; this one knows up to {known[-1]}). Upgrade evalq."
         )
+    return current == known[-1]
+
+
+def migrate(connection: Connection) -> None:
+    """Upgrades the schema, within the connection's transaction."""
     from alembic import command
 
-    with database.write() as connection:
-        if not database.is_sqlite:
-            connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '5min'"))
-            connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
-        command.upgrade(alembic_config(connection), "head")
+    if connection.dialect.name == "postgresql":
+        connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '5min'"))
+        connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
+    command.upgrade(alembic_config(connection), "head")
 
 
 def alembic_config(connection: Connection) -> "Config":

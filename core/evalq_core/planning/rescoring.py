@@ -3,19 +3,18 @@
 from dataclasses import replace
 
 from evalq_core.errors import InputError
+from evalq_core.loading.overrides import Overrides, impose_overrides
+from evalq_core.planning.plan import Plan, plan_benchmark, with_gate
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
 from evalq_core.spec.gate import GateSpec
-from evalq_core.spec.overrides import Overrides, impose_overrides
-from evalq_core.store.creation import NewRun
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
 from evalq_core.store.queries.results import step_rows
 from evalq_core.store.schema.tables import ANSWER, FINAL, Run
-from evalq_scheduler.planning import plan_benchmark, with_gate
 
 
-def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRun:
-    """Only the overrides that concern scoring apply. Metrics are frozen at today's versions."""
+def plan_rescore(database: Database, source: Run, overrides: Overrides) -> Plan:
+    """Plans the run, with metrics at today's versions. Only overrides of the scoring apply."""
     if any(row.status not in FINAL for row in step_rows(database, source, ANSWER)):
         raise InputError(
             f"Run {source.id} has not generated all its answers. Finish it with `evalq resume`."
@@ -44,4 +43,4 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> NewRu
         # The planner saw no target, so its warnings may not hold for answers that had one.
         notes=() if config.target else new.notes,
     )
-    return with_gate(rescored, spec.gate)
+    return Plan([with_gate(rescored, spec.gate)], cases)

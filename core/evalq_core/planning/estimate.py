@@ -1,10 +1,12 @@
-"""What a run would probably cost, for `--dry-run`."""
+"""Estimates a planned run's calls and cost, for `--dry-run`."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from math import ceil
 
-from evalq_core.cases.case import Answer, Case
+from evalq_core.cases.case import Answer
+from evalq_core.cases.dataset import Dataset
+from evalq_core.planning.checks import Cases
+from evalq_core.planning.steps import load_metric, load_target
 from evalq_core.providers.call_context import Usage
 from evalq_core.providers.prices import cost_of
 from evalq_core.record import Cost, Figures
@@ -12,7 +14,6 @@ from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.creation import NewRun
 from evalq_core.store.schema.tables import ANSWER
-from evalq_scheduler.steps import load_metric, load_target
 
 # Larger datasets are estimated from evenly spaced cases.
 _CASES_READ = 2000
@@ -20,7 +21,10 @@ _UNSEEN_ANSWER = "A sentence that stands in for an answer not yet written. " * 8
 
 
 class Estimate(Figures):
-    """`calls` goes by model, and counts each case's embeddings as one call. No cache is assumed."""
+    """A run's expected calls and cost, with no cache.
+
+    `calls` goes by model, and counts each case's embeddings as one call.
+    """
 
     benchmark: str
     model: str | None
@@ -32,25 +36,26 @@ class Estimate(Figures):
     cost: Cost
 
 
-def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
+def estimate_run(new: NewRun, cases: Cases) -> Estimate:
     config = new.config
+    size = len(cases) if isinstance(cases, Dataset) else cases.dataset.size
     target = load_target(config) if config.target else None
     metrics = {metric.name: load_metric(config, metric.name) for metric in config.metrics}
     scored = {metric.name: metric.sample_size(size) for metric in config.metrics}
     stride = ceil(size / _CASES_READ)
     weight = config.repeats / ceil(size / stride)
-    tally = _Tally()
+    spending = _Spending()
     for position, case in enumerate(cases):
         if position % stride:
             continue
         if target is not None:
-            tally.add(ANSWER, target.estimate(case), weight * size)
+            spending.add(ANSWER, target.estimate(case), weight * size)
         text = _UNSEEN_ANSWER if target else case.output
         for name, metric in metrics.items() if text is not None else ():
-            tally.add(
+            spending.add(
                 name, metric.estimate(case, Answer(text or "", case.context)), weight * scored[name]
             )
-    cost = tally.cost()
+    cost = spending.cost()
     if isinstance(config.target, ApplicationTarget):
         cost = cost.model_copy(update={"answers": None})
     return Estimate(
@@ -60,12 +65,12 @@ def estimate_run(new: NewRun, cases: Iterable[Case], size: int) -> Estimate:
         cases=size,
         metrics=list(metrics),
         tasks=config.repeats * (sum(scored.values()) + (size if target else 0)),
-        calls={model: round(count) for model, count in tally.calls.items()},
+        calls={model: round(count) for model, count in spending.calls.items()},
         cost=cost,
     )
 
 
-class _Tally:
+class _Spending:
     def __init__(self) -> None:
         self.calls: dict[str, float] = defaultdict(float)
         self._costs: dict[str, float | None] = {"answers": 0.0, "scoring": 0.0}

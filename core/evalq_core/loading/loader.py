@@ -7,15 +7,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from evalq_core.errors import InputError
+from evalq_core.loading.overrides import NO_OVERRIDES, Overrides, apply_overrides
+from evalq_core.loading.problems import Origin, explain, unknown_key
+from evalq_core.loading.shapes import Shape
+from evalq_core.loading.target_entries import LOADER_KEYS, listed, path_at, read_targets
+from evalq_core.loading.yaml_file import read_yaml
 from evalq_core.metrics.registry import parse_metric
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.metric import MetricSpec
-from evalq_core.spec.overrides import NO_OVERRIDES, Overrides, apply_overrides
-from evalq_core.spec.problems import Origin, explain, unknown_key
-from evalq_core.spec.shapes import Shape
 from evalq_core.spec.target import TargetSpec
-from evalq_core.spec.target_entries import LOADER_KEYS, listed, path_at, read_targets
-from evalq_core.spec.yaml_file import read_yaml
 
 BENCHMARK_SUFFIXES = (".yaml", ".yml")
 

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from evalq_core.errors import InputError
-from evalq_core.spec.shapes import Shape
+from evalq_core.loading.shapes import Shape
+from evalq_core.wording import did_you_mean
 
 Keys = tuple[str | int, ...]
 
@@ -88,12 +88,9 @@ def unknown_key(key: object, known: Collection[str]) -> str:
             f"{shown_key(key)} cannot be used, because a benchmark is stored with its runs. Put the"
             " secret in an environment variable, and name that with the model's `api_key_env`."
         )
-    close = get_close_matches(str(key).lower()[:100], known, n=1)
-    meant = _OTHER_NAMES.get(squeezed)
-    if meant in known or close:
-        hint = f"Did you mean `{meant if meant in known else close[0]}`?"
-    else:
-        hint = f"The keys here are {', '.join(sorted(set(known)))}."
+    meant = _OTHER_NAMES.get(squeezed, "")
+    hint = did_you_mean(meant if meant in known else str(key).lower(), known, "`")
+    hint = hint or f"The keys here are {', '.join(sorted(set(known)))}."
     return f"{shown_key(key)} is not a known key. {hint}"
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from evalq_core.errors import InputError
-from evalq_core.spec.problems import Keys, Origin, shown_key
-from evalq_core.spec.shapes import Unquoted
+from evalq_core.loading.problems import Keys, Origin, shown_key
+from evalq_core.loading.shapes import Unquoted
 
 MAX_FILE_BYTES = 1_000_000
 MAX_NESTING = 32

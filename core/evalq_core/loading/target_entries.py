@@ -11,10 +11,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from evalq_core.errors import InputError
-from evalq_core.spec.problems import Keys, Origin, explain
-from evalq_core.spec.shapes import Shape
+from evalq_core.loading.problems import Keys, Origin, explain
+from evalq_core.loading.shapes import Shape
+from evalq_core.loading.yaml_file import read_text
 from evalq_core.spec.target import TargetSpec
-from evalq_core.spec.yaml_file import read_text
 
 MAX_TARGETS = 100
 

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from evalq_core.errors import InputError
+from evalq_core.loading.problems import Origin, explain
+from evalq_core.loading.shapes import Shape
 from evalq_core.metrics.registry import parse_metric
 from evalq_core.spec.base import Spec
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
-from evalq_core.spec.problems import Origin, explain
-from evalq_core.spec.shapes import Shape
 from evalq_core.spec.target import ModelTarget, TargetSpec
 
 S = TypeVar("S", bound=Spec)

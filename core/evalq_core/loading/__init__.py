@@ -1,0 +1,1 @@
+"""Reads a benchmark, from its file or from Python values, into a spec."""

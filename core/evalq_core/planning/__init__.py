@@ -1,0 +1,1 @@
+"""Turns benchmarks into planned runs, for the command, the API and the server alike."""

@@ -1,0 +1,103 @@
+"""Warns of settings that are valid as written, but probably do not do what was meant."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from evalq_core.cases.dataset import Dataset
+from evalq_core.errors import InputError
+from evalq_core.loading.overrides import Overrides, own_model
+from evalq_core.providers.prices import is_priced
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.gate import GateSpec
+from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
+from evalq_core.spec.run_config import RunConfig
+from evalq_core.spec.target import ModelTarget
+from evalq_core.spec.template import FIELDS, METADATA, placeholders
+from evalq_core.store.creation import NewRun
+from evalq_core.wording import count
+
+_PATH_START = re.compile(r"(\.\.?|~|[A-Za-z]:)?[/\\]")
+
+
+def prompt_warnings(target: ModelTarget, folder: str | None) -> Iterator[str]:
+    names = sorted(placeholders(target.system))
+    if unfilled := [f"{{{n}}}" for n in names if n in FIELDS or n.startswith(METADATA)]:
+        yield (
+            f"The system prompt is sent as it is, with {', '.join(unfilled)} not filled in. "
+            "Placeholders belong in `template`."
+        )
+    name = (target.system or "").strip()
+    if _exists(Path.is_file, name, folder):
+        yield (
+            f"The system prompt is the name of the file {name}, and the model gets that name. "
+            "To send the file's text, write `system_file` in the benchmark file."
+        )
+
+
+def refuse_a_bare_path(model: ModelSpec, folder: str | None) -> None:
+    """Refuses a model's name that is a path without `local/`.
+
+    A server may name its models by paths, and a folder may be named after a known model.
+    """
+    name = model.model
+    if model.is_local or model.base_url:
+        return
+    is_folder = _exists(Path.is_dir, name, folder)
+    if _PATH_START.match(name) or (is_folder and not is_priced(model)):
+        raise InputError(
+            f"The model {name} is a path, and would be asked of the provider. To run it on this "
+            f"machine, write {LOCAL_PREFIX}{name}. If a server knows it by that name, give its "
+            "`base_url`."
+        )
+
+
+def own_models(config: RunConfig, overrides: Overrides) -> Iterator[str]:
+    """Names the metrics that pass over a model that was asked for, and refuses it if all do."""
+    for role in overrides.models:
+        asked: str = getattr(config, role).model
+        keeping = ", ".join(
+            f"{metric.name} ({own})"
+            for metric in config.metrics
+            if (own := own_model(metric.spec, role)) not in (None, asked)
+        )
+        if not keeping:
+            continue
+        if all(asked not in metric.models for metric in config.metrics):
+            raise InputError(
+                f"No metric would use --{role} {asked}, since each has its own: {keeping}. "
+                f"Change the metric's `{role}` in the benchmark, or leave out --{role}."
+            )
+        yield f"--{role} {asked} does not apply to the metrics with their own: {keeping}."
+
+
+def stale_label(new: NewRun, written: BenchmarkSpec, overrides: Overrides) -> Iterator[str]:
+    if overrides.system is None or new.prompt_version is None:
+        return
+    prompts = [
+        (target.prompt_version or written.prompt_version, getattr(target, "system", None))
+        for target in written.targets
+    ] or [(written.prompt_version, None)]
+    if any(label == new.prompt_version and text != overrides.system for label, text in prompts):
+        yield (
+            f"The system prompt was replaced, so this is not the benchmark's {new.prompt_version}. "
+            "Give it a label of its own with --prompt-version."
+        )
+
+
+def must_pass_left_out(gate: GateSpec, kept: Dataset) -> Iterator[str]:
+    named = {case_id for rule in gate.metrics.values() for case_id in rule.must_pass}
+    if named and (left_out := named.difference(case.id for case in kept)):
+        yield (
+            f"The limit leaves out {count(len(left_out), 'case')} that must pass, "
+            "so this run cannot pass the gate."
+        )
+
+
+def _exists(test: Callable[[Path], bool], name: str, folder: str | None) -> bool:
+    """In the current folder or the benchmark's. A prompt can be too long to be a path."""
+    path = Path(name.replace("\\", "/"))
+    try:
+        return test(path) or test(Path(folder or "") / path)
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,141 @@
+"""Validates a benchmark against its dataset and plans its runs. Nothing is stored or spent."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from evalq_core.cases.dataset import Dataset
+from evalq_core.loading.overrides import NO_OVERRIDES, Overrides, apply_overrides
+from evalq_core.metrics.registry import check_metrics, default_metrics, freeze_metric
+from evalq_core.planning import likely_mistakes
+from evalq_core.planning.checks import Cases, check_slices, models_of, require_prices
+from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
+from evalq_core.spec.gate import GateSpec
+from evalq_core.spec.run_config import RunConfig
+from evalq_core.spec.target import ApplicationTarget, ModelTarget, TargetSpec
+from evalq_core.store.creation import NewRun, new_id
+from evalq_core.targets.build import build_target, check_columns
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Runs that are ready to start, and the cases that they share."""
+
+    runs: list[NewRun]
+    cases: Cases
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(note for run in self.runs for note in run.notes))
+
+
+def plan_benchmark(
+    written: BenchmarkSpec,
+    cases: Cases,
+    overrides: Overrides = NO_OVERRIDES,
+    *,
+    limit: int | None = None,
+    commit: str | None = None,
+    environment: str | None = None,
+) -> Plan:
+    """Plans one run for each target, all in one group. It needs no key and no worker."""
+    spec = apply_overrides(written, overrides)
+    if overrides.metrics:
+        checkable = written.gate_for([metric.name for metric in spec.metrics])
+        spec = spec.model_copy(update={"gate": checkable})
+    if environment:
+        environment = spec.require_environment(environment)
+        spec = spec.in_environment(environment)
+    # Against every case, so that a limit changes neither what is valid nor the default metrics.
+    shared = replace(_scoring(spec, cases), commit=commit or None, environment=environment or None)
+    columns = sorted(cases.metadata_columns)
+    runs = [_with_target(shared, target, columns) for target in spec.targets] or [shared]
+    for run in runs if spec.max_cost is not None else ():
+        require_prices(run.config)
+    runs = [with_gate(run, written.gate) for run in runs]
+    notes = list(likely_mistakes.own_models(shared.config, overrides))
+    limited_from = None
+    if limit is not None:
+        assert isinstance(cases, Dataset), "Stored cases are run whole."
+        if limit < len(cases):
+            limited_from, cases = len(cases), cases.head(limit)
+            notes += likely_mistakes.must_pass_left_out(spec.gate, cases)
+    runs = [
+        replace(
+            run,
+            limited_from=limited_from,
+            notes=(*run.notes, *notes, *likely_mistakes.stale_label(run, written, overrides)),
+        )
+        for run in runs
+    ]
+    return Plan(runs, cases)
+
+
+def in_groups(plans: Iterable[Plan]) -> list[Plan]:
+    """Puts the runs of one benchmark's files in one group, as the targets of one file are."""
+    groups: dict[str, str | None] = {}
+    grouped = []
+    for plan in plans:
+        group_id = groups.setdefault(plan.runs[0].benchmark, plan.runs[0].group_id)
+        grouped.append(replace(plan, runs=[replace(run, group_id=group_id) for run in plan.runs]))
+    return grouped
+
+
+def with_gate(run: NewRun, gate: GateSpec) -> NewRun:
+    """Gives a run rules that were not checked, as when other metrics were asked for."""
+    notes = run.notes
+    if idle := [name for name in gate.metrics if name not in run.config.metric_names]:
+        notes += (
+            f"The gate has rules for {', '.join(idle)}, which this run does not score, "
+            "so it cannot pass.",
+        )
+    return replace(run, config=run.config.model_copy(update={"gate": gate}), notes=notes)
+
+
+def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
+    """The run without a target, which is what all the targets' runs share."""
+    warnings = []
+    # Stored cases were checked when they were read.
+    if isinstance(cases, Dataset):
+        if spec.targets:
+            cases.require_target_ready()
+        else:
+            cases.require_recorded()
+        warnings += cases.warnings
+    settings = {name: getattr(spec, name) for name in RunSettings.model_fields}
+    brings_context = any(isinstance(target, ApplicationTarget) for target in spec.targets)
+    metrics = spec.metrics or default_metrics(
+        cases.columns, spec, bool(spec.targets), brings_context
+    )
+    metadata_columns = sorted(cases.metadata_columns)
+    warnings += check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
+    spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)
+    check_slices(spec.slices, cases)
+    if spec.repeats > 1 and not spec.targets:
+        warnings.append("With no target, every repeat scores the same recorded output.")
+    scoring = RunConfig(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
+    for model in models_of(scoring):
+        likely_mistakes.refuse_a_bare_path(model, spec.code_root)
+    return NewRun(
+        benchmark=spec.name,
+        config=scoring,
+        prompt_version=spec.prompt_version,
+        concurrency=spec.concurrency,
+        max_cost=spec.max_cost,
+        group_id=new_id(),
+        notes=tuple(warnings),
+    )
+
+
+def _with_target(run: NewRun, target: TargetSpec, metadata_columns: list[str]) -> NewRun:
+    check_columns(target, metadata_columns)
+    version = build_target(target, run.config.code_root).version
+    notes = run.notes
+    if isinstance(target, ModelTarget):
+        notes += tuple(likely_mistakes.prompt_warnings(target, run.config.code_root))
+    return replace(
+        run,
+        config=run.config.model_copy(update={"target": target, "target_version": version}),
+        model=target.label,
+        prompt_version=target.prompt_version or run.prompt_version,
+        notes=notes,
+    )

@@ -1,0 +1,58 @@
+"""Stores benchmarks by name, and plans their runs for a request, a deploy or a schedule."""
+
+from dataclasses import dataclass, replace
+
+from evalq_core.cases.dataset import Dataset
+from evalq_core.errors import InputError
+from evalq_core.planning.checks import require_portable_code
+from evalq_core.planning.plan import Plan, plan_benchmark
+from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.target import UrlTarget
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import StoredCases, freeze_dataset
+from evalq_core.store.schema.tables import StoredBenchmark
+from evalq_core.store.service.benchmarks import get_benchmark, spec_of, store_benchmark
+
+
+def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> StoredBenchmark:
+    """Validates as a run would, then stores the spec and the cases in place of any earlier ones."""
+    if "/" in spec.name or not spec.name.isprintable() or not spec.name.strip(". "):
+        raise InputError(
+            f"name: {spec.name!r} cannot be part of an address. Choose one without a slash."
+        )
+    urls = sum(isinstance(target, UrlTarget) for target in spec.targets)
+    for name, environment in spec.environments.items():
+        if environment.url is not None and urls != 1:
+            raise InputError(
+                f"environments.{name}.url takes the place of a target's `url`, so the benchmark "
+                f"needs exactly one `url` target. It has {urls}."
+            )
+    for run in plan_benchmark(spec, dataset).runs:
+        require_portable_code(run.config)
+    return store_benchmark(database, spec, freeze_dataset(database, dataset).id)
+
+
+@dataclass(frozen=True, slots=True)
+class Trigger:
+    """A request, deploy or tick. It gives one group of runs, however many servers start it."""
+
+    kind: str
+    group_id: str
+    benchmark: str
+    commit: str | None = None
+    environment: str | None = None
+
+
+def plan_trigger(database: Database, trigger: Trigger) -> Plan:
+    """Plans a stored benchmark's runs, each with a key that keeps it from being stored twice."""
+    stored = get_benchmark(database, trigger.benchmark)
+    cases = StoredCases(database, stored.dataset_id)
+    plan = plan_benchmark(
+        spec_of(stored), cases, commit=trigger.commit, environment=trigger.environment
+    )
+    key = f"{trigger.kind}:{trigger.group_id}"
+    runs = [
+        replace(new, group_id=trigger.group_id, trigger_key=f"{key}:{position}")
+        for position, new in enumerate(plan.runs)
+    ]
+    return Plan(runs, cases)

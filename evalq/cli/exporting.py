@@ -1,0 +1,84 @@
+"""Commands that export and import runs."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, BinaryIO
+
+from typer import Argument, Context, Option
+
+from evalq.cli import options
+from evalq.cli.gating import pin_run, report_run
+from evalq.cli.session import Session
+from evalq_core.errors import InputError
+
+
+def export(
+    context: Context,
+    name: options.RunName,
+    format: Annotated[
+        str | None,
+        Option(
+            "--format",
+            metavar="FORMAT",
+            help="jsonl, csv, junit, markdown, html or archive. By default, from FILE's suffix.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
+    ] = None,
+    baseline: options.Baseline = None,
+) -> None:
+    """Write a run's cases, a report on it, or an archive of it."""
+    from evalq.reports.export import format_of, write_export
+
+    session = Session.of(context)
+    format = format or format_of(output)
+    run = session.find(name)
+    against = None if baseline is None else session.find(baseline)
+    write = partial(write_export, session.database, run, format, baseline=against)
+    if output is not None and output not in (Path("-"), Path("/dev/stdout")):
+        _write_whole(output, write)
+        session.console.say(f"Wrote {output}", "dim")
+    elif format == "archive" and session.console.writes_to_screen:
+        raise InputError("An archive is not for reading. Write it to a file with -o FILE.")
+    else:
+        session.console.stream(write)
+    if run.status != "complete":
+        session.console.warn(f"run {run.id} is {run.status}, so results are missing.")
+
+
+def import_(
+    context: Context,
+    archive: Annotated[Path, Argument(metavar="ARCHIVE", help="From `export --format archive`.")],
+    pin: Annotated[bool, Option("--baseline", help="Also pin it as the baseline.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    """Store a run from an archive."""
+    from evalq.reports.archive import import_archive
+
+    session = Session.of(context, as_json)
+    run = import_archive(session.database, archive)
+    pinned = f" {pin_run(session, run, None)}" if pin else ""
+    report_run(session, run, f"Imported run {run.id} of {run.benchmark}.{pinned}")
+
+
+def _write_whole(path: Path, write: Callable[[BinaryIO], None]) -> None:
+    """A failure leaves the file as it was."""
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as device:
+                write(device)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.part")
+        try:
+            with draft.open("wb") as out:
+                write(out)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None
