@@ -1,10 +1,17 @@
 """The ways things go wrong. Each class stands for one response, so callers never parse messages."""
 
-from typing import Any
+from typing import Any, Self
 
 
 class EvalqError(Exception):
-    """Carries a message fit for a user: what is wrong, where, and the fix. Never a secret."""
+    """An error with a message for the user: what is wrong, where, and the fix. Never a secret."""
+
+    http_status: int | None = None
+
+    def with_status(self, http_status: int) -> Self:
+        """Records the status of the reply that caused this error."""
+        self.http_status = http_status
+        return self
 
 
 class InputError(EvalqError, ValueError):
@@ -20,11 +27,19 @@ class Unavailable(EvalqError):
 
 
 class CaseFailed(EvalqError):
-    """This case cannot succeed, and trying again would not help. It becomes an error row."""
+    """A failure that trying again would not mend. It becomes an error row, with its `cause`."""
+
+    cause: str | None = None
 
     def __init__(self, message: str, details: dict[str, Any] | None = None) -> None:
         super().__init__(message)
         self.details = details or {}
+
+
+class UserFault(CaseFailed):
+    """A fault in the user's own code or settings. Once it is fixed, the run cannot be resumed."""
+
+    cause = "user_fault"
 
 
 class ContextTooLong(CaseFailed):
@@ -33,6 +48,8 @@ class ContextTooLong(CaseFailed):
 
 class Rejected(CaseFailed):
     """An unexplained 400 or 422. The same one for case after case means the account is at fault."""
+
+    cause = "rejected"
 
 
 class TransientError(EvalqError):

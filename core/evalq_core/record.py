@@ -129,6 +129,9 @@ class RunRecord(Results):
     problems: list[str] = Field(default_factory=list)
     scorers: dict[str, dict[str, Any]] = Field(default_factory=dict)
     fingerprints: dict[str, str] = Field(default_factory=dict)
+    # For advice, and not in the JSON: the code for `reason`, and the steps that the user must fix.
+    cause: str | None = Field(default=None, exclude=True, repr=False)
+    steps_to_fix: list[str] = Field(default_factory=list, exclude=True, repr=False)
 
     @property
     def trustworthy(self) -> bool:

@@ -18,15 +18,21 @@ import pydantic_core
 from evalq.reports.archive_contents import Contents, DatasetId
 from evalq.reports.archive_file import FORMAT, VERSION, copy_verified
 from evalq_core.errors import InputError
-from evalq_core.store.archive import charge_pages, restore_run, result_pages
-from evalq_core.store.archive_rows import ResultRow, RunFacts
+from evalq_core.store.archive import (
+    JSON_FIELDS,
+    PLAIN_FIELDS,
+    charge_pages,
+    restore_run,
+    result_pages,
+)
+from evalq_core.store.archive_rows import SECTIONS, RunFacts
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases, freeze_dataset
 from evalq_core.store.records import stored_results
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run
 
-_FIRST_JSON_FIELD = ResultRow._fields.index("parts")
+_FIRST_JSON_FIELD = len(PLAIN_FIELDS)
 _ASTRAL_ESCAPE = re.compile(rb"\\U(\w{8})")
 
 
@@ -74,6 +80,7 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
         "format": FORMAT,
         "version": VERSION,
         "written_by": version("evalq"),
+        "sections": SECTIONS | {"result": PLAIN_FIELDS + JSON_FIELDS},
         "run": {name: getattr(run, name) for name in RunFacts.model_fields},
         "protocol": json.loads(run.config_json),
         "record": record.to_dict(),

@@ -4,8 +4,9 @@ import hashlib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from typing import IO, Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -20,10 +21,15 @@ from evalq_core.cases.source import BadValue
 from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
 from evalq_core.store.archive import queues_by_step
-from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
+from evalq_core.store.archive_rows import SECTIONS, ChargeRow, Heading, ResultRow, from_version_1
 from evalq_core.store.schema.tables import ANSWER
 
 _DEEPEST = 3 * MAX_NESTING
+_UPGRADE = "A later release may have written it: upgrade evalq."
+
+
+class _FromLaterRelease(ValueError):
+    """The archive holds something that an import would lose."""
 
 
 class _Message(TypedDict):
@@ -62,7 +68,7 @@ class DatasetId:
 
 
 class Contents:
-    """Raises InputError, naming the line, unless the archive holds one whole, coherent run."""
+    """A checked archive. Raises InputError, naming the line, unless it holds one whole run."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
         self._file = file
@@ -74,19 +80,28 @@ class Contents:
             self.dataset = _Dataset(self, lines)
             for step in queues_by_step(self.heading.config):
                 self._check_step(step, lines)
-            _check_ledger(lines)
+            self._check_ledger(lines)
 
     def rows(self, kind: str) -> Iterator[list[Any]]:
-        """Rewinds the file only when it is first read from, so several may wait their turn."""
+        """The rows of one kind. The file is rewound at the first read, so several may wait."""
         self._file.seek(0)
         start = f'["{kind}",'.encode()
         yield from (json.loads(line)[1:] for line in self._file if line.startswith(start))
 
     def results(self) -> Iterator[ResultRow]:
-        return map(ResultRow._make, self.rows("result"))
+        rows = (ResultRow(**self._named("result", row)) for row in self.rows("result"))
+        if self.heading.version == 1:
+            return (from_version_1(row, self.heading.config) for row in rows)
+        return rows
 
     def charges(self) -> Iterator[ChargeRow]:
-        return map(ChargeRow._make, self.rows("charge"))
+        return (ChargeRow(**self._named("charge", row)) for row in self.rows("charge"))
+
+    def _named(self, kind: str, values: Sequence[Any]) -> dict[str, Any]:
+        names = self.heading.sections[kind]
+        if len(values) != len(names):
+            raise ValueError(f"a {kind} row must have {len(names)} fields")
+        return dict(zip(names, values, strict=True))
 
     def _parsed_lines(self) -> Iterator[Any]:
         decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
@@ -102,6 +117,9 @@ class Contents:
             yield value
 
     def _check_heading(self) -> None:
+        for kind, fields in self.heading.sections.items():
+            if unknown := [name for name in fields if name not in SECTIONS.get(kind, ())]:
+                raise _FromLaterRelease(f"this release does not know the {unknown[0]} of a {kind}")
         names = [metric.name for metric in self.heading.config.metrics]
         if not names or sorted(names) != sorted(self.heading.record.scores):
             raise ValueError("the record and the config do not name the same metrics")
@@ -113,8 +131,8 @@ class Contents:
         total = 0.0
         for position in range(self.heading.run.cases):
             rows = [
-                _result(next(lines, None), (step, position, repeat))
-                for repeat in range(self.heading.config.repeats)
+                _result(self._named("result", _fields(next(lines, None), "result")), key)
+                for key in product([step], [position], range(self.heading.config.repeats))
             ]
             if values := [row.value for row in rows if row.value is not None]:
                 counts["scored"] += 1
@@ -131,17 +149,26 @@ class Contents:
         ):
             raise ValueError(f"the results of {step} do not add up to the run's record")
 
+    def _check_ledger(self, lines: Iterator[Any]) -> None:
+        ids = set()
+        for line in lines:
+            charge = ChargeRow(**self._named("charge", _fields(line, "charge")))
+            if _CHARGE.validate_python(tuple(charge), strict=True).id in ids:
+                raise ValueError(f"the charge {charge.id} is there twice")
+            ids.add(charge.id)
+
     @contextmanager
     def _explaining(self, name: str) -> Iterator[None]:
         try:
             yield
         except (ValueError, LookupError, TypeError, RecursionError, BadValue) as error:
-            problem, fix = str(error), EXPORT_AGAIN
+            problem = str(error)
+            fix = _UPGRADE if isinstance(error, _FromLaterRelease) else EXPORT_AGAIN
             if isinstance(error, ValidationError):
                 first = error.errors()[0]
                 problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
                 if first["type"] == "extra_forbidden":
-                    fix = "A later release may have written it: upgrade evalq."
+                    fix = _UPGRADE
             elif isinstance(error, LookupError | TypeError):
                 problem = "this is no row of an archive"
             problem = excerpt(problem, 300).rstrip(".")
@@ -187,8 +214,8 @@ def _fields(line: list[Any] | None, kind: str) -> tuple[Any, ...]:
     return tuple(line[1:])
 
 
-def _result(line: list[Any] | None, key: tuple[str, int, int]) -> ResultRow:
-    row = _RESULT.validate_python(_fields(line, "result"), strict=True)
+def _result(fields: dict[str, Any], key: tuple[str, int, int]) -> ResultRow:
+    row = _RESULT.validate_python(tuple(ResultRow(**fields)), strict=True)
     if row[:3] != key:
         raise ValueError(f"the result of {key[0]} for case {key[1]}, repeat {key[2]}, is missing")
     allowed = ("answered", "error") if row.step == ANSWER else ("scored", "skipped", "error")
@@ -199,15 +226,6 @@ def _result(line: list[Any] | None, key: tuple[str, int, int]) -> ResultRow:
     ):
         raise ValueError(f"the status {row.status} does not fit the rest of this result")
     return row
-
-
-def _check_ledger(lines: Iterator[Any]) -> None:
-    ids = set()
-    for line in lines:
-        charge = _CHARGE.validate_python(_fields(line, "charge"), strict=True)
-        if charge.id in ids:
-            raise ValueError(f"the charge {charge.id} is there twice")
-        ids.add(charge.id)
 
 
 def _finite(text: str) -> float:

@@ -24,12 +24,12 @@ def line_of(result: CaseResult) -> dict[str, Any]:
         "output": result.output,
         "scores": {name: _score(score) for name, score in result.scores.items()},
         "metadata": case.metadata,
-        "latency": result.latency,
+        "latency": result.answer and result.answer.latency,
         "error": result.error,
     }
     if result.error_details:
         line["error_details"] = result.error_details
-    if result.cut_off:
+    if result.answer and result.answer.cut_off:
         line["cut_off"] = True
     return line
 

@@ -52,12 +52,13 @@ def _headings(metrics: list[str], metadata: list[str]) -> list[str]:
 
 
 def _values(result: CaseResult, metadata: list[str]) -> Iterator[Any]:
-    case, context = result.case, result.context
+    case, answer, context = result.case, result.answer, result.context
     # A lone passage stays the text that it was, unless it would read back as a list.
     is_one_passage = context and len(context) == 1 and not context[0].lstrip().startswith("[")
     yield from (case.id, result.repeat, case.input)
     yield context[0] if context and is_one_passage else context
-    yield from (case.expected, result.output, result.latency, result.error, result.cut_off or None)
+    yield from (case.expected, result.output, answer and answer.latency, result.error)
+    yield (answer and answer.cut_off) or None
     for score in result.scores.values():
         yield from (score.value, score.status, score.reason, score.details or None)
     yield from map(case.metadata.get, metadata)

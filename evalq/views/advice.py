@@ -3,11 +3,10 @@
 import shlex
 
 from evalq.views.worst import worst_cases
-from evalq_core.analysis.own_faults import metric_needs_fixing, target_needs_fixing
 from evalq_core.analysis.records import can_resume
 from evalq_core.record import RunRecord
+from evalq_core.store.schema.tables import ANSWER, CAP_REACHED
 
-_CAP_REACHED = "The cost cap of"
 # Cheap tasks tend to end first, so the spending so far understates what is left.
 _HEADROOM = 2
 
@@ -22,7 +21,7 @@ def next_command(record: RunRecord) -> str | None:
     if not can_resume(record):
         return None
     command = f"evalq resume {record.id}"
-    if record.max_cost is not None and _CAP_REACHED in (record.reason or ""):
+    if record.max_cost is not None and record.cause == CAP_REACHED:
         command += f" --max-cost {_cap_to_finish(record, record.max_cost):g}"
     if record.progress.errors:
         command += " --retry-errors"
@@ -30,9 +29,9 @@ def next_command(record: RunRecord) -> str | None:
 
 
 def _own_fix(record: RunRecord) -> str | None:
-    if target_needs_fixing(record):
+    if ANSWER in record.steps_to_fix:
         return "Fix the target's code or settings, then run the benchmark again."
-    if broken := [name for name in record.scores if metric_needs_fixing(record, name)]:
+    if broken := [name for name in record.scores if name in record.steps_to_fix]:
         return f"Fix the code of {', '.join(broken)}, then: evalq rescore {record.id}"
     return None
 

@@ -50,10 +50,10 @@ def _add_answer(page: Page, result: CaseResult) -> None:
         page.text("(none)", "dim", margin("Answer"))
     else:
         page.text(result.output or "(empty)", label=margin("Answer"))
-    if result.cut_off:
+    if result.answer and result.answer.cut_off:
         page.text("The model's limit on output cut it off.", "yellow", margin())
-    if result.latency is not None:
-        page.text(seconds(result.latency), label=margin("Latency"))
+    if result.answer and result.answer.latency is not None:
+        page.text(seconds(result.answer.latency), label=margin("Latency"))
 
 
 def _add_score(page: Page, name: str, result: MetricResult) -> None:

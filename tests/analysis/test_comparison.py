@@ -5,8 +5,7 @@ import pytest
 from evalq_core.analysis.comparison import compare_runs
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.analysis.records import record_of
-from evalq_core.store.queue.writes import TaskResult
-from tests.support.stored import ERROR, SKIP, store_run
+from tests.support.stored import ERROR, SKIP, answered, store_run
 
 
 def rows(numbers, **extra):
@@ -140,7 +139,7 @@ def test_the_pareto_front_counts_quality_latency_and_the_cost_of_answers(databas
             0.9,
             2,
             0,
-            answers=[TaskResult("answered", latency=2, output="", parts={"unmetered": 1})] * 2,
+            answers=[answered("", latency=2, metered=False)] * 2,
         ),
         run(1, 0.1, 0.01, finish=False),
         run(1, 0.1, 0.01, fingerprints={"m": "a kinder judge"}),

@@ -8,7 +8,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import ANSWER, TASKS
-from tests.support.stored import ERROR, SKIP, store_run
+from tests.support.stored import ERROR, SKIP, answered, store_run
 
 DOWN = TaskResult("error", reason="HTTP 500")
 NO_CONTEXT = TaskResult("skipped", cause="no_context", reason="no context")
@@ -130,7 +130,7 @@ def test_a_case_that_must_pass_needs_an_answer_and_a_place_in_the_run(gate):
         ({"max_cost": 9}, {}, "incomplete"),
         (
             {"max_cost": 9},
-            {"answers": [TaskResult("answered", output="", parts={"unmetered": 1})] * 20},
+            {"answers": [answered("", metered=False)] * 20},
             "incomplete",
         ),
         ({"m": {"max_contradicted": 0.5}}, {}, "incomplete"),

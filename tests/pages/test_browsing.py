@@ -9,8 +9,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_of, set_label
 from evalq_core.store.queries.browsing import CaseQuery, Slice, ranked_cases, score_histogram
 from evalq_core.store.queries.results import results_for
-from evalq_core.store.queue.writes import TaskResult
-from tests.support.stored import ERROR, SKIP, store_run
+from tests.support.stored import ERROR, SKIP, answered, store_run
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def database(database_url):
 
 def test_cases_rank_by_the_mean_of_their_repeats_and_failures_are_no_scores(database):
     scores = {"a": [[0.0, 1.0], [0.4, ERROR], SKIP, ERROR, 0.9], "b": [0.8, 0.8, SKIP, SKIP, 0.1]}
-    answers = [TaskResult("answered", output="x", latency=seconds) for seconds in (1, 5, 2, 4, 3)]
+    answers = [answered("x", latency=seconds) for seconds in (1, 5, 2, 4, 3)]
     run = store_run(database, scores, answers=answers, repeats=2)
     for query, expected in [
         ({}, [4, 1, 0, 3, 2]),

@@ -18,7 +18,7 @@ from evalq_core.store.datasets import get_dataset
 from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import list_runs
 from evalq_core.store.schema.tables import DATASETS
-from tests.support.stored import ERROR, SKIP, store_run
+from tests.support.stored import ERROR, SKIP, answered, store_run
 
 # Written by the first release. It is never regenerated: every later release must open it.
 VERSION_1 = Path(__file__).with_name("version-1.evalq")
@@ -55,14 +55,17 @@ def test_a_run_arrives_whole_and_gates_the_same(database, database_url, export, 
     rows += [{"id": "given", "input": [{"role": "user", "content": "Hi"}]}, {"input": "Twin"}]
     rows += [{"input": "Twin", "expected": None, "topic": 2.5}]
     judged = TaskResult("scored", 0.9, parts={"focus": 0.5}, details={"claims": awkward})
-    said = [
-        TaskResult("answered", output=text, context=[text], latency=0.3) for text in awkward * 4
-    ]
+    said = [answered(text, context=[text], latency=0.3) for text in awkward * 4]
     shared = {"rows": rows, "repeats": 2, "slices": ["topic"], "environment": "staging"}
     original = store_run(
         database,
         {"f1": [judged] * len(said) + [[0.9, ERROR], SKIP, 1]},
-        answers=[*said, "A", "B", ["C", TaskResult("error", reason="HTTP 500")]],
+        answers=[
+            *said,
+            answered("A", cut_off=True),
+            answered("B", metered=False),
+            ["C", TaskResult("error", reason="HTTP 500")],
+        ],
         score_cost=None,
         **shared,
     )
@@ -122,7 +125,7 @@ DAMAGE = {
     "two in one": (lambda data: data + data, "after the archive's end"),
     "a dataset": (lambda data: b'{"input": "Q"}\n', "not an evalq archive"),
     "binary": (lambda data: bytes(range(256)), "not an evalq archive"),
-    "later": (lambda data: data.replace(b'"version":1,', b'"version":2,', 1), "Upgrade evalq"),
+    "later": (lambda data: data.replace(b'"version":1,', b'"version":99,', 1), "Upgrade evalq"),
     "one long line": (lambda data: gzip.compress(b"0" * 40_000_000), "200 times its size"),
     "many lines": (lambda data: gzip.compress(b"\n" * 5_000_000), "200 times its size"),
 }
@@ -139,6 +142,9 @@ FORGERIES = {
     "a better mean": (lambda ls: ls[0]["record"]["scores"]["f1"].update(mean=1), "add up"),
     "no metrics": (lambda ls: ls[0]["protocol"].update(metrics=[]), "same metrics"),
     "a new setting": (lambda ls: ls[0]["protocol"].update(later=1), "upgrade evalq"),
+    "a new field": (lambda ls: ls[0].update(sections={"result": ["mood"]}), "upgrade evalq"),
+    "a new section": (lambda ls: ls[0].update(sections={"song": ["id"]}), "upgrade evalq"),
+    "a short row": (lambda ls: ls[-1].pop(), "must have 10 fields"),
     "a path as id": (lambda ls: ls[0]["run"].update(id="../x"), "run.id"),
     "a charge twice": (lambda ls: ls.append(ls[-1]), "twice"),
     "a refund": (lambda ls: ls[-1].__setitem__(4, -1.0), "greater than or equal"),

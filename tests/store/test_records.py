@@ -7,9 +7,9 @@ from evalq_core.store import retention
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.queries.results import case_results
 from evalq_core.store.queue.commit import Committer
-from evalq_core.store.queue.writes import Slip, TaskResult
+from evalq_core.store.queue.writes import Save, Spending, TaskResult
 from evalq_core.store.runs import find_run, list_runs
-from tests.support.stored import ERROR, SKIP, store_run
+from tests.support.stored import ERROR, SKIP, answered, store_run
 
 
 def test_a_failure_is_never_a_score(database):
@@ -54,7 +54,7 @@ def test_a_sample_is_the_same_cases_in_any_order_and_its_errors_count_in_full(da
 
 def test_latency_agrees_with_numpy(database):
     latencies = np.random.default_rng(1).exponential(size=37)
-    answers = [TaskResult("answered", output="x", latency=float(value)) for value in latencies]
+    answers = [answered("x", latency=float(value)) for value in latencies]
     latency = record_of(database, store_run(database, {"q": [1] * 37}, answers=answers)).latency
     assert [latency.mean, latency.p50, latency.p95] == pytest.approx(
         [latencies.mean(), *np.percentile(latencies, [50, 95])]
@@ -114,7 +114,7 @@ def test_pruning_keeps_baselines_active_runs_and_what_is_young(database):
     active = store_run(database, {"q": [1]}, finish=False)
     pin_baseline(database, pinned)
     committer = Committer(database, "a", None)
-    committer.commit([Slip(active.id, cache={"key": b"verdict"})])
+    committer.commit([Save(active.id, None, Spending(cache={"key": b"verdict"}))])
 
     young = retention.prune(database, runs_older_than=3600, cache_older_than=3600)
     assert (young.runs, young.cache_entries) == ([], 0)
@@ -123,5 +123,5 @@ def test_pruning_keeps_baselines_active_runs_and_what_is_young(database):
         assert (pruned.runs, pruned.cache_entries) == ([old.id], 1)
 
     assert {run.id for run in list_runs(database)} == {pinned.id, active.id}
-    assert committer.commit([Slip(active.id, recall=["key"])])[0].cached == {}
+    assert committer.commit([Save(active.id, None, recall=["key"])])[0].cached == {}
     assert len(list(case_results(database, pinned))) == 1

@@ -14,9 +14,18 @@ from evalq_core.store.datasets import freeze_dataset
 from evalq_core.store.queue import recovery
 from evalq_core.store.queue.commit import Committer
 from evalq_core.store.queue.dispatch import Quota, open_chunks
-from evalq_core.store.queue.writes import Requeue, ReservationRequest, Slip, TaskResult
+from evalq_core.store.queue.writes import (
+    Claim,
+    Denied,
+    Requeue,
+    Reserve,
+    Save,
+    Spending,
+    TaskResult,
+)
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
+from tests.support.stored import answered
 
 
 def new_run(database, cases=1, **settings):
@@ -34,17 +43,17 @@ def send(database, run, size=100, chunks=1):
     return [ticket.task_id for chunk in opened for ticket in chunk.tickets]
 
 
-def commit(database, worker, slip, again=False):
-    return Committer(database, worker, None).commit([slip], again=again)[0]
+def commit(database, worker, write, again=False):
+    return Committer(database, worker, None).commit([write], again=again)[0]
 
 
 def claim(database, worker, run, task_id):
-    return commit(database, worker, Slip(run.id, claim=task_id)).claimed
+    return commit(database, worker, Claim(run.id, task_id))
 
 
 def paid(run, task, value, charge_id):
     charges = {charge_id: Charge("judge", Usage(10, 1), 0.25)}
-    return Slip(run.id, task, result=TaskResult("scored", value), charges=charges)
+    return Save(run.id, task, Spending(charges), TaskResult("scored", value))
 
 
 def test_a_duplicate_finds_nothing_to_claim(database):
@@ -63,9 +72,9 @@ def test_a_claim_whose_reply_was_lost_can_be_made_again(database):
 
 def test_a_commit_that_is_repeated_counts_once(database):
     run = new_run(database)
-    slip = paid(run, claim(database, "a", run, *send(database, run)), 1.0, "c1")
-    commit(database, "a", slip)
-    commit(database, "a", slip, again=True)
+    write = paid(run, claim(database, "a", run, *send(database, run)), 1.0, "c1")
+    commit(database, "a", write)
+    commit(database, "a", write, again=True)
     run = get_run(database, run.id)
     assert (run.tasks_done, run.spent) == (1, 0.25)
 
@@ -91,7 +100,7 @@ def test_a_late_failure_does_not_disturb_the_new_holder(database, late):
     frozen = claim(database, "a", run, *send(database, run))
     recovery.free_leases(database, run.id, {"a"})
     claim(database, "b", run, *send(database, run))
-    commit(database, "a", Slip(run.id, frozen, result=late))
+    commit(database, "a", Save(run.id, frozen, result=late))
     assert recovery.holders(database, run.id) == {"b"}
 
 
@@ -109,10 +118,8 @@ def test_scores_are_sent_only_once_their_answer_is_there(database):
     run = new_run(database, cases=2, targets=[{"model": "m"}])
     good, bad = (claim(database, "a", run, task_id) for task_id in send(database, run))
     assert send(database, run) == []
-    commit(
-        database, "a", Slip(run.id, good, result=TaskResult("answered", output="new", context=[]))
-    )
-    commit(database, "a", Slip(run.id, bad, result=TaskResult("error", reason="500")))
+    commit(database, "a", Save(run.id, good, result=answered("new", context=[])))
+    commit(database, "a", Save(run.id, bad, result=TaskResult("error", reason="500")))
     answer = claim(database, "a", run, *send(database, run)).answer
     assert (answer.text, answer.context) == ("new", [])
     assert get_run(database, run.id).tasks_failed == 2
@@ -142,25 +149,26 @@ def test_suspects_run_one_at_a_time_and_a_killer_becomes_an_error(database):
     assert len(send(database, run)) == 1
 
 
-def test_holds_keep_within_the_cap_and_the_last_call_goes_alone(database):
+def test_reservations_keep_within_the_cap_and_the_last_call_goes_alone(database):
     run = new_run(database, max_cost=1.0)
 
-    def hold(name, amount, likely=0.1, **more):
-        return commit(
-            database, "a", Slip(run.id, hold=ReservationRequest(name, amount, likely), **more)
-        )
+    def reserve(name, amount, likely=0.1, release=None):
+        save = Save(run.id, None, Spending(reservation=release))
+        request = Reserve(run.id, name, amount, likely)
+        return Committer(database, "a", None).commit([save, request])[1]
 
-    assert not hold("first", 0.6).waiting
-    assert hold("second", 0.6).waiting
-    assert not hold("second", 1.5, release="first").waiting
-    assert not hold("third", 1.5, likely=1.2, release="second").active
+    assert reserve("first", 0.6).id == "first"
+    assert reserve("second", 0.6) is Denied.NO_ROOM
+    assert reserve("second", 1.5, release="first").id == "second"
+    assert reserve("third", 1.5, likely=1.2, release="second") is Denied.RUN_STOPPED
+    assert get_run(database, run.id).cause == "max_cost"
     assert "a higher cap" in get_run(database, run.id).reason
 
 
-def test_a_dead_workers_holds_are_freed(database):
+def test_a_dead_workers_reservations_are_freed(database):
     run = new_run(database)
-    commit(database, "a", Slip(run.id, hold=ReservationRequest("first", target_limit=1)))
-    second = Slip(run.id, hold=ReservationRequest("second", target_limit=1))
-    assert commit(database, "b", second).waiting
+    commit(database, "a", Reserve(run.id, "first", target_limit=1))
+    second = Reserve(run.id, "second", target_limit=1)
+    assert commit(database, "b", second) is Denied.NO_ROOM
     recovery.free_leases(database, run.id, recovery.holders(database, run.id))
-    assert not commit(database, "b", second).waiting
+    assert commit(database, "b", second) is second

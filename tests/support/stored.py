@@ -3,6 +3,7 @@
 from sqlalchemy import select
 
 from evalq_core.analysis.summary import summarise
+from evalq_core.cases.case import Answer, Timing
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.providers.call_context import Charge, Usage
 from evalq_core.spec.metric import MetricSpec
@@ -10,13 +11,18 @@ from evalq_core.spec.run_config import FrozenMetric, RunConfig
 from evalq_core.store.creation import NewRun, create_run, new_id
 from evalq_core.store.datasets import freeze_dataset
 from evalq_core.store.queue.commit import Committer
-from evalq_core.store.queue.writes import Slip, TaskResult
+from evalq_core.store.queue.writes import Claim, Save, Spending, TaskResult
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import ANSWER, TASKS
 
 ERROR = TaskResult("error", reason="the judge failed")
 SKIP = TaskResult("skipped", reason="nothing to score")
+
+
+def answered(text, context=None, latency=None, **marks):
+    timing = None if latency is None else Timing(latency)
+    return TaskResult("answered", answer=Answer(text, context, timing=timing, **marks))
 
 
 def store_run(
@@ -38,9 +44,9 @@ def store_run(
     finish=True,
     **settings,
 ):
-    """`scores` maps each metric to a result a case: a number, an TaskResult, or a list of repeats.
+    """`scores` maps each metric to a result a case: a number, a TaskResult, or a list of repeats.
 
-    `rows` are the dataset's. With a `model` or `answers` (texts or Endings) the run has a target.
+    `rows` are the dataset's. With a `model` or `answers` (texts or results) the run has a target.
     `settings` go to the config: repeats, slices, gate, max_error_rate.
     """
     size = len(next(iter(scores.values())))
@@ -63,26 +69,26 @@ def store_run(
     new = NewRun(benchmark, config, model, prompt_version, commit, environment)
     run, _ = create_run(database, new, freeze_dataset(database, read_dataset(rows)), None)
 
-    def ending(task):
+    def result(task):
         if task.step == ANSWER:
             given = answers[task.position] if answers else f"Answer {task.position}."
         else:
             given = scores[task.step][task.position]
         given = given[task.repeat] if isinstance(given, list) else given
         if isinstance(given, str):
-            return TaskResult("answered", output=given, latency=latency)
+            return answered(given, latency=latency)
         return given if isinstance(given, TaskResult) else TaskResult("scored", value=float(given))
 
-    def slip(task):
+    def save(task):
         cost = answer_cost if task.step == ANSWER else score_cost
         name = model if task.step == ANSWER else "judge"
         charges = {} if cost == 0 else {new_id(): Charge(name, Usage(100, 10), cost)}
-        return Slip(run.id, task, result=ending(task), charges=charges)
+        return Save(run.id, task, Spending(charges), result(task))
 
     committer = Committer(database, "test-worker", None)
     while ready := _ready_tasks(database, run):
-        receipts = committer.commit([Slip(run.id, claim=task_id) for task_id in ready])
-        committer.commit([slip(receipt.claimed) for receipt in receipts])
+        tasks = committer.commit([Claim(run.id, task_id) for task_id in ready])
+        committer.commit([save(task) for task in tasks])
     if finish:
         store_record(database, run, summarise(database, run))
     return get_run(database, run.id)

@@ -1,4 +1,4 @@
-"""A worker's one writer. Tasks hand it slips, and it commits whatever has gathered together."""
+"""A worker's one writer. It commits together whatever writes its tasks have handed it."""
 
 import logging
 import threading
@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable
 from itertools import islice
 from queue import Empty, SimpleQueue
+from typing import Any, cast
 
 from evalq_core.errors import Unavailable
 from evalq_core.store.queue.commit import Committer
-from evalq_core.store.queue.writes import Receipt, ReservationRequest, Slip
+from evalq_core.store.queue.writes import Denied, Result, Write
 
 log = logging.getLogger(__name__)
 
@@ -17,28 +18,28 @@ log = logging.getLogger(__name__)
 COMMIT_INTERVAL = 0.006
 # When commits are slow the worker is busy, and larger batches are worth a longer rest.
 _LONGEST_REST = 0.02
-_HOLD_POLL_SECONDS = 0.05
+_RESERVATION_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _PRICED_A_COMMIT = 8
 
-Price = Callable[[], ReservationRequest | None]
+Price = Callable[[], Write[Any]]
 
 
 class _Entry:
-    def __init__(self, slip: Slip, price: Price | None) -> None:
-        self.slip = slip
+    def __init__(self, write: Write[Any], price: Price | None) -> None:
+        self.write = write
         self.price = price
-        self.outcome: Receipt | Exception | None = None
+        self.outcome: object = None
         self.done = threading.Lock()
         self.done.acquire()
 
-    def resolve(self, outcome: Receipt | Exception) -> None:
+    def resolve(self, outcome: object) -> None:
         self.outcome = outcome
         self.done.release()
 
 
 class BatchWriter:
-    """While the database is away, slips wait here, so a paid reply is written when it returns."""
+    """Commits writes in groups. While the database is away they wait here, so none is lost."""
 
     def __init__(self, committer: Committer, stopping: threading.Event) -> None:
         self._committer = committer
@@ -47,20 +48,20 @@ class BatchWriter:
         self._thread = threading.Thread(target=self._write, name="evalq-writer", daemon=True)
         self._thread.start()
 
-    def submit(self, slip: Slip, price: Price | None = None) -> Receipt:
-        """Returns once the slip is stored and its hold, if any, is granted or never will be.
+    def submit(self, write: Write[Result], price: Price | None = None) -> Result:
+        """Stores a write and gives its result. A reservation waits for room, or the worker's end.
 
-        `price` gives the slip its hold anew while it waits, as replies teach what a call costs.
+        `price` makes the reservation anew while it waits, as replies teach what a call costs.
         """
-        entry = _Entry(slip, price)
+        entry = _Entry(write, price)
         self._inbox.put(entry)
         entry.done.acquire()
-        if isinstance(entry.outcome, Receipt):
-            return entry.outcome
-        raise entry.outcome or AssertionError
+        if isinstance(entry.outcome, Exception):
+            raise entry.outcome
+        return cast(Result, entry.outcome)
 
     def close(self) -> None:
-        """Call it after the last task has ended."""
+        """Stops the writer. Call it after the last task has ended."""
         self._inbox.put(None)
         self._thread.join()
 
@@ -69,7 +70,7 @@ class BatchWriter:
         next_commit = 0.0
         while True:
             try:
-                arrived = [self._inbox.get(timeout=_HOLD_POLL_SECONDS if waiting else None)]
+                arrived = [self._inbox.get(timeout=_RESERVATION_POLL_SECONDS if waiting else None)]
             except Empty:
                 arrived = []
             if (pause := next_commit - time.monotonic()) > 0:
@@ -85,28 +86,28 @@ class BatchWriter:
                 return
 
     def _commit(self, batch: list[_Entry]) -> list[_Entry]:
-        """Returns the entries whose holds must wait."""
+        """Stores the batch, and returns the reservations that must wait."""
         try:
-            receipts = self._commit_when_possible([entry.slip for entry in batch])
+            results = self._commit_when_possible([entry.write for entry in batch])
         except Exception as error:
             if len(batch) > 1:
-                # A slip that cannot be stored must not take the others with it.
+                # A write that cannot be stored must not take the others with it.
                 return [waiter for entry in batch for waiter in self._commit([entry])]
             batch[0].resolve(error)
             return []
         waiting = []
-        for entry, receipt in zip(batch, receipts, strict=True):
-            if receipt.waiting and receipt.active and not self._stopping.is_set():
+        for entry, result in zip(batch, results, strict=True):
+            if result is Denied.NO_ROOM and not self._stopping.is_set():
                 waiting.append(entry)
             else:
-                entry.resolve(receipt)
+                entry.resolve(result)
         return waiting
 
-    def _commit_when_possible(self, slips: list[Slip]) -> list[Receipt]:
+    def _commit_when_possible(self, writes: list[Write[Any]]) -> list[Any]:
         again = False
         while True:
             try:
-                return self._committer.commit(slips, again=again)
+                return self._committer.commit(writes, again=again)
             except Unavailable as error:
                 if not again:
                     log.warning("%s Results wait in memory until it is back.", error)
@@ -115,7 +116,7 @@ class BatchWriter:
 
 
 def _price_the_first(batch: list[_Entry]) -> None:
-    """Holds are granted in order, and pricing the whole line for each commit would be dear."""
-    asking = ((entry.slip, entry.price) for entry in batch if entry.price)
-    for slip, price in islice(asking, _PRICED_A_COMMIT):
-        slip.hold = price()
+    """Reservations are granted in order, and pricing them all for each commit would be dear."""
+    asking = ((entry, entry.price) for entry in batch if entry.price)
+    for entry, price in islice(asking, _PRICED_A_COMMIT):
+        entry.write = price()

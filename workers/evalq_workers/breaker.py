@@ -11,7 +11,7 @@ _IDS_AND_NUMBERS = re.compile(r"\S*\d\S*")
 
 
 class Breaker:
-    """For one step of one run. Threads share it, and a count that a race loses does no harm."""
+    """A circuit breaker for one step of one run. Threads share it; a lost count does no harm."""
 
     def __init__(self, cases: int) -> None:
         self._rejections_to_pause = max(2, min(SAME_REJECTIONS_TO_PAUSE, cases))

@@ -9,7 +9,7 @@ REQUEST_SHARE = 0.01
 
 
 class Forecast:
-    """Learns from the replies to one step of one run.
+    """The expected cost of a call in one step of one run, learnt from the replies so far.
 
     Until the first, a resumed run's calls are taken to cost its `mean_cost` so far.
     """
@@ -32,7 +32,7 @@ class Forecast:
             self._input_ratio = max(self._input_ratio, ratio)
 
     def observe_application(self) -> None:
-        """An answer tells what the application costs even when it reports nothing."""
+        """Counts an application's answer, which tells its cost even when it reports nothing."""
         self._replies = max(self._replies, 1)
 
     def costs(self, call: Call, cap: float) -> tuple[float, float]:

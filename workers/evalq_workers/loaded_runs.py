@@ -15,7 +15,7 @@ from evalq_workers.forecast import Forecast
 
 
 class LoadedRun:
-    """Once it is no longer `active`, it never is again: a resumed run is loaded afresh."""
+    """A run with its target and metrics. Once not `active` it stays so: a resume loads afresh."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -29,7 +29,7 @@ class LoadedRun:
         self._lock = threading.Lock()
 
     def step(self, name: str) -> Target | Metric:
-        """Raises InputError if this worker's code is not what the run was frozen with."""
+        """A step's target or metric. Raises InputError if this worker's code is not the run's."""
         with self._lock:
             if name not in self._steps:
                 try:
@@ -45,6 +45,8 @@ class LoadedRun:
 
 
 class LoadedRuns:
+    """The runs that a worker has loaded, by id."""
+
     def __init__(self, database: Database, owner: str | None) -> None:
         self._database = database
         self._owner = owner

@@ -1,12 +1,12 @@
 """Runs one task: claim its row, do the work, and turn whatever happens into a result."""
 
 import logging
-import re
 import threading
 import time
 
 from evalq_core.errors import (
     CaseFailed,
+    EvalqError,
     InputError,
     Interrupted,
     NoReply,
@@ -18,9 +18,8 @@ from evalq_core.errors import (
 from evalq_core.metrics.base import Metric, Skip, cause_of
 from evalq_core.providers.scrub import scrub
 from evalq_core.spec.target import ApplicationTarget
-from evalq_core.store.queue.writes import Claimed, Requeue, Slip, TaskResult
+from evalq_core.store.queue.writes import Claim, Claimed, Requeue, Save, TaskResult
 from evalq_core.store.schema.tables import ANSWER
-from evalq_core.targets.base import Target
 from evalq_workers.call_context import Shared, TaskCallContext
 from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
 from evalq_workers.rate_limit.limiter import Postponed
@@ -32,10 +31,11 @@ log.addHandler(logging.NullHandler())
 
 # How long a task waits for another worker, when this one has the wrong code for it.
 PASS_ON_SECONDS = 1.0
-_HTTP_STATUS = re.compile(r"\bHTTP [1-5]\d\d\b")
 
 
 class Runner:
+    """Runs the tasks that Celery delivers to one worker."""
+
     def __init__(self, shared: Shared, runs: LoadedRuns) -> None:
         self._shared = shared
         self._runs = runs
@@ -44,7 +44,7 @@ class Runner:
         self._lock = threading.Lock()
 
     def run(self, run_id: str, task_id: int) -> float | None:
-        """Returns the seconds after which the task should be delivered again, if it should."""
+        """Runs a task. Returns the seconds after which to deliver it again, if it must be."""
         key = run_id, task_id
         with self._lock:
             # The database would let this worker claim its own task a second time.
@@ -58,22 +58,21 @@ class Runner:
 
     def _claim_and_run(self, run_id: str, task_id: int) -> float | None:
         claimed_at = time.monotonic()
-        receipt = self._shared.writer.submit(Slip(run_id, claim=task_id))
-        task = receipt.claimed
+        task = self._shared.writer.submit(Claim(run_id, task_id))
         if task is None:
             return None
         try:
-            loaded = self._runs.get(run_id, receipt.resumes)
+            loaded = self._runs.get(run_id, task.run_resumes)
         except Unavailable:
-            self._shared.writer.submit(Slip(run_id, task, result=Requeue()))
+            self._shared.writer.submit(Save(run_id, task, result=Requeue()))
             return None
         call_context = TaskCallContext(self._shared, loaded, task, claimed_at)
         result, pause, error = self._attempt(loaded, task, call_context)
         if pause:
             loaded.active = False
-        call_context.finish(result, pause)
+        call_context.account.finish(result, pause)
         _log(run_id, task, result, error)
-        if pause and self._is_new_pause(run_id, receipt.resumes):
+        if pause and self._is_new_pause(run_id, task.run_resumes):
             log.warning("paused the run", extra=_fields(run_id, task, error))
         return result.delay if isinstance(result, Requeue) else None
 
@@ -98,11 +97,10 @@ class Runner:
             return Requeue(delay=PASS_ON_SECONDS), None, error
         try:
             call_context.check()
-            ending = (
-                _score(step, task, call_context)
-                if isinstance(step, Metric)
-                else _answer(step, task, call_context)
-            )
+            if isinstance(step, Metric):
+                result = _score(step, task, call_context)
+            else:
+                result = TaskResult("answered", answer=step.answer(task.case, call_context))
         except Postponed as postponed:
             return Requeue(postponed.delay), None, None
         except Interrupted:
@@ -113,19 +111,7 @@ class Runner:
             return *_after_failure(loaded, task, error), error
         if call_context.has_called:
             loaded.breakers[task.step].succeeded()
-        return ending, None, None
-
-
-def _answer(target: Target, task: Claimed, call_context: TaskCallContext) -> TaskResult:
-    generation = target.answer(task.case, call_context)
-    marks = {"cut_off": generation.cut_off, "unmetered": not generation.metered}
-    return TaskResult(
-        "answered",
-        output=generation.text,
-        context=generation.context,
-        latency=generation.latency,
-        parts={mark: 1.0 for mark, applies in marks.items() if applies} or None,
-    )
+        return result, None, None
 
 
 def _score(metric: Metric, task: Claimed, call_context: TaskCallContext) -> TaskResult:
@@ -151,20 +137,16 @@ def _after_failure(
         if failures < loaded.run.config.max_attempts:
             return Requeue(backoff(failures, error.retry_after), failed=True), None
         return TaskResult("error", reason=f"{error} (after {failures} attempts)"), None
-    if isinstance(error, Rejected):
-        ending = TaskResult(
-            "error", cause="rejected", reason=str(error), details=error.details or None
-        )
-        # A case that was rejected before proves nothing new, and must not pause every resume.
-        if not task.failed_before and breaker.is_same_rejection_again(str(error)):
-            return (
-                ending,
-                f"Case after case gets the same rejection. Check the key and the balance. {error}",
-            )
-        return ending, None
-    if isinstance(error, CaseFailed):
-        return TaskResult("error", reason=str(error), details=error.details or None), None
-    return TaskResult("error", reason=scrub(f"unexpected {type(error).__name__}: {error}")), None
+    if not isinstance(error, CaseFailed):
+        reason = scrub(f"unexpected {type(error).__name__}: {error}")
+        return TaskResult("error", reason=reason), None
+    pause = None
+    # A case that was rejected before proves nothing new, and must not pause every resume.
+    is_new_rejection = isinstance(error, Rejected) and not task.failed_before
+    if is_new_rejection and breaker.is_same_rejection_again(str(error)):
+        pause = f"Case after case gets the same rejection. Check the key and the balance. {error}"
+    details = error.details or None
+    return TaskResult("error", cause=error.cause, reason=str(error), details=details), pause
 
 
 def _may_wait_out(loaded: LoadedRun, task: Claimed, error: TransientError) -> bool:
@@ -192,6 +174,6 @@ def _fields(run_id: str, task: Claimed, error: BaseException | None) -> dict[str
     ids = {"run": run_id, "case": task.case.id, "metric": task.step, "task": task.id}
     fields: dict[str, object] = {**ids, "attempt": task.attempts + 1}
     if error is not None:
-        status = _HTTP_STATUS.search(str(error))
-        fields["cause"] = type(error).__name__ + (f", {status[0]}" if status else "")
+        status = error.http_status if isinstance(error, EvalqError) else None
+        fields["cause"] = type(error).__name__ + (f", HTTP {status}" if status else "")
     return fields

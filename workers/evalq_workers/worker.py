@@ -31,7 +31,7 @@ SWEEP_SECONDS = 0.5
 
 
 def threads_for(concurrency: int) -> int:
-    """Spare threads claim the next tasks ahead of time, and gather texts for shared requests."""
+    """The pool's size. Spare threads claim tasks ahead, and gather texts for shared requests."""
     return concurrency + min(max(concurrency, 32), 64)
 
 
@@ -75,7 +75,7 @@ class Worker:
         self._sweeping = threading.Thread(target=self._sweep, name="evalq-sweeper", daemon=True)
 
     def run(self) -> int:
-        """Blocks until Celery's worker ends and the calls in flight are stored."""
+        """Works until Celery's worker ends and the calls in flight are stored."""
         self._sweeping.start()
         try:
             self._controller.start()

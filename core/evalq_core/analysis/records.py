@@ -7,6 +7,7 @@ from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import well_formed
 from evalq_core.record import MetricSummary, Progress, Results, RunRecord
 from evalq_core.store.database import Database
+from evalq_core.store.queries.results import steps_to_fix
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.records import cost_so_far, stored_results
 from evalq_core.store.schema.tables import Run
@@ -18,7 +19,8 @@ ORPHANED = "The process that ran it has ended."
 def record_of(database: Database, run: Run) -> RunRecord:
     """A run's record. An unfinished run's scores are those of the cases that have ended."""
     stored = stored_results(database, [run.id]) if run.status == "complete" else {}
-    return _record(database, run, stored.get(run.id) or summarise(database, run))
+    record = _record(database, run, stored.get(run.id) or summarise(database, run))
+    return record.model_copy(update={"steps_to_fix": steps_to_fix(database, run)})
 
 
 def records_of(database: Database, runs: Sequence[Run]) -> list[RunRecord]:
@@ -88,6 +90,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         limited_from=run.limited_from,
         max_cost=run.max_cost,
         reason=reason,
+        cause=run.cause,
         notes=[*limit_notes(run), *map(well_formed, run.notes), *outdated],
         problems=problems,
         scorers={

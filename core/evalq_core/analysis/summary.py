@@ -149,7 +149,7 @@ class _Answers:
                 self.failures += 1
                 _count_reason(self.reasons, row)
             self.first_failures += row.status == "error" or row.failed_before
-            self.cut_off += "cut_off" in (row.parts or ())
+            self.cut_off += row.cut_off
             if row.latency is not None:
                 self.latencies.append(row.latency)
 

@@ -1,6 +1,7 @@
 """One row of a dataset, and the answer that is scored against it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self, TypedDict
 
 from evalq_core.jsontext import digest
@@ -13,7 +14,7 @@ class Message(TypedDict):
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """A field is None when the dataset gives nothing for it."""
+    """One row of a dataset. A field is None when the dataset gives nothing for it."""
 
     id: str
     input: str | list[Message] | None = None
@@ -31,7 +32,7 @@ class Case:
 
     @property
     def question_hash(self) -> str:
-        """Two runs may be paired on a case only while this stays the same."""
+        """A hash of the input and the expected answers. Runs pair only where it is the same."""
         return digest([self.input, sorted(self.acceptable)])
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,11 +51,30 @@ class Case:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
-    """`context` is what the target returned if it returned any, and otherwise the case's own.
+class Timing:
+    """The seconds that an answer took, in the attempt that succeeded."""
 
-    None means that there is no context to check against; [] means that retrieval found nothing.
+    latency: float
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What a target answered, or what the dataset recorded as its answer.
+
+    A metric gets the target's `context`, or else the case's own. None means that there is none to
+    check against, and [] that retrieval found nothing. `cut_off` marks an answer that the model did
+    not finish. `metered` is false when the target reported no usage, so its cost is not counted.
     """
 
     text: str
     context: list[str] | None = None
+    _: KW_ONLY
+    messages: Sequence[Mapping[str, Any]] = ()
+    documents: Sequence[Mapping[str, Any]] | None = None
+    timing: Timing | None = None
+    cut_off: bool = False
+    metered: bool = True
+
+    @property
+    def latency(self) -> float | None:
+        return self.timing.latency if self.timing else None

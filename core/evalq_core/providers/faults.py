@@ -37,6 +37,9 @@ class Fault:
 
     def error(self, model: str, endpoint: Endpoint) -> EvalqError:
         """The error that ends the attempt, the case or the run."""
+        return self._error(model, endpoint).with_status(self.status)
+
+    def _error(self, model: str, endpoint: Endpoint) -> EvalqError:
         said = f"HTTP {self.status}: {self.message}"
         if self.kind == "too_long":
             return ContextTooLong(f"The text is too long for {model} ({said})")

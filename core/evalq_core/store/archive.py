@@ -17,22 +17,20 @@ from evalq_core.store.schema.columns import JsonText, upsert
 from evalq_core.store.schema.tables import ANSWER, CHARGES, RECORDS, RUNS, TASKS, Run
 
 _LEDGER_PAGE = 5000
+JSON_FIELDS = [name for name in ResultRow._fields if isinstance(TASKS.c[name].type, JsonText)]
+PLAIN_FIELDS = [name for name in ResultRow._fields if name not in JSON_FIELDS]
 
 
 def queues_by_step(config: RunConfig) -> dict[str, str]:
-    """In the order in which an archive holds the steps."""
+    """Each step's queue, in the order in which an archive holds the steps."""
     answer = {ANSWER: "generate"} if config.target else {}
     return answer | {metric.name: metric.queue for metric in config.metrics}
 
 
 def result_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any]]]:
-    """The fields of ResultRow. Those from `parts` on come as JSON text, which saves parsing."""
-    columns = [
-        func.coalesce(type_coerce(column, Text), "null")
-        if isinstance(column.type, JsonText)
-        else column
-        for column in (TASKS.c[name] for name in ResultRow._fields)
-    ]
+    """Pages of results: PLAIN_FIELDS, then JSON_FIELDS as JSON text, which saves parsing."""
+    texts = (func.coalesce(type_coerce(TASKS.c[name], Text), "null") for name in JSON_FIELDS)
+    columns = [*(TASKS.c[name] for name in PLAIN_FIELDS), *texts]
     query = select(*columns).where(TASKS.c.run_id == run.id).order_by("position", "repeat")
     size = max(1, PAGE // run.config.repeats)
     for step in queues_by_step(run.config):
@@ -44,7 +42,7 @@ def result_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any
 
 
 def charge_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any]]]:
-    """The fields of ChargeRow."""
+    """Pages of the ledger, with the fields of ChargeRow."""
     query = (
         select(*(CHARGES.c[name] for name in ChargeRow._fields))
         .where(CHARGES.c.run_id == run.id)

@@ -1,11 +1,17 @@
-"""What an archive holds of a run. These shapes are version 1 of the format, and never change."""
+"""What an archive holds of a run.
+
+The heading names each section's fields, so a row may gain a field that has a default.
+"""
 
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from evalq_core.errors import UserFault
 from evalq_core.record import Results
 from evalq_core.spec.run_config import RunConfig
+from evalq_core.store.schema.legacy import was_user_fault
+from evalq_core.store.schema.tables import ANSWER
 
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Tokens = Annotated[int, Field(ge=0, lt=2**40)]
@@ -16,7 +22,7 @@ Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00]*$")
 
 
 class RunFacts(BaseModel):
-    """Leaves out what belongs to one database only: the run's owner, and the deploy's key."""
+    """A run's row, less what belongs to one database: its owner, and the deploy's key."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
@@ -44,12 +50,6 @@ class RunFacts(BaseModel):
     finished_at: Moment
 
 
-class Heading(BaseModel):
-    run: RunFacts
-    config: RunConfig = Field(alias="protocol")
-    record: Results
-
-
 class ResultRow(NamedTuple):
     step: str
     position: int
@@ -65,6 +65,8 @@ class ResultRow(NamedTuple):
     details: dict[str, Any] | None
     output: str | None
     context: list[str] | None
+    cut_off: bool = False
+    unmetered: bool = False
 
 
 class ChargeRow(NamedTuple):
@@ -78,3 +80,28 @@ class ChargeRow(NamedTuple):
     cache_write_tokens: Tokens
     reasoning_tokens: Tokens
     inherited: bool
+
+
+SECTIONS = {"result": ResultRow._fields, "charge": ChargeRow._fields}
+_SECTIONS_OF_VERSION_1 = {"result": ResultRow._fields[:14], "charge": ChargeRow._fields[:10]}
+
+
+class Heading(BaseModel):
+    """An archive's first line. `sections` names the fields of each kind of row, in their order."""
+
+    version: int = 1
+    sections: dict[str, tuple[str, ...]] = _SECTIONS_OF_VERSION_1
+    run: RunFacts
+    config: RunConfig = Field(alias="protocol")
+    record: Results
+
+
+def from_version_1(row: ResultRow, config: RunConfig) -> ResultRow:
+    """Changes a result as migration 0004 changes a stored one."""
+    if row.step == ANSWER and (marks := row.parts):
+        return row._replace(parts=None, cut_off="cut_off" in marks, unmetered="unmetered" in marks)
+    if row.status == "error" and row.cause is None:
+        kind = None if row.step == ANSWER else config.metric(row.step).spec.kind
+        if was_user_fault(row.reason or "", kind):
+            return row._replace(cause=UserFault.cause)
+    return row

@@ -55,6 +55,7 @@ def reopen_run(
             .values(
                 status=run.status if run.is_active else "queued",
                 reason=None,
+                cause=None,
                 finished_at=None,
                 owner=owner,
                 resumes=run.resumes + 1,
@@ -70,7 +71,7 @@ def _stop(database: Database, run_id: str, among: tuple[str, ...], status: str, 
         connection.execute(
             RUNS.update()
             .where(RUNS.c.id == run_id, RUNS.c.status.in_(among))
-            .values(status=status, reason=reason)
+            .values(status=status, reason=reason, cause=None)
         )
     return get_run(database, run_id)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import fields
 
-from sqlalchemy import ColumnElement, Connection, Text, func, select, type_coerce
+from sqlalchemy import ColumnElement, Connection, func, select
 
 from evalq_core.providers.call_context import Usage
 from evalq_core.record import Cost, Results
@@ -79,7 +79,7 @@ def may_have_used_cache(database: Database, run: Run, metric: str) -> bool:
 
 
 def refresh_cost(connection: Connection, run_id: str) -> None:
-    """For a charge that arrives after the record, from a worker that was frozen or cut off."""
+    """Updates a record's cost, for a late charge from a worker that was frozen or cut off."""
     this_record = RECORDS.c.run_id == run_id
     results = connection.execute(select(RECORDS.c.results).where(this_record)).scalar_one()
     results["cost"] = _cost(connection, run_id).to_dict()
@@ -99,12 +99,8 @@ def _cost(connection: Connection, run_id: str) -> Cost:
         .group_by(*keys)
     ).all()
 
-    unmetered_answers = _count(
-        connection,
-        TASKS.c.run_id == run_id,
-        TASKS.c.step == ANSWER,
-        type_coerce(TASKS.c.parts, Text).contains('"unmetered"'),
-    )
+    answers = TASKS.c.run_id == run_id, TASKS.c.step == ANSWER
+    unmetered_answers = _count(connection, *answers, TASKS.c.unmetered.is_(True))
 
     def total(wanted: list[bool]) -> float | None:
         chosen = [group for group, keep in zip(groups, wanted, strict=True) if keep]

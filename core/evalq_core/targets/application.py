@@ -1,22 +1,18 @@
-"""What an application returns, whether over HTTP or from a function."""
+"""The cost of the usage that an application reports, over HTTP or from a function."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from evalq_core.errors import CaseFailed
 from evalq_core.providers.call_context import CallContext, Charge, Usage
 from evalq_core.providers.prices import cost_at, cost_of
 from evalq_core.providers.replies import read_usage
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget, UrlTarget
-from evalq_core.targets.base import Generation
-
-_PASSAGE_KEYS = ("text", "content", "page_content")
 
 
 def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: CallContext) -> bool:
-    """Returns False if there was none, which puts the answer outside the run's cost."""
+    """Charges the reported usage to the run. Returns False if none was reported."""
     if not reported:
         return False
     fields = dict(reported) if isinstance(reported, Mapping) else {}
@@ -35,33 +31,5 @@ def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: Ca
     return True
 
 
-def generation(output: Any, context: Any, latency: float, metered: bool) -> Generation:
-    if not isinstance(output, str):
-        found = "nothing" if output is None else f"a value of type {type(output).__name__}"
-        raise CaseFailed(f"The target's answer must be text, but it returned {found}.")
-    return Generation(output, latency, _passages(context), metered=metered)
-
-
 def _is_an_amount(cost: Any) -> bool:
     return type(cost) in (int, float) and 0 <= cost < 1e9 and math.isfinite(cost)
-
-
-def _passages(context: Any) -> list[str] | None:
-    if context is None:
-        return None
-    passages = map(_passage, context if isinstance(context, list | tuple) else [context])
-    return [passage for passage in passages if passage.strip()]
-
-
-def _passage(item: Any) -> str:
-    """Text, or a retriever's document that holds it under one of the usual names."""
-    if isinstance(item, str):
-        return item
-    for key in _PASSAGE_KEYS:
-        text = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
-        if isinstance(text, str):
-            return text
-    raise CaseFailed(
-        "The target's context must be text or a list of passages, but it holds a value of type "
-        f"{type(item).__name__}."
-    )

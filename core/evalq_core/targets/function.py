@@ -12,14 +12,14 @@ from functools import cache
 from typing import Any
 
 from evalq_core import usercode
-from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, InputError, RunBlocked, TransientError
+from evalq_core.cases.answers import parse_answer
+from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.errors import InputError, RunBlocked, TransientError, UserFault
 from evalq_core.providers.call_context import Call, CallContext, Usage
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget
-from evalq_core.targets.application import charge_usage, generation
-from evalq_core.targets.base import Generation
+from evalq_core.targets.application import charge_usage
 from evalq_core.targets.filling import messages_of
 
 _OFFERED = ("input", "context", "metadata", "messages")
@@ -30,25 +30,29 @@ Outcome = tuple[Any, BaseException | None, float]
 
 
 class FunctionAnswerer:
+    """A target that calls the user's function."""
+
     def __init__(self, spec: PythonTarget, code_root: str | None) -> None:
         self.spec = spec
         self._function: Callable[..., Any] = usercode.load(spec.python, code_root)
         self._parameters = _match_parameters(self._function, spec.python)
         self.version = usercode.source_hash(self._function)
 
-    def answer(self, case: Case, call_context: CallContext) -> Generation:
+    def answer(self, case: Case, call_context: CallContext) -> Answer:
         with call_context.permit(Call(self.spec.python, None)) as permit:
             started = time.perf_counter()
             result, error, ended = self._call(case, started + self.spec.timeout)
             permit.accepted({})
             if error is not None:
                 raise self._failure(error)
+            timing = Timing(ended - started)
             if not isinstance(result, Mapping):
-                return generation(result, None, ended - started, metered=False)
+                return parse_answer(result, timing=timing, metered=False)
             metered = charge_usage(self.spec, result.get("usage"), call_context)
             if "output" not in result:
-                raise CaseFailed(f"{self.spec.label} returned a mapping without the key `output`.")
-            return generation(result["output"], result.get("context"), ended - started, metered)
+                raise UserFault(f"{self.spec.label} returned a mapping without the key `output`.")
+            output, context = result["output"], result.get("context")
+            return parse_answer(output, context, timing=timing, metered=metered)
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         return []
@@ -100,7 +104,7 @@ class FunctionAnswerer:
         if isinstance(error, RunBlocked):
             return RunBlocked(said)
         message = f"{self.spec.label} raised {type(error).__name__}: {said}"
-        return CaseFailed(message, {"raised_at": usercode.place_of(error)})
+        return UserFault(message, {"raised_at": usercode.place_of(error)})
 
 
 def _match_parameters(function: Any, reference: str) -> list[tuple[inspect.Parameter, str]]:

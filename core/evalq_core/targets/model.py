@@ -3,8 +3,9 @@
 import re
 from dataclasses import replace
 
-from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, TransientError
+from evalq_core.cases.answers import parse_answer
+from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.errors import TransientError, UserFault
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.completion import complete
 from evalq_core.providers.prompt import Prompt
@@ -12,7 +13,6 @@ from evalq_core.providers.registry import chat_api
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget
 from evalq_core.spec.template import placeholders
-from evalq_core.targets.base import Generation
 from evalq_core.targets.filling import fill, messages_of
 
 WITH_CONTEXT = "Context:\n{context}\n\n{input}"
@@ -27,7 +27,7 @@ class ModelAnswerer:
         self.spec = spec
         self._quotes_conversation = "messages" in placeholders(spec.template)
 
-    def answer(self, case: Case, call_context: CallContext) -> Generation:
+    def answer(self, case: Case, call_context: CallContext) -> Answer:
         model = self.spec.model
         with complete(chat_api(self.spec), self._prompt(case), call_context) as (output, reply):
             cut_off = output.cut_off
@@ -36,12 +36,12 @@ class ModelAnswerer:
             call_context.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")
             text = text[thoughts.end() :]
         if not text and cut_off:
-            raise CaseFailed(
+            raise UserFault(
                 f"{model} ran out of tokens before its answer. Raise max_output_tokens."
             )
         if text is None:
             raise TransientError(f"{model} replied without an answer.")
-        return Generation(text, reply.latency, cut_off=cut_off)
+        return parse_answer(text, timing=Timing(reply.latency), cut_off=cut_off)
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         answer = min(self.spec.max_output_tokens or TYPICAL_ANSWER_TOKENS, TYPICAL_ANSWER_TOKENS)

@@ -9,8 +9,9 @@ from typing import Any
 import httpx2
 import jmespath
 
-from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError
+from evalq_core.cases.answers import parse_answer
+from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError, UserFault
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.call_context import Call, CallContext, Usage
 from evalq_core.providers.faults import retry_after
@@ -18,8 +19,7 @@ from evalq_core.providers.scrub import excerpt
 from evalq_core.providers.transport import TooLarge, http_client
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import VARIABLE, UrlTarget
-from evalq_core.targets.application import charge_usage, generation
-from evalq_core.targets.base import Generation
+from evalq_core.targets.application import charge_usage
 from evalq_core.targets.filling import fill_json
 
 DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
@@ -41,6 +41,8 @@ def header_variables(spec: UrlTarget) -> dict[str, str]:
 
 
 class UrlAnswerer:
+    """A target that sends each case to the user's endpoint."""
+
     version = None
 
     def __init__(self, spec: UrlTarget) -> None:
@@ -50,21 +52,22 @@ class UrlAnswerer:
     def _client(self) -> httpx2.Client:
         return http_client(self.spec.url, self.spec.timeout, self.spec.max_response_bytes)
 
-    def answer(self, case: Case, call_context: CallContext) -> Generation:
+    def answer(self, case: Case, call_context: CallContext) -> Answer:
         variables = header_variables(self.spec)
         secrets = list(variables.values())
         request, client = self._request(case, variables), self._client
         with call_context.permit(Call(self.spec.url, None)) as permit:
             started = time.perf_counter()
             response, text = self._send(client, request, secrets)
-            latency = time.perf_counter() - started
+            timing = Timing(time.perf_counter() - started)
             if response.status_code == 429:
                 permit.refused(response.headers, retry_after(response.headers))
             else:
                 permit.accepted(response.headers)
             if not response.is_success:
-                raise self._error(response, excerpt(text, secrets, limit=200))
-            return self._read(response, text, latency, call_context, secrets)
+                error = self._error(response, excerpt(text, secrets, limit=200))
+                raise error.with_status(response.status_code)
+            return self._read(response, text, timing, call_context, secrets)
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         return []
@@ -130,24 +133,24 @@ class UrlAnswerer:
         if status == 401:
             return RunBlocked(f"Check the target's `headers`, and their variables. {message}")
         if response.is_redirect:
-            return CaseFailed(f"{self.spec.label} redirects (HTTP {status}). Give the final `url`.")
+            return UserFault(f"{self.spec.label} redirects (HTTP {status}). Give the final `url`.")
         return CaseFailed(message)
 
     def _read(
         self,
         response: httpx2.Response,
         text: str,
-        latency: float,
+        timing: Timing,
         call_context: CallContext,
         secrets: list[str],
-    ) -> Generation:
+    ) -> Answer:
         paths = self.spec.response
         if paths.output == "@" and "json" not in response.headers.get("content-type", ""):
-            return generation(text, None, latency, metered=False)
+            return parse_answer(text, timing=timing, metered=False)
 
-        def failure(problem: str) -> CaseFailed:
+        def failure(problem: str) -> UserFault:
             shown = {"raw_reply": excerpt(text, secrets, limit=2000)}
-            return CaseFailed(f"The reply of {self.spec.label} {problem}", shown)
+            return UserFault(f"The reply of {self.spec.label} {problem}", shown)
 
         try:
             body = json.loads(text)
@@ -159,7 +162,7 @@ class UrlAnswerer:
             raise failure(f"has no text at `{paths.output}`. Check `response.output`.")
         if context is None and paths.context is not None:
             raise failure(f"has nothing at `{paths.context}`. Check `response.context`.")
-        return generation(output, context, latency, metered)
+        return parse_answer(output, context, timing=timing, metered=metered)
 
 
 def _search(expression: str, body: Any) -> Any:

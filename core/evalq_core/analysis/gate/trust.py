@@ -6,7 +6,6 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores
 from evalq_core.analysis.gate.result import Check, Rule
-from evalq_core.analysis.own_faults import metric_needs_fixing
 from evalq_core.analysis.pairing import Pairing, cases
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Floats
@@ -95,7 +94,7 @@ def _scoring_errors(run: RunScores, name: str, max_error_rate: float) -> Check |
     if rate <= max_error_rate:
         return None
     fix = f"Try `evalq resume {run_id} --retry-errors`."
-    if metric_needs_fixing(run.record, name):
+    if name in run.record.steps_to_fix:
         fix = f"Fix the metric's code, then `evalq rescore {run_id}`."
     return Check(
         rule="errors",

@@ -15,7 +15,7 @@ from pydantic import Field
 
 from evalq_core import usercode
 from evalq_core.cases.case import Answer, Case
-from evalq_core.errors import CaseFailed, InputError, RunBlocked, TransientError
+from evalq_core.errors import CaseFailed, InputError, RunBlocked, TransientError, UserFault
 from evalq_core.jsontext import to_json
 from evalq_core.metrics.base import Metric, Score, Skip
 from evalq_core.metrics.custom.parameters import (
@@ -97,10 +97,10 @@ class CustomMetric(Metric):
             raise
         except CaseFailed as error:
             message, details = f"{self._reference}: {error}", _details(error.details)
-            raise CaseFailed(_storable(message), details) from error
+            raise UserFault(_storable(message), details) from error
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             message = f"{self._reference} raised {type(error).__name__}: {error}"
-            raise CaseFailed(f"{_storable(message)} ({usercode.place_of(error)})") from error
+            raise UserFault(f"{_storable(message)} ({usercode.place_of(error)})") from error
 
     def _ready(self) -> Callable[..., Any]:
         """A class may load a model when it is made, so that waits for the first case."""

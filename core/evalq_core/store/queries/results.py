@@ -1,16 +1,17 @@
-"""Reading a run's rows, a page at a time so that memory stays flat."""
+"""Reads a run's rows, a page at a time so that memory stays flat."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, select
+from sqlalchemy import ColumnElement, func, select
 
-from evalq_core.cases.case import Case
-from evalq_core.errors import NotFound
+from evalq_core.cases.answers import recorded_answer
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import NotFound, UserFault
+from evalq_core.store.answers import ANSWER_COLUMNS, answer_from
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import CASE_COLUMNS, PAGE, case_from
-from evalq_core.store.schema.columns import AnyRow
 from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
 
 _NUMBERS_PAGE = 5000
@@ -18,7 +19,7 @@ _NUMBERS_PAGE = 5000
 
 @dataclass(frozen=True, slots=True)
 class MetricResult:
-    """`status` is scored, skipped or error, or pending while the run is unfinished."""
+    """One metric's result for a case. `status` is scored, skipped, error or pending."""
 
     status: str
     value: float | None = None
@@ -29,7 +30,7 @@ class MetricResult:
 
 @dataclass(slots=True)
 class CaseResult:
-    """One case and repeat. `context` is the one that the metrics saw.
+    """One repeat of a case, with its answer, if it has one, and its scores.
 
     `answer_status` is recorded, answered, error or pending; `error` says why the target failed.
     """
@@ -37,14 +38,20 @@ class CaseResult:
     position: int
     repeat: int
     case: Case
-    output: str | None
-    context: list[str] | None
+    answer: Answer | None
     answer_status: str = "recorded"
-    latency: float | None = None
-    cut_off: bool = False
     error: str | None = None
     error_details: dict[str, Any] | None = None
     scores: dict[str, MetricResult] = field(default_factory=dict)
+
+    @property
+    def output(self) -> str | None:
+        return self.answer.text if self.answer else None
+
+    @property
+    def context(self) -> list[str] | None:
+        """The context that the metrics saw, or the case's own when there is no answer."""
+        return (self.answer or self.case).context
 
 
 class CaseKey(NamedTuple):
@@ -66,6 +73,7 @@ class StepRow(NamedTuple):
     reason: str | None
     latency: float | None
     failed_before: bool
+    cut_off: bool
 
 
 def case_results(database: Database, run: Run) -> Iterator[CaseResult]:
@@ -99,7 +107,7 @@ def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[C
             )
         ).all()
         tasks = connection.execute(
-            select(*(TASKS.c[name] for name in _RESULT_COLUMNS)).where(
+            select(*(TASKS.c[name] for name in (*_RESULT_COLUMNS, *ANSWER_COLUMNS))).where(
                 TASKS.c.run_id == run.id,
                 TASKS.c.step.in_(steps),
                 _among(TASKS.c.position, positions),
@@ -108,29 +116,27 @@ def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[C
     found = {row.position: case_from(row) for row in cases}
     results = {
         (position, repeat): CaseResult(
-            position,
-            repeat,
-            case,
-            case.output,
-            case.context,
-            scores=dict.fromkeys(steps[1:], _PENDING),
+            position, repeat, case, recorded_answer(case), scores=dict.fromkeys(steps[1:], _PENDING)
         )
         for position in positions
         if (case := found.get(position))
         for repeat in range(config.repeats)
     }
     for task in tasks:
-        step, position, repeat, status, value, reason, details, cause, *_ = task
+        step, position, repeat, status, value, reason, details, cause, *answer = task
         result = results[position, repeat]
         if step == ANSWER:
-            _add_answer(result, task)
+            result.answer = answer_from(answer, result.case)
+            result.answer_status = status if status in FINAL else "pending"
+            if status == "error":
+                result.error, result.error_details = reason, details
         elif status in FINAL:
             result.scores[step] = MetricResult(status, value, reason, details, cause)
     return list(results.values())
 
 
 def case_keys(database: Database, run: Run, *, metadata: bool = False) -> Iterator[CaseKey]:
-    """In the dataset's order."""
+    """What identifies each case, in the dataset's order."""
     query = (
         select(CASES.c.position, CASES.c.id, CASES.c.question_hash)
         .add_columns(*([CASES.c.extra] if metadata else []))
@@ -157,22 +163,23 @@ def step_rows(database: Database, run: Run, step: str) -> Iterator[StepRow]:
         yield from map(StepRow._make, rows)
 
 
+def steps_to_fix(database: Database, run: Run) -> list[str]:
+    """The steps that failed mostly through the user's own code or settings."""
+    if not run.tasks_failed:
+        return []
+    query = (
+        select(TASKS.c.step)
+        .where(TASKS.c.run_id == run.id, TASKS.c.status == "error")
+        .where(TASKS.c.cause.is_distinct_from("target"))
+        .group_by(TASKS.c.step)
+        .having(func.count().filter(TASKS.c.cause == UserFault.cause) * 2 > func.count())
+    )
+    with database.read() as connection:
+        return sorted(connection.scalars(query))
+
+
 _PENDING = MetricResult("pending")
-_RESULT_COLUMNS = (
-    *("step", "position", "repeat", "status", "value", "reason", "details", "cause"),
-    *("output", "context", "latency", "parts"),
-)
-
-
-def _add_answer(result: CaseResult, task: AnyRow) -> None:
-    result.answer_status = task.status if task.status in FINAL else "pending"
-    result.output = task.output
-    result.latency = task.latency
-    result.cut_off = "cut_off" in (task.parts or ())
-    if task.context is not None:
-        result.context = task.context
-    if task.status == "error":
-        result.error, result.error_details = task.reason, task.details
+_RESULT_COLUMNS = ("step", "position", "repeat", "status", "value", "reason", "details", "cause")
 
 
 def _pages(run: Run, size: int) -> Iterator[range]:

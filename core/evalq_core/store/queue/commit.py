@@ -7,16 +7,17 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import Connection, bindparam, select
 
 from evalq_core.store.database import Database
 from evalq_core.store.queue import reservations, transitions
 from evalq_core.store.queue.notes import add_notes, add_servers
-from evalq_core.store.queue.writes import Receipt, Slip
+from evalq_core.store.queue.writes import Claim, Denied, Reserve, Save, Saved, Write
 from evalq_core.store.records import TOKEN_KINDS, refresh_cost
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
-from evalq_core.store.schema.tables import ACTIVE, CACHE, CHARGES, RUNS
+from evalq_core.store.schema.tables import ACTIVE, CACHE, CAP_REACHED, CHARGES, RUNS
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())
@@ -35,7 +36,7 @@ _COUNT = (
     .where(_THIS_RUN)
     .values({name: RUNS.c[name] + bindparam(f"add_{name}") for name in _COUNTERS})
 )
-_SET_STATUS = RUNS.update().where(_THIS_RUN).values(status=bindparam("to"), reason=bindparam("why"))
+_UPDATE_RUN = RUNS.update().where(_THIS_RUN)
 _RECALL = select(CACHE.c.key, CACHE.c.value).where(
     CACHE.c.key.in_(bindparam("keys", expanding=True))
 )
@@ -50,67 +51,71 @@ class Committer:
     worker_id: str
     owner: str | None
 
-    def commit(self, slips: Sequence[Slip], *, again: bool = False) -> list[Receipt]:
-        """`again` says that an earlier try failed, and may have been committed all the same."""
-        receipts = [Receipt() for _ in slips]
-        by_run: dict[str, list[tuple[Slip, Receipt]]] = defaultdict(list)
-        for slip, receipt in zip(slips, receipts, strict=True):
-            by_run[slip.run_id].append((slip, receipt))
+    def commit(self, writes: Sequence[Write[Any]], *, again: bool = False) -> list[Any]:
+        """Stores the writes in one transaction, and gives the result of each.
+
+        `again` says that an earlier try failed, and may have been committed all the same.
+        """
+        by_run: dict[str, list[Write[Any]]] = defaultdict(list)
+        for write in writes:
+            by_run[write.run_id].append(write)
+        results: dict[Write[Any], Any] = {
+            write: Denied.RUN_STOPPED for write in writes if isinstance(write, Reserve)
+        }
+        saves = [write for write in writes if isinstance(write, Save)]
+        active = set()
         with self.database.write() as connection:
             for run in connection.execute(_LOCK_RUNS, {"ids": list(by_run)}).all():
-                self._apply(connection, run, by_run[run.id], again)
-            _use_cache(connection, slips, receipts)
-        return receipts
+                if (given := self._apply(connection, run, by_run[run.id], again)) is not None:
+                    active.add(run.id)
+                    results |= given
+            found = _use_cache(connection, saves)
+        for save in saves:
+            cached = {key: found[key] for key in save.recall if key in found}
+            results[save] = Saved(save.run_id in active, cached)
+        return [results.get(write) for write in writes]
 
     def _apply(
-        self,
-        connection: Connection,
-        run: AnyRow,
-        pairs: list[tuple[Slip, Receipt]],
-        again: bool,
-    ) -> None:
-        slips = [slip for slip, _ in pairs]
-        spent = self._settle(connection, run, slips, again)
-        add_notes(connection, run.id, [note for slip in slips for note in slip.notes])
-        add_servers(connection, run.id, slips)
-        reservations.release(connection, run.id, slips, again)
+        self, connection: Connection, run: AnyRow, writes: list[Write[Any]], again: bool
+    ) -> dict[Write[Any], Any] | None:
+        """The results of one run's claims and reservations, or None if the run has stopped."""
+        saves = [write for write in writes if isinstance(write, Save)]
+        requests = [write for write in writes if isinstance(write, Reserve)]
+        claims = [write for write in writes if isinstance(write, Claim)]
+        spent = run.spent + run.presumed + self._settle(connection, run, saves, again)
+        add_notes(connection, run.id, [note for save in saves for note in save.spending.notes])
+        add_servers(connection, run.id, saves)
+        reservations.release(connection, run.id, saves, requests if again else ())
         if run.status not in ACTIVE or run.owner != self.owner:
-            return
-        pause = next((slip.pause for slip in slips if slip.pause), None) or reservations.grant(
-            connection,
-            run.id,
-            self.worker_id,
-            pairs,
-            run.max_cost,
-            run.spent + run.presumed + spent,
-        )
-        if pause:
-            connection.execute(_SET_STATUS, {"run": run.id, "to": "paused", "why": pause})
-            # A task that asks for a pause logs its own cause.
-            if not any(slip.pause for slip in slips):
-                log.warning("paused the run", extra={"run": run.id, "cause": "max_cost"})
-            return
-        wanted = [slip.claim for slip in slips if slip.claim is not None]
+            return None
+        if pause := next((save.pause for save in saves if save.pause), None):
+            _set_status(connection, run, "paused", pause)
+            return None
+        try:
+            granted = reservations.grant(connection, run, self.worker_id, requests, spent)
+        except reservations.CapReached as reached:
+            _set_status(connection, run, "paused", str(reached), CAP_REACHED)
+            log.warning("paused the run", extra={"run": run.id, "cause": CAP_REACHED})
+            return None
+        wanted = [claim.task_id for claim in claims]
         claimed = transitions.claim(connection, self.worker_id, wanted) if wanted else {}
         if claimed and run.status == "queued":
-            connection.execute(_SET_STATUS, {"run": run.id, "to": "running", "why": None})
-        for slip, receipt in pairs:
-            receipt.active, receipt.resumes = True, run.resumes
-            receipt.claimed = None if slip.claim is None else claimed.get(slip.claim)
+            _set_status(connection, run, "running")
+        return granted | {claim: claimed.get(claim.task_id) for claim in claims}
 
-    def _settle(self, connection: Connection, run: AnyRow, slips: list[Slip], again: bool) -> float:
+    def _settle(self, connection: Connection, run: AnyRow, saves: list[Save], again: bool) -> float:
         """Stores results and charges, even for a stopped run: they were paid for."""
-        done, failed = transitions.finish(connection, run.id, self.worker_id, slips)
-        costs = _record_charges(connection, run.id, slips, again)
+        done, failed = transitions.finish(connection, run.id, self.worker_id, saves)
+        costs = _record_charges(connection, run.id, saves, again)
         spent = sum(cost for cost in costs if cost is not None)
-        presumed = sum(slip.presumed for slip in slips)
+        presumed = sum(save.spending.presumed for save in saves)
         added = {
             "add_tasks_done": done,
             "add_tasks_failed": failed,
             "add_spent": spent,
             "add_presumed": presumed,
-            "add_calls": sum(slip.calls for slip in slips),
-            "add_refusals": sum(slip.refusals for slip in slips),
+            "add_calls": sum(save.spending.calls for save in saves),
+            "add_refusals": sum(save.spending.refusals for save in saves),
             "add_unpriced_calls": costs.count(None),
         }
         if any(added.values()):
@@ -120,22 +125,27 @@ class Committer:
         return spent + presumed
 
 
+def _set_status(
+    connection: Connection, run: AnyRow, to: str, why: str | None = None, cause: str | None = None
+) -> None:
+    connection.execute(_UPDATE_RUN, {"run": run.id, "status": to, "reason": why, "cause": cause})
+
+
 def _record_charges(
-    connection: Connection, run_id: str, slips: list[Slip], again: bool
+    connection: Connection, run_id: str, saves: list[Save], again: bool
 ) -> list[float | None]:
     rows = {
         charge_id: {
             "run_id": run_id,
             "id": charge_id,
-            "step": slip.task.step,
+            "step": save.task.step,
             "model": charge.model,
             "cost": charge.cost,
             "inherited": False,
             **{kind: getattr(charge.usage, kind) for kind in TOKEN_KINDS},
         }
-        for slip in slips
-        if slip.task is not None
-        for charge_id, charge in slip.charges.items()
+        for save in saves
+        for charge_id, charge in save.spending.charges.items()
     }
     if rows and again:
         stored = select(CHARGES.c.id).where(CHARGES.c.run_id == run_id, CHARGES.c.id.in_(rows))
@@ -146,17 +156,16 @@ def _record_charges(
     return [row["cost"] for row in rows.values()]
 
 
-def _use_cache(connection: Connection, slips: Sequence[Slip], receipts: list[Receipt]) -> None:
-    entries = {key: value for slip in slips for key, value in slip.cache.items()}
+def _use_cache(connection: Connection, saves: Sequence[Save]) -> dict[str, bytes]:
+    entries = {key: value for save in saves for key, value in save.spending.cache.items()}
     if entries:
         # In order, so that two workers storing the same entries cannot deadlock.
         connection.execute(
             upsert(connection, CACHE).values(created_at=Now()).on_conflict_do_nothing(),
             [{"key": key, "value": entries[key]} for key in sorted(entries)],
         )
-    keys = [key for slip in slips for key in slip.recall]
+    keys = [key for save in saves for key in save.recall]
     found: dict[str, bytes] = {}
     for start in range(0, len(keys), 5000):
         found.update(connection.execute(_RECALL, {"keys": keys[start : start + 5000]}).all())
-    for slip, receipt in zip(slips, receipts, strict=True):
-        receipt.cached = {key: found[key] for key in slip.recall if key in found}
+    return found

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, select
 
-from evalq_core.store.queue.writes import Slip
+from evalq_core.store.queue.writes import Save
 from evalq_core.store.schema.tables import RUNS
 
 MAX_NOTES = 50
@@ -17,9 +17,9 @@ def add_notes(connection: Connection, run_id: str, notes: list[str]) -> None:
         connection.execute(RUNS.update().where(RUNS.c.id == run_id).values(notes=merged))
 
 
-def add_servers(connection: Connection, run_id: str, slips: Sequence[Slip]) -> None:
-    """An address may come from a worker's environment, so one mean could mix two servers."""
-    called = [(slip.task.step, *slip.server) for slip in slips if slip.task and slip.server]
+def add_servers(connection: Connection, run_id: str, saves: Sequence[Save]) -> None:
+    """Records where each step called its model, and notes it when workers differ in that."""
+    called = [(save.task.step, *save.spending.server) for save in saves if save.spending.server]
     if not called:
         return
     first = connection.execute(select(RUNS.c.servers).where(RUNS.c.id == run_id)).scalar_one()

@@ -20,7 +20,7 @@ LOST_CALLS = (
 
 
 def take_sweep(database: Database, run_id: str, interval: float) -> bool:
-    """True for one worker in each interval, so that upkeep does not grow with the cluster."""
+    """Whether this worker sweeps the run. One does in each interval, however many there are."""
     due = RUNS.c.id == run_id, ~RUNS.c.swept_at.between(Now() - interval, Now())
     with database.write() as connection:
         return connection.execute(RUNS.update().where(*due).values(swept_at=Now())).rowcount > 0
@@ -37,7 +37,7 @@ def holders(database: Database, run_id: str) -> set[str]:
 
 
 def free_leases(database: Database, run_id: str, dead: Collection[str]) -> int:
-    """Each task is one step nearer to being taken for the cause of the deaths."""
+    """Takes back dead workers' tasks and reservations, and counts a loss against each task."""
     held = TASKS.c.run_id == run_id, TASKS.c.status == "running", TASKS.c.worker_id.in_(dead)
     with database.write() as connection:
         lock_run(connection, run_id)
@@ -69,14 +69,14 @@ def requeue_lost(database: Database, run_id: str, queued_before: Mapping[str, fl
 
 
 def _fail_killers(connection: Connection, run_id: str) -> None:
-    ending = TaskResult("error", reason=f"its worker died {MAX_LOSSES} times while running it")
+    result = TaskResult("error", reason=f"its worker died {MAX_LOSSES} times while running it")
     killers = connection.execute(
         select(TASKS.c.id, TASKS.c.step, TASKS.c.position, TASKS.c.repeat, TASKS.c.worker_id).where(
             TASKS.c.run_id == run_id, TASKS.c.status == "running", TASKS.c.losses >= MAX_LOSSES
         )
     ).all()
     failed = sum(
-        transitions.fail(connection, run_id, task, task.worker_id, ending) for task in killers
+        transitions.fail(connection, run_id, task, task.worker_id, result) for task in killers
     )
     connection.execute(
         RUNS.update()

@@ -6,9 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection, and_, bindparam, case, literal_column, or_, select
 
-from evalq_core.cases.case import Answer
+from evalq_core.cases.answers import recorded_answer
+from evalq_core.store.answers import ANSWER_COLUMNS, answer_from, answer_values
 from evalq_core.store.datasets import CASE_COLUMNS, case_from
-from evalq_core.store.queue.writes import Claimed, Requeue, Slip, TaskResult
+from evalq_core.store.queue.writes import Claimed, Requeue, Save, TaskResult
 from evalq_core.store.schema.columns import AnyRow, Now
 from evalq_core.store.schema.tables import ANSWER, CASES, NO_ANSWER, RUNS, TASKS
 
@@ -16,7 +17,7 @@ from evalq_core.store.schema.tables import ANSWER, CASES, NO_ANSWER, RUNS, TASKS
 SUSPECT_LOSSES = 2
 READY_AGAIN = case((TASKS.c.losses >= SUSPECT_LOSSES, "suspect"), else_="ready")
 
-_ENDING_FIELDS = [field.name for field in fields(TaskResult)]
+_RESULT_FIELDS = [field.name for field in fields(TaskResult) if field.name != "answer"]
 _THIS_TASK = TASKS.c.id == bindparam("task")
 _MINE = and_(TASKS.c.status == "running", TASKS.c.worker_id == bindparam("me"))
 _AMONG = TASKS.c.id.in_(bindparam("tasks", expanding=True))
@@ -26,9 +27,9 @@ _READ = (
     select(
         *(TASKS.c[name] for name in ("id", "status", "worker_id", "step", "position", "repeat")),
         *(TASKS.c[name] for name in ("attempts", "failed_before", "claims")),
+        RUNS.c.resumes,
         *CASE_COLUMNS,
-        _answer.c.output,
-        _answer.c.context,
+        *(_answer.c[name] for name in ANSWER_COLUMNS),
     )
     .join_from(TASKS, RUNS, RUNS.c.id == TASKS.c.run_id)
     .join(
@@ -75,7 +76,7 @@ _FAIL_SCORES = _scores_of_answer.values(status="error", cause="target", reason=N
 
 
 def claim(connection: Connection, worker_id: str, task_ids: list[int]) -> dict[int, Claimed]:
-    """A duplicate delivery finds nothing to claim. A claim whose reply was lost finds its own."""
+    """Takes the tasks that are free, and this worker's own, as a claim's reply may be lost."""
     claimed = {
         row.id: _claimed(row)
         for row in connection.execute(_READ, {"tasks": task_ids}).all()
@@ -88,21 +89,21 @@ def claim(connection: Connection, worker_id: str, task_ids: list[int]) -> dict[i
 
 
 def finish(
-    connection: Connection, run_id: str, worker_id: str, slips: Sequence[Slip]
+    connection: Connection, run_id: str, worker_id: str, saves: Sequence[Save]
 ) -> tuple[int, int]:
-    """Ends or puts back the slips' tasks. Returns how many tasks ended, and how many as errors."""
+    """Ends or requeues the saves' tasks. Returns how many tasks ended, and how many as errors."""
     successes, answered = [], []
     failed = 0
-    for slip in slips:
-        task, result = slip.task, slip.result
-        if task is None or result is None:
+    for save in saves:
+        task, result = save.task, save.result
+        if result is None:
             continue
         if isinstance(result, Requeue):
             _give_up(connection, task, worker_id, result)
         elif result.status == "error":
             failed += fail(connection, run_id, task, worker_id, result)
         else:
-            successes.append(_ending_values(task.id, result))
+            successes.append(_result_values(task.id, result))
             if task.step == ANSWER:
                 answered.append({"run": run_id, "at": task.position, "again": task.repeat})
     succeeded = connection.execute(_SUCCEED, successes).rowcount if successes else 0
@@ -112,10 +113,10 @@ def finish(
 
 
 def fail(
-    connection: Connection, run_id: str, task: Claimed | AnyRow, worker_id: str, ending: TaskResult
+    connection: Connection, run_id: str, task: Claimed | AnyRow, worker_id: str, result: TaskResult
 ) -> int:
     """Ends a held task as an error, and with an answer the scores that wait for it."""
-    failed = connection.execute(_FAIL, _ending_values(task.id, ending) | {"me": worker_id}).rowcount
+    failed = connection.execute(_FAIL, _result_values(task.id, result) | {"me": worker_id}).rowcount
     if failed and task.step == ANSWER:
         scores = {"run": run_id, "at": task.position, "again": task.repeat}
         failed += connection.execute(_FAIL_SCORES, scores).rowcount
@@ -131,16 +132,16 @@ def _give_up(connection: Connection, task: Claimed, worker_id: str, how: Requeue
         connection.execute(_DEFER, values | {"delay": how.delay})
 
 
-def _ending_values(task_id: int, ending: TaskResult) -> dict[str, Any]:
-    return {"task": task_id, **{name: getattr(ending, name) for name in _ENDING_FIELDS}}
+def _result_values(task_id: int, result: TaskResult) -> dict[str, Any]:
+    values = {name: getattr(result, name) for name in _RESULT_FIELDS}
+    values.update(zip(ANSWER_COLUMNS, answer_values(result.answer), strict=True), task=task_id)
+    return values
 
 
 def _claimed(row: AnyRow) -> Claimed:
-    task_id, _, _, step, position, repeat, attempts, failed_before, claims, *_, output, context = (
-        row
-    )
+    task_id, _, _, step, position, repeat, attempts, failed_before, claims, resumes = row[:10]
     stored = case_from(row)
-    text = stored.output if output is None else output
+    answer = answer_from(row[-len(ANSWER_COLUMNS) :], stored) or recorded_answer(stored)
     return Claimed(
         id=task_id,
         step=step,
@@ -149,8 +150,7 @@ def _claimed(row: AnyRow) -> Claimed:
         attempts=attempts,
         failed_before=failed_before,
         first_claim=claims == 0,
+        run_resumes=resumes,
         case=stored,
-        answer=None
-        if text is None
-        else Answer(text, stored.context if context is None else context),
+        answer=answer,
     )

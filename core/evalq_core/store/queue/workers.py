@@ -34,7 +34,7 @@ def retire(database: Database, worker_id: str) -> None:
 
 
 def live_workers(database: Database, *, trust_heartbeats: bool = True) -> list[Worker]:
-    """Those whose heartbeat is fresh, less those on this machine that are known to have died.
+    """The workers whose heartbeat is fresh, less those on this machine that have died.
 
     After a database outage every heartbeat is old, so `trust_heartbeats` can set them aside.
     """

@@ -1,11 +1,14 @@
-"""What a task asks of the database, and what it gets back."""
+"""The three writes of a task (Claim, Reserve and Save), and what each gives back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
+from typing import Any, Generic, TypeVar
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.providers.call_context import Charge
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +22,7 @@ class Claimed:
     attempts: int
     failed_before: bool
     first_claim: bool
+    run_resumes: int
     case: Case
     answer: Answer | None
 
@@ -29,13 +33,11 @@ class TaskResult:
 
     status: str
     value: float | None = None
-    latency: float | None = None
     cause: str | None = None
     reason: str | None = None
     parts: dict[str, float] | None = None
     details: dict[str, Any] | None = None
-    output: str | None = None
-    context: list[str] | None = None
+    answer: Answer | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,8 +52,54 @@ class Requeue:
     is_attempt: bool = True
 
 
+@dataclass(slots=True)
+class Spending:
+    """What a task's calls have cost and brought since its last save. Charges go by unique ids.
+
+    `server` is a model and the address at which it was called. `reservation` is the one to release.
+    """
+
+    charges: dict[str, Charge] = field(default_factory=dict)
+    presumed: float = 0.0
+    calls: int = 0
+    refusals: int = 0
+    cache: dict[str, bytes] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    server: tuple[str, str] | None = None
+    reservation: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
-class ReservationRequest:
+class Saved:
+    """The result of a save. `active` is whether this worker may go on with the run."""
+
+    active: bool
+    cached: dict[str, bytes]
+
+
+class Denied(Enum):
+    """Why a reservation was not granted."""
+
+    NO_ROOM = auto()
+    RUN_STOPPED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Write(Generic[Result]):
+    """A change to one run, which is stored whole or not at all."""
+
+    run_id: str
+
+
+@dataclass(slots=True, eq=False)
+class Claim(Write[Claimed | None]):
+    """Takes a task, unless another worker has it or its run has stopped."""
+
+    task_id: int
+
+
+@dataclass(slots=True, eq=False)
+class Reserve(Write["Reserve | Denied"]):
     """Asks to start a call. `amount` is reserved; `likely` decides whether one last call fits.
 
     `target_limit` is set for a call to a target that has a concurrency of its own.
@@ -64,36 +112,12 @@ class ReservationRequest:
     target_limit: int | None = None
 
 
-@dataclass(slots=True)
-class Slip:
-    """Everything on one slip is stored together or not at all. Charges are keyed by unique ids.
+@dataclass(slots=True, eq=False)
+class Save(Write[Saved]):
+    """Stores a task's spending, with any result or pause. `recall` lists cache keys to read."""
 
-    `server` is a model and the address at which the task called it.
-    """
-
-    run_id: str
-    task: Claimed | None = None
-    claim: int | None = None
-    recall: Sequence[str] = ()
-    hold: ReservationRequest | None = None
-    release: str | None = None
-    charges: dict[str, Charge] = field(default_factory=dict)
-    presumed: float = 0.0
-    calls: int = 0
-    refusals: int = 0
-    cache: dict[str, bytes] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    server: tuple[str, str] | None = None
-    pause: str | None = None
+    task: Claimed
+    spending: Spending = field(default_factory=Spending)
     result: TaskResult | Requeue | None = None
-
-
-@dataclass(slots=True)
-class Receipt:
-    """`active` is whether this worker may go on with the run. `waiting`: its hold must wait."""
-
-    active: bool = False
-    resumes: int = 0
-    claimed: Claimed | None = None
-    cached: dict[str, bytes] = field(default_factory=dict)
-    waiting: bool = False
+    pause: str | None = None
+    recall: Sequence[str] = ()

@@ -18,6 +18,8 @@ ANSWER = "_answer"
 ACTIVE = ("queued", "running")
 FINAL = ("answered", "scored", "skipped", "error")
 NO_ANSWER = "the target gave no answer"
+# The `cause` of a run that its money cap has paused.
+CAP_REACHED = "max_cost"
 
 
 class Stored(SQLModel, registry=registry()):
@@ -104,6 +106,7 @@ class Run(Stored, table=True):
     config_json: str = renamed(Text, "config_json", stored_as="protocol_json")
     status: str = column(Label, "queued")
     reason: str | None = column(Label, None)
+    cause: str | None = column(Label, None)
     notes: list[str] = Field(default_factory=list, sa_type=JsonText)
     servers: dict[str, str] = Field(default_factory=dict, sa_type=JsonText)
     owner: str | None = column(Label, None)
@@ -145,8 +148,8 @@ class Task(Stored, table=True):
     It goes from waiting (for its answer) to ready, queued and running, and ends as answered,
     scored, skipped or error. A suspect is ready, but workers have died holding it (`losses`).
     `cause` marks the skips and errors that are told apart: unsampled, inapplicable (the metric is
-    not meant for the case), no_context, target (there was no answer to score) and rejected (an
-    unexplained 400).
+    not meant for the case), no_context, target (there was no answer to score), rejected (an
+    unexplained 400) and user_fault (the user's own code or settings).
     """
 
     __tablename__ = "evalq_task"
@@ -184,6 +187,8 @@ class Task(Stored, table=True):
     details: dict[str, Any] | None = column(JsonText, None)
     output: str | None = column(JsonText, None)
     context: list[str] | None = column(JsonText, None)
+    cut_off: bool = False
+    unmetered: bool = False
 
 
 class StoredCharge(Stored, table=True):

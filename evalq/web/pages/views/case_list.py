@@ -52,6 +52,6 @@ def _row(repeats: list[CaseResult], metric: str | None) -> CaseRow:
     cells = {name: score_of(name, repeats) for name in repeats[0].scores}
     values = {name: cell.value for name, cell in cells.items() if cell.value is not None}
     metric = metric or min(values, key=values.__getitem__, default="")
-    latencies = [each.latency for each in repeats if each.latency is not None]
+    latencies = [r.answer.timing.latency for r in repeats if r.answer and r.answer.timing]
     shown = telling_repeat(metric, repeats, best=False)
     return CaseRow(metric, shown, cells, max(latencies, default=None))

@@ -1,0 +1,51 @@
+"""The one parser of answers: from a recorded row, a model, a URL or a function."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.errors import UserFault
+
+_PASSAGE_KEYS = ("text", "content", "page_content")
+
+
+def parse_answer(
+    output: Any,
+    context: Any = None,
+    *,
+    timing: Timing | None = None,
+    cut_off: bool = False,
+    metered: bool = True,
+) -> Answer:
+    """Makes an answer of the values that were given. Raises UserFault if they are not one."""
+    if not isinstance(output, str):
+        found = "nothing" if output is None else f"a value of type {type(output).__name__}"
+        raise UserFault(f"The target's answer must be text, but it returned {found}.")
+    return Answer(output, _passages(context), timing=timing, cut_off=cut_off, metered=metered)
+
+
+def recorded_answer(case: Case) -> Answer | None:
+    """The answer that the dataset holds for a case, if it holds one."""
+    return None if case.output is None else replace(parse_answer(case.output), context=case.context)
+
+
+def _passages(context: Any) -> list[str] | None:
+    if context is None:
+        return None
+    passages = map(_passage, context if isinstance(context, list | tuple) else [context])
+    return [passage for passage in passages if passage.strip()]
+
+
+def _passage(item: Any) -> str:
+    """Text, or a retriever's document that holds it under one of the usual names."""
+    if isinstance(item, str):
+        return item
+    for key in _PASSAGE_KEYS:
+        text = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
+        if isinstance(text, str):
+            return text
+    raise UserFault(
+        "The target's context must be text or a list of passages, but it holds a value of type "
+        f"{type(item).__name__}."
+    )

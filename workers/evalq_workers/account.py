@@ -1,0 +1,76 @@
+"""Gathers a task's charges, cache entries and notes, and saves them with its result."""
+
+from collections.abc import Callable, Sequence
+
+from evalq_core.jsontext import digest
+from evalq_core.store.queue.writes import Claimed, Requeue, Save, Spending, TaskResult
+from evalq_workers.batch_writer import BatchWriter
+from evalq_workers.loaded_runs import LoadedRun
+
+
+class Account:
+    """One task's unsaved spending. A call keeps its slot until its reply is saved.
+
+    A crash therefore repeats no more calls than there are slots.
+    """
+
+    def __init__(
+        self, writer: BatchWriter, loaded: LoadedRun, task: Claimed, free_slot: Callable[[], None]
+    ) -> None:
+        self._writer = writer
+        self._loaded = loaded
+        self._task = task
+        self._free_slot = free_slot
+        self._uses_cache = loaded.run.config.cache
+        self._has_remembered = False
+        self.spending = Spending()
+
+    def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
+        if not (self._uses_cache or self._has_remembered) and self._task.first_claim:
+            return {}
+        stored_as = {self._cache_key(key): key for key in keys}
+        return {stored_as[key]: value for key, value in self._save(recall=list(stored_as)).items()}
+
+    def remember(self, key: str, value: bytes) -> None:
+        self._has_remembered = True
+        self.spending.cache[self._cache_key(key)] = value
+
+    def note(self, text: str) -> None:
+        if text not in self._loaded.noted:
+            self._loaded.noted.add(text)
+            self.spending.notes.append(text)
+
+    def settle(self) -> None:
+        if self.spending.charges or self.spending.cache or self.spending.reservation:
+            self._save()
+        self._free_slot()
+
+    def finish(self, result: TaskResult | Requeue, pause: str | None = None) -> None:
+        """Stores the result, with whatever was paid for it, in one transaction."""
+        if isinstance(result, TaskResult) and result.status != "error" and not self._uses_cache:
+            self.spending.cache.clear()
+        try:
+            self._save(result, pause)
+        except Exception as error:
+            reason = f"its result could not be stored ({type(error).__name__})"
+            self._save(TaskResult("error", reason=reason), pause)
+
+    def _save(
+        self,
+        result: TaskResult | Requeue | None = None,
+        pause: str | None = None,
+        recall: Sequence[str] = (),
+    ) -> dict[str, bytes]:
+        save = Save(self._loaded.run.id, self._task, self.spending, result, pause, recall)
+        try:
+            saved = self._writer.submit(save)
+            if not saved.active:
+                self._loaded.active = False
+        finally:
+            self._free_slot()
+        self.spending = Spending()
+        return saved.cached
+
+    def _cache_key(self, key: str) -> str:
+        """With the cache off, a task still finds its own replies when it runs again."""
+        return key if self._uses_cache else digest([self._loaded.run.id, self._task.id, key])

@@ -1,0 +1,59 @@
+"""Lets a task's calls start: each needs a reservation with its run, then a slot."""
+
+from collections.abc import Callable
+from functools import partial
+
+from evalq_core.errors import Interrupted
+from evalq_core.providers.call_context import Call
+from evalq_core.store.queue.writes import Denied, Reserve
+from evalq_core.store.schema.tables import ANSWER, Worker
+from evalq_core.tags import new_tag
+from evalq_scheduler.names import URGENT, priority_of
+from evalq_workers.batch_writer import BatchWriter
+from evalq_workers.loaded_runs import LoadedRun
+from evalq_workers.slots import Slots
+
+
+class Admission:
+    """One task's call slot, and the reservation of its latest call."""
+
+    def __init__(self, slots: Slots, worker: Worker, loaded: LoadedRun, step: str) -> None:
+        self._slots = slots
+        self._worker = worker
+        self._loaded = loaded
+        self._step = step
+        self.has_slot = False
+        self.reservation: Reserve | None = None
+
+    def reserve(self, call: Call, writer: BatchWriter) -> str | None:
+        """Waits for a reservation and gives its id. None is needed while slots keep every limit."""
+        run, worker = self._loaded.run, self._worker
+        target = run.config.target if self._step == ANSWER else None
+        limits = [
+            None if limit is None or (worker.embedded and limit >= worker.slots) else limit
+            for limit in (run.concurrency, target.concurrency if target else None)
+        ]
+        if run.max_cost is None and limits == [None, None]:
+            return None
+        price = partial(self._request, call, *limits)
+        granted = writer.submit(price(), price)
+        if granted is Denied.RUN_STOPPED:
+            self._loaded.active = False
+        if isinstance(granted, Denied):
+            raise Interrupted
+        self.reservation = granted
+        return granted.id
+
+    def take_slot(self, check: Callable[[], None]) -> None:
+        self._slots.acquire(priority_of(self._loaded.run.tasks_total) == URGENT, check)
+        self.has_slot = True
+
+    def free_slot(self) -> None:
+        if self.has_slot:
+            self.has_slot = False
+            self._slots.release()
+
+    def _request(self, call: Call, run_limit: int | None, target_limit: int | None) -> Reserve:
+        run, forecast = self._loaded.run, self._loaded.forecasts[self._step]
+        amount, likely = (0.0, 0.0) if run.max_cost is None else forecast.costs(call, run.max_cost)
+        return Reserve(run.id, new_tag(), amount, likely, run_limit, target_limit)
