@@ -58,7 +58,7 @@ class RunOptions(ScoringOptions, total=False):
 
 
 class Benchmark:
-    """Its runs are stored where the command stores them, under its name."""
+    """A named set of cases. Its runs are stored where the command stores them, under its name."""
 
     def __init__(
         self, name: str, cases: str | PathLike[str] | Iterable[Mapping[str, Any]], **settings: Any
@@ -71,7 +71,7 @@ class Benchmark:
 
     @classmethod
     def from_file(cls, path: str | PathLike[str], *, encoding: str | None = None) -> Self:
-        """From a benchmark file, or from a dataset whose stem is then the name."""
+        """Reads a benchmark file, or a dataset whose stem is then the name."""
         spec, dataset = load_benchmark(Path(path))
         benchmark = cls(spec.name, dataset, encoding=encoding or spec.encoding)
         benchmark._spec = spec
@@ -96,7 +96,7 @@ class Benchmark:
             return finish(engine, engine.start(plan))[0]
 
     def run_all(self, **options: Unpack[RunOptions]) -> list[RunRecord]:
-        """One run for each target, all at once."""
+        """Runs every target at once, and returns a record for each."""
         plan = self._plan(options)
         with new_engine() as engine:
             return finish(engine, engine.start(plan))
@@ -129,7 +129,7 @@ class Benchmark:
             return finish(engine, engine.start(plan))[0]
 
     def runs(self) -> list[RunRecord]:
-        """Newest first."""
+        """The benchmark's runs, newest first."""
         if not has_database(load_settings()):
             return []
         with existing_database() as database:
@@ -142,7 +142,7 @@ class Benchmark:
             yield from map(line_of, case_results(database, self._find(database, run)))
 
     def compare(self, *runs: RunName) -> Comparison:
-        """Against the first. With none named: every stored run, against the oldest."""
+        """Compares runs with the first. With none named: every stored run, with the oldest."""
         with existing_database() as database:
             chosen = [self._find(database, run) for run in runs]
             chosen = chosen or list_runs(database, benchmark=self.name)[::-1]
@@ -157,7 +157,7 @@ class Benchmark:
     def gate(
         self, run: RunName = "latest", baseline: RunName | None = None, *, group: bool = False
     ) -> GateResult:
-        """Against `baseline`, or else the pinned one. The result is true only for a pass.
+        """Gates a run against `baseline`, or else the pinned one. Only a pass is true.
 
         With `group`, the worst of the runs that were started with it.
         """

@@ -1,4 +1,4 @@
-"""Each call of the API opens what it needs and closes it, so that nothing is left running."""
+"""Opens an engine or a database for one call of the API, so that nothing is left running."""
 
 import time
 import warnings
@@ -37,7 +37,7 @@ def existing_database() -> Iterator[Database]:
 
 
 def finish(engine: Engine, runs: list[Run]) -> list[RunRecord]:
-    """A run that cannot be trusted is still returned, since it was paid for, but with a warning."""
+    """Waits for runs. One that cannot be trusted was paid for, so it comes with a warning."""
     finished = engine.finish(runs, _lookout(engine))
     records = [printed_record(engine.database, run) for run in finished]
     for record in records:

@@ -21,7 +21,7 @@ Context = str | Sequence[str]
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    """`value` is from 0 to 1, or None when the metric does not apply: `reason` then says why.
+    """One score: `value` is from 0 to 1, or None with a `reason` if the metric does not apply.
 
     `cost` is in US dollars, and None when the model's price is unknown.
     """
@@ -45,7 +45,10 @@ def score_relevance(
     *,
     judge: Model | None = None,
 ) -> Measurement:
-    """`details` holds `directness`, `focus` and `completeness`, each from 0 to 5, and `reasons`."""
+    """Scores how well an answer addresses a question.
+
+    `details` holds `directness`, `focus` and `completeness`, each from 0 to 5, and `reasons`.
+    """
     case = Case(id="one-off", input=_question(question), context=_passages(context))
     return _measure("relevance", case, _text("answer", answer), judge=judge)
 
@@ -53,7 +56,7 @@ def score_relevance(
 def detect_hallucinations(
     context: Context, answer: str, *, judge: Model | None = None
 ) -> Measurement:
-    """`value` is the share of the answer's claims that the context supports: 1 is the best.
+    """Scores the share of the answer's claims that the context supports: 1 is the best.
 
     `details["claims"]` holds each claim's `text`, `verdict` and `evidence`.
     """

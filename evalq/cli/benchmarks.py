@@ -19,12 +19,12 @@ def add(
 
     Its cases and prompts are copied, so add it again after changing them.
     """
-    from evalq.reports.wording import count
     from evalq.views.receipts import sentence
     from evalq_core.cases.dataset import read_dataset
     from evalq_core.loading.loader import load_benchmark
     from evalq_core.planning.plan import plan_benchmark
     from evalq_core.planning.stored_benchmarks import add_benchmark
+    from evalq_core.wording import count
 
     session = Session.of(context, as_json)
     spec, path = load_benchmark(file)

@@ -47,7 +47,7 @@ class Console:
         return max(_NARROWEST, min(columns or 80, _WIDEST))
 
     def stream(self, write: Callable[[BinaryIO], None]) -> None:
-        """Bytes for standard output. A screen is shown them as inert text."""
+        """Writes bytes to standard output. A screen is shown them as inert text."""
         if _is_terminal(self._out):
             write(held := io.BytesIO())
             self._print(self._out, _lines(held.getvalue().decode(errors="replace").rstrip()))
@@ -57,7 +57,7 @@ class Console:
             self._out.flush()
 
     def reserve_stdout(self) -> None:
-        """From now on, what users' code and its child processes print goes to standard error."""
+        """Sends what users' code and its child processes print to standard error."""
         if self._out is sys.__stdout__:
             self._out = os.fdopen(os.dup(1), "w", encoding=self._out.encoding, errors="replace")
             os.dup2(2, 1)
@@ -70,14 +70,14 @@ class Console:
         self._write(self._out, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
     def say(self, message: str, style: str | None = None) -> None:
-        """Messages are not wrapped, so that they can be searched for in a log."""
+        """Writes a message, unwrapped so that it can be searched for in a log."""
         self._print(self._err, _lines(message, style))
 
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
 
     def status(self, line: str) -> None:
-        """Takes the place of the last status, and gives way to whatever is written next."""
+        """Shows a status line in place of the last, until something else is written."""
         self._write(self._err, line[: self.width - 1])
         self._status_shown = True
 

@@ -1,4 +1,4 @@
-"""Staying with runs until they end, and reporting how they did."""
+"""Follows runs until they end, and reports how they did."""
 
 import os
 import signal
@@ -29,7 +29,7 @@ def carry_out(session: Session, start: Start, detach: bool) -> None:
 
 
 def complete(session: Session, start: Start) -> list[Run]:
-    """Ctrl-C or SIGTERM pauses the runs, reports them and ends the command."""
+    """Starts runs and waits. Ctrl-C or SIGTERM pauses them, reports them and ends the command."""
     engine = session.engine
     watcher = Watcher(session.console, engine)
     stop = _Stop(watcher)

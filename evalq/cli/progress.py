@@ -8,11 +8,12 @@ from math import ceil
 
 from evalq.cli.console import Console
 from evalq.engine import Engine
-from evalq.reports.wording import count, money, seconds
+from evalq.reports.wording import money, seconds
 from evalq.views.labels import title_of
 from evalq_core.errors import Unavailable
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.runs import Run
+from evalq_core.wording import count
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10.0

@@ -1,5 +1,6 @@
 """Commands that start, follow and stop runs."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -124,15 +125,8 @@ def resume(
     session = Session.of(context, as_json)
     _check_detach(session, detach)
     found = session.find(name)
-    carry_out(
-        session,
-        lambda: [
-            session.engine.resume(
-                found, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors
-            )
-        ],
-        detach,
-    )
+    resuming = partial(session.engine.resume, max_cost=max_cost, concurrency=concurrency)
+    carry_out(session, lambda: [resuming(found, retry_errors=retry_errors)], detach)
 
 
 def cancel(context: Context, name: options.RunName, as_json: options.AsJson = False) -> None:

@@ -33,7 +33,7 @@ class Session(ExitStack):
 
     @staticmethod
     def of(context: Context, as_json: bool = False) -> "Session":
-        """A command's first step. It reads `.env`, which users' code may need as it is imported."""
+        """Begins a command. It reads `.env`, which users' code may need as it is imported."""
         from evalq_core.settings import load_settings
 
         session: Session = context.obj
@@ -85,5 +85,5 @@ class Session(ExitStack):
             self.console.show_json(result.to_dict())
 
     def report_each(self, items: Sequence[Item], view: Callable[[Sequence[Item]], Page]) -> None:
-        """The JSON is an array only when there are several."""
+        """Reports several results. The JSON is an array only when there is more than one."""
         self.report(items if len(items) > 1 else items[0], lambda _: view(items))

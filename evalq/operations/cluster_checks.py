@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from importlib.metadata import version
 
-from evalq.operations.diagnosis import Check, from_message
-from evalq.reports.wording import count
+from evalq.operations.diagnosis import SetupCheck, from_message
 from evalq_core.errors import EvalqError
 from evalq_core.settings import Settings
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.schema.tables import Worker
+from evalq_core.wording import count
 from evalq_scheduler.app import App
 from evalq_scheduler.names import QUEUES
 from evalq_scheduler.redis_broker import RedisBroker
@@ -18,25 +18,25 @@ _PING_SECONDS = 2.0
 _SAME_URLS = "Give the workers this machine's EVALQ_BROKER_URL and EVALQ_DATABASE_URL."
 
 
-def check_broker(settings: Settings) -> Check:
+def check_broker(settings: Settings) -> SetupCheck:
     if settings.broker_url is None:
         detail = "EVALQ_BROKER_URL is not set, so each command runs its own worker."
-        return Check(name="broker", status="ok", detail=detail)
+        return SetupCheck(name="broker", status="ok", detail=detail)
     try:
         with closing(RedisBroker(settings.broker_url)) as broker:
             waiting = count(sum(broker.depth(queue) for queue in QUEUES), "task")
     except EvalqError as error:
         return from_message("broker", "failed", str(error), "Set EVALQ_BROKER_URL anew.")
-    return Check(name="broker", status="ok", detail=f"{broker.address} holds {waiting}.")
+    return SetupCheck(name="broker", status="ok", detail=f"{broker.address} holds {waiting}.")
 
 
-def check_workers(url: str, workers: list[Worker], configs: list[RunConfig]) -> list[Check]:
+def check_workers(url: str, workers: list[Worker], configs: list[RunConfig]) -> list[SetupCheck]:
     answering = _answering(url, workers)
     if not workers:
         detail, fix = "No worker is running, so runs would wait.", "Start one with `evalq worker`."
         if answering:
             detail, fix = "The broker's workers use another database.", _SAME_URLS
-        return [Check(name="workers", status="failed", detail=detail, fix=fix)]
+        return [SetupCheck(name="workers", status="failed", detail=detail, fix=fix)]
     return [_heartbeat(workers, answering), *_queues(workers, configs), _versions(workers)]
 
 
@@ -48,9 +48,9 @@ def _answering(url: str, workers: list[Worker]) -> set[str]:
     return {name.removeprefix("evalq@") for reply in replies or () for name in reply}
 
 
-def _heartbeat(workers: list[Worker], answering: set[str]) -> Check:
+def _heartbeat(workers: list[Worker], answering: set[str]) -> SetupCheck:
     if silent := [worker.id for worker in workers if worker.id not in answering]:
-        return Check(
+        return SetupCheck(
             name="workers",
             status="warning",
             detail=f"{len(silent)} of {count(len(workers), 'worker')} did not answer through this "
@@ -60,18 +60,18 @@ def _heartbeat(workers: list[Worker], answering: set[str]) -> Check:
     hosts = count(len({worker.host for worker in workers}), "host")
     slots = count(sum(worker.slots for worker in workers), "call")
     detail = f"{count(len(workers), 'worker')} on {hosts}, for up to {slots} in flight."
-    return Check(name="workers", status="ok", detail=detail)
+    return SetupCheck(name="workers", status="ok", detail=detail)
 
 
-def _queues(workers: list[Worker], configs: list[RunConfig]) -> Iterator[Check]:
+def _queues(workers: list[Worker], configs: list[RunConfig]) -> Iterator[SetupCheck]:
     needed = {metric.queue for config in configs for metric in config.metrics}
     needed |= {"generate" for config in configs if config.target}
     served = {queue: sum(queue in worker.queues for worker in workers) for queue in QUEUES}
     if all(served.values()):
         shares = ", ".join(f"{queue} {number}" for queue, number in served.items())
-        yield Check(name="queues", status="ok", detail=f"Workers on each queue: {shares}.")
+        yield SetupCheck(name="queues", status="ok", detail=f"Workers on each queue: {shares}.")
     for queue in (queue for queue, number in served.items() if not number):
-        yield Check(
+        yield SetupCheck(
             name="queues",
             status="failed" if queue in needed else "warning",
             detail=f"No worker takes the {queue} queue, so a run that needs it would wait.",
@@ -79,12 +79,12 @@ def _queues(workers: list[Worker], configs: list[RunConfig]) -> Iterator[Check]:
         )
 
 
-def _versions(workers: list[Worker]) -> Check:
+def _versions(workers: list[Worker]) -> SetupCheck:
     here = version("evalq")
     others = sorted({f"{w.version} on {w.host}" for w in workers if w.version != here})
     if not others:
-        return Check(name="versions", status="ok", detail=f"Every worker runs evalq {here}.")
-    return Check(
+        return SetupCheck(name="versions", status="ok", detail=f"Every worker runs evalq {here}.")
+    return SetupCheck(
         name="versions",
         status="warning",
         detail=f"This is evalq {here}, and workers run {', '.join(others[:5])}. "

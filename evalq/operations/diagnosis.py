@@ -10,7 +10,7 @@ from evalq_core.record import Figures
 Status = Literal["ok", "warning", "failed"]
 
 
-class Check(Figures):
+class SetupCheck(Figures):
     """One finding of `doctor`. `fix` is None when there is nothing to do."""
 
     name: str
@@ -25,7 +25,7 @@ class Check(Figures):
 
 
 class Diagnosis(Figures):
-    checks: list[Check]
+    checks: list[SetupCheck]
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -33,12 +33,12 @@ class Diagnosis(Figures):
         return all(check.status != "failed" for check in self.checks)
 
 
-def from_message(name: str, status: Status, message: str, fix: str) -> Check:
+def from_message(name: str, status: Status, message: str, fix: str) -> SetupCheck:
     """A check made from an error's message, which ends with its fix, or else is given `fix`."""
     # What a provider said comes later still, and has sentences of its own.
     own_words, *said = message.partition(" (HTTP ")
     detail, _, advice = own_words.rpartition(". ")
     if not detail:
-        return Check(name=name, status=status, detail=message, fix=fix)
+        return SetupCheck(name=name, status=status, detail=message, fix=fix)
     advice += "." if any(said) else ""
-    return Check(name=name, status=status, detail=f"{detail}{''.join(said)}.", fix=advice)
+    return SetupCheck(name=name, status=status, detail=f"{detail}{''.join(said)}.", fix=advice)

@@ -5,9 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from evalq.operations.cluster_checks import check_broker, check_workers
-from evalq.operations.diagnosis import Check, Diagnosis, from_message
+from evalq.operations.diagnosis import Diagnosis, SetupCheck, from_message
 from evalq.operations.model_checks import Place, check_models
-from evalq.reports.wording import count
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import EvalqError
 from evalq_core.loading.loader import load_benchmark
@@ -17,6 +16,7 @@ from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.database import Database
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.schema.tables import Worker
+from evalq_core.wording import count
 
 
 def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosis:
@@ -39,7 +39,7 @@ def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosi
     return Diagnosis(checks=[*checks, *check_models(configs, place)])
 
 
-def _check_database(settings: Settings) -> tuple[Check, list[Worker]]:
+def _check_database(settings: Settings) -> tuple[SetupCheck, list[Worker]]:
     try:
         with Database(settings.database_url) as database:
             with database.write():
@@ -47,10 +47,10 @@ def _check_database(settings: Settings) -> tuple[Check, list[Worker]]:
             workers = [worker for worker in live_workers(database) if not worker.embedded]
     except EvalqError as error:
         return from_message("database", "failed", str(error), "Set EVALQ_DATABASE_URL anew."), []
-    return Check(name="database", status="ok", detail=f"{database.address} is ready."), workers
+    return SetupCheck(name="database", status="ok", detail=f"{database.address} is ready."), workers
 
 
-def _check_benchmark(path: Path) -> tuple[list[Check], list[RunConfig]]:
+def _check_benchmark(path: Path) -> tuple[list[SetupCheck], list[RunConfig]]:
     fix = f"Correct {path}."
     try:
         spec, dataset_path = load_benchmark(path)
@@ -62,4 +62,4 @@ def _check_benchmark(path: Path) -> tuple[list[Check], list[RunConfig]]:
     metrics = ", ".join(metric.name for metric in configs[0].metrics)
     detail = f"{spec.name} has {count(len(dataset), 'case')}, scored for {metrics}."
     warnings = [from_message("benchmark", "warning", text, fix) for text in planned.warnings]
-    return [Check(name="benchmark", status="ok", detail=detail), *warnings], configs
+    return [SetupCheck(name="benchmark", status="ok", detail=detail), *warnings], configs

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from evalq.operations.diagnosis import Check, Status, from_message
+from evalq.operations.diagnosis import SetupCheck, Status, from_message
 from evalq_core.errors import EvalqError
 from evalq_core.metrics.registry import build_metric
 from evalq_core.providers.local.check import check_model
@@ -31,7 +31,7 @@ class _Use(NamedTuple):
     model: ModelSpec
 
 
-def check_models(configs: list[RunConfig] | None, place: Place) -> list[Check]:
+def check_models(configs: list[RunConfig] | None, place: Place) -> list[SetupCheck]:
     """Checks each model of a benchmark or, with none, the default judge and embedder."""
     defaults = RunSettings()
     uses = [_Use("judge", defaults.judge), _Use("embedder", defaults.embedder)]
@@ -57,7 +57,7 @@ def _uses(configs: list[RunConfig]) -> list[_Use]:
     return list({(r, m.model, m.base_url, m.api_key_env): _Use(r, m) for r, m in uses}.values())
 
 
-def _check(use: _Use, place: Place, is_needed: bool) -> Check:
+def _check(use: _Use, place: Place, is_needed: bool) -> SetupCheck:
     name = f"{use.role} {use.model.model}"
     if use.model.is_local:
         return _local(name, use, place)
@@ -72,12 +72,12 @@ def _check(use: _Use, place: Place, is_needed: bool) -> Check:
         return from_message(name, "warning", found.message, "Check the model's name and address.")
     if not found.ok:
         return _trouble(name, found.message, place)
-    return Check(name=name, status="ok", detail=found.message)
+    return SetupCheck(name=name, status="ok", detail=found.message)
 
 
-def _local(name: str, use: _Use, place: Place) -> Check:
+def _local(name: str, use: _Use, place: Place) -> SetupCheck:
     if _must_be_downloaded(use.model):
-        return Check(
+        return SetupCheck(
             name=name,
             status="warning",
             detail="It is not on this machine yet.",
@@ -88,7 +88,7 @@ def _local(name: str, use: _Use, place: Place) -> Check:
         check_model(use.model, "embedder" if use.role == "embedder" else "nli")
     except EvalqError as error:
         return _trouble(name, str(error), place)
-    return Check(name=name, status="ok", detail="It loads on this machine, and needs no key.")
+    return SetupCheck(name=name, status="ok", detail="It loads on this machine, and needs no key.")
 
 
 def _must_be_downloaded(model: ModelSpec) -> bool:
@@ -102,17 +102,17 @@ def _must_be_downloaded(model: ModelSpec) -> bool:
     return not any(cached.rglob("model.onnx"))
 
 
-def _application(target: TargetSpec, place: Place) -> Check:
+def _application(target: TargetSpec, place: Place) -> SetupCheck:
     name = f"target {target.label}"
     try:
         check_credentials(target)
     except EvalqError as error:
         return _trouble(name, str(error), "laptop" if place == "laptop" else "producer")
     detail = "Its settings are complete. It was not called, since that may cost money."
-    return Check(name=name, status="ok", detail=detail)
+    return SetupCheck(name=name, status="ok", detail=detail)
 
 
-def _trouble(name: str, message: str, place: Place) -> Check:
+def _trouble(name: str, message: str, place: Place) -> SetupCheck:
     if place == "producer":
-        return Check(name=name, status="warning", detail=message, fix=_ON_A_WORKER)
+        return SetupCheck(name=name, status="warning", detail=message, fix=_ON_A_WORKER)
     return from_message(name, "failed", message, "Check the model's name, address and key.")

@@ -13,6 +13,7 @@ from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import Run
+from evalq_core.wording import count
 
 # GitHub refuses a comment of more than 65,536 characters.
 MAX_BYTES = 60_000
@@ -99,7 +100,7 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _described(record: RunRecord) -> str:
-    facts = [wording.count(record.cases, "case")]
+    facts = [count(record.cases, "case")]
     if record.commit:
         facts.append(f"commit {code(record.commit[:12])}")
     if record.environment:

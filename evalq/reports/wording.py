@@ -4,6 +4,7 @@ import math
 import re
 
 from evalq_core.record import Cost, RunRecord
+from evalq_core.wording import count
 
 MISSING = "n/a"
 SHORT_ID = 8
@@ -84,11 +85,6 @@ def p_value(p: float | None) -> str:
     if p is None:
         return MISSING
     return "<0.001" if p < 0.001 else f"{p:.3f}"
-
-
-def count(number: int, noun: str) -> str:
-    """A number and its noun, as `1 case` or `1,200 cases`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def run_label(run: RunRecord) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from evalq.reports.wording import MISSING, count, money, score
+from evalq.reports.wording import MISSING, money, score
 from evalq.views.labels import margin
 from evalq.views.page import Page
 from evalq_core.analysis.calibration.result import Calibration
+from evalq_core.wording import count
 
 _FIGURES = {
     "spearman": "Spearman",

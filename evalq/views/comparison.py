@@ -8,7 +8,7 @@ from evalq.views.labels import margin
 from evalq.views.listing import add_standings
 from evalq.views.page import Page
 from evalq.views.table import Row
-from evalq.views.text import Cell
+from evalq.views.text import StyledText
 from evalq_core.analysis.comparison_result import CaseChange, Comparison, Difference, RunComparison
 from evalq_core.record import RunRecord
 
@@ -85,19 +85,19 @@ def _add_slices(page: Page, against: RunComparison) -> None:
         page.table(rows, "=<><>><", ["slice", "metric", *_TITLES, ""])
 
 
-def _figures(difference: Difference) -> list[str | Cell]:
+def _figures(difference: Difference) -> list[str | StyledText]:
     return [
-        Cell(delta(difference.delta), "bold"),
+        StyledText(delta(difference.delta), "bold"),
         interval(difference.ci95, signed=True),
         p_value(difference.p),
         f"{difference.pairs:,}",
     ]
 
 
-def _verdict(difference: Difference) -> Cell:
+def _verdict(difference: Difference) -> StyledText:
     if difference.significant and difference.delta:
-        return Cell("better", "green") if difference.delta > 0 else Cell("worse", "red")
-    return Cell("unclear" if difference.delta else "", "dim")
+        return StyledText("better", "green") if difference.delta > 0 else StyledText("worse", "red")
+    return StyledText("unclear" if difference.delta else "", "dim")
 
 
 def fell_most(against: RunComparison) -> list[CaseChange]:

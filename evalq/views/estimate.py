@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from evalq.reports.wording import count, money
+from evalq.reports.wording import money
 from evalq.views.labels import margin, title_of
 from evalq.views.page import Page
 from evalq_core.planning.estimate import Estimate
+from evalq_core.wording import count
 
 
 def estimates_page(estimates: Sequence[Estimate]) -> Page:

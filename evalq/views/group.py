@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from evalq.reports.wording import SHORT_ID, count
+from evalq.reports.wording import SHORT_ID
 from evalq.views.comparison import add_case, add_changes, fell_most
 from evalq.views.labels import margin
 from evalq.views.listing import add_standings
@@ -11,6 +11,7 @@ from evalq.views.scores import add_scores_of_each
 from evalq.views.summary import target_trouble, uncounted
 from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.record import RunRecord
+from evalq_core.wording import count
 
 
 def group_page(comparison: Comparison) -> Page:

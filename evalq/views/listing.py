@@ -7,7 +7,7 @@ from evalq.reports.wording import MISSING, SHORT_ID, money, score, seconds, tota
 from evalq.views.labels import target_of
 from evalq.views.page import Page
 from evalq.views.table import Row
-from evalq.views.text import Cell
+from evalq.views.text import StyledText
 from evalq_core.record import RunRecord
 
 _UNSOUND = "! unfinished, or too many errors to trust: see `evalq show`"
@@ -50,7 +50,7 @@ def add_standings(
     unbeaten = unbeaten if has_target else ()
     rows: list[Row] = [
         [
-            Cell("*", "green") if record.id in unbeaten else _mark(record),
+            StyledText("*", "green") if record.id in unbeaten else _mark(record),
             record.id[:SHORT_ID],
             target_of(record),
             *_means(record, metrics),
@@ -76,7 +76,7 @@ def _explain_totals(page: Page, records: Sequence[RunRecord]) -> None:
 def _listed(record: RunRecord, metrics: list[str], is_baseline: bool) -> list[Row]:
     row: Row = [
         _mark(record),
-        Cell("b" * is_baseline, "cyan"),
+        StyledText("b" * is_baseline, "cyan"),
         record.id[:SHORT_ID],
         f"{record.date:%m-%d %H:%M}",
         _commit(record.commit or ""),
@@ -107,8 +107,8 @@ def _means(record: RunRecord, metrics: list[str]) -> list[str]:
     return [score(record.scores[name].mean) if name in record.scores else "" for name in metrics]
 
 
-def _mark(record: RunRecord) -> Cell:
-    return Cell("" if record.trustworthy else "!", "red")
+def _mark(record: RunRecord) -> StyledText:
+    return StyledText("" if record.trustworthy else "!", "red")
 
 
 def _p95(record: RunRecord) -> str:

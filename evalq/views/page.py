@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from evalq.views.table import Row, Table
-from evalq.views.text import Cell, Line, clip, flat, inert, width_of, wrap
+from evalq.views.text import Line, StyledText, clip, flat, inert, width_of, wrap
 
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 
@@ -17,7 +17,9 @@ class Page:
 
     def verbatim(self, text: str, style: str | None = None, label: str = "") -> None:
         """Adds a line that is neither wrapped nor cut, such as a command to copy."""
-        self._blocks.append(lambda *_: [[Cell(_spaced(label), "dim"), Cell(inert(text), style)]])
+        self._blocks.append(
+            lambda *_: [[StyledText(_spaced(label), "dim"), StyledText(inert(text), style)]]
+        )
 
     def gap(self) -> None:
         self.verbatim("")
@@ -34,7 +36,7 @@ class Page:
             margin = label
             for paragraph in text.replace("\r\n", "\n").split("\n"):
                 for line in wrap(inert(paragraph.expandtabs(4)), width - width_of(label)):
-                    yield [Cell(margin, "dim"), Cell(line, style)]
+                    yield [StyledText(margin, "dim"), StyledText(line, style)]
                     margin = " " * width_of(label)
 
         self._blocks.append(lines)
@@ -48,10 +50,10 @@ class Page:
             wrapped = wrap(text[: 4 * room * lines], room)[: lines - 1]
             rest, margin = text, label
             for line in wrapped:
-                yield [Cell(margin, "dim"), Cell(line, style)]
+                yield [StyledText(margin, "dim"), StyledText(line, style)]
                 rest, margin = rest[rest.find(line) + len(line) :].lstrip(), " " * width_of(label)
             if rest or not wrapped:
-                yield [Cell(margin, "dim"), Cell(clip(rest, room), style)]
+                yield [StyledText(margin, "dim"), StyledText(clip(rest, room), style)]
 
         self._blocks.append(first_lines)
 
@@ -62,7 +64,7 @@ class Page:
 
         def lines(width: int, on_screen: bool) -> Iterator[Line]:
             for at, line in enumerate(table.lines(width - len(label), on_screen)):
-                yield [Cell(" " * len(label) if at else label, "dim"), *line]
+                yield [StyledText(" " * len(label) if at else label, "dim"), *line]
 
         self._blocks.append(lines)
 
@@ -79,7 +81,7 @@ def _spaced(label: str) -> str:
     return inert(label if not label or label.endswith(" ") else f"{label} ")
 
 
-def _painted(cell: Cell) -> str:
+def _painted(cell: StyledText) -> str:
     if not cell.style or not cell.text.strip():
         return cell.text
     return f"\x1b[{_STYLES[cell.style]}m{cell.text}\x1b[0m"

@@ -1,10 +1,11 @@
 """What a command that changes something says when it has."""
 
-from evalq.reports.wording import count, money, unmetered
+from evalq.reports.wording import money, unmetered
 from evalq.views.page import Page
 from evalq_core.analysis.records import can_resume
 from evalq_core.record import RunRecord
 from evalq_core.store.retention import Pruned
+from evalq_core.wording import count
 
 
 def sentence(text: str) -> Page:

@@ -8,7 +8,7 @@ from evalq.reports.wording import SHORT_ID, interval, score
 from evalq.views.labels import margin, target_of, title_of
 from evalq.views.page import Page
 from evalq.views.table import Row
-from evalq.views.text import Cell
+from evalq.views.text import StyledText
 from evalq_core.record import MetricSummary, RunRecord
 
 _TITLES = ("mean", "95% interval", "scored", "skipped", "errors")
@@ -77,13 +77,13 @@ def slices_page(record: RunRecord) -> Page:
     return page
 
 
-def _figures(summary: MetricSummary) -> list[str | Cell]:
+def _figures(summary: MetricSummary) -> list[str | StyledText]:
     return [
-        Cell(score(summary.mean), "bold"),
+        StyledText(score(summary.mean), "bold"),
         interval(summary.ci95),
         f"{summary.scored:,}",
         f"{summary.skipped:,}",
-        Cell(f"{summary.errors:,}", "red" if summary.errors else None),
+        StyledText(f"{summary.errors:,}", "red" if summary.errors else None),
     ]
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from evalq.reports.reasons import count_reasons
-from evalq.reports.wording import count, excerpt, money, score, seconds, unmetered
+from evalq.reports.wording import excerpt, money, score, seconds, unmetered
 from evalq.views.advice import next_command
 from evalq.views.labels import margin, title_of
 from evalq.views.listing import add_standings
@@ -13,6 +13,7 @@ from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq.views.worst import worst_cases
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
+from evalq_core.wording import count
 
 _SCREEN_LINES = 24
 _SLICE_LINES_OF_EACH = 9

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from evalq.views.text import SHORTEST, Cell, Line, clip, flat, width_of, wrap
+from evalq.views.text import SHORTEST, Line, StyledText, clip, flat, width_of, wrap
 
 # A row that is a single text is a remark on the row above.
-Row = Sequence[str | Cell] | str
+Row = Sequence[str | StyledText] | str
 
 _GAP = "  "
 _SHORTEST_TITLE = 6
@@ -39,10 +39,14 @@ class Table:
             self._shorten_titles(widths, room)
             self._cut(widths, room, "=")
         if any(self._titles):
-            yield self._line([Cell(title, "dim") for title in self._titles_in(widths)], widths)
+            yield self._line(
+                [StyledText(title, "dim") for title in self._titles_in(widths)], widths
+            )
         for row in self._rows:
             if isinstance(row, str):
-                yield from ([Cell(_GAP + line, "dim")] for line in wrap(row, width - len(_GAP)))
+                yield from (
+                    [StyledText(_GAP + line, "dim")] for line in wrap(row, width - len(_GAP))
+                )
             else:
                 yield self._line(row, widths)
 
@@ -74,11 +78,15 @@ class Table:
         line: Line = []
         for cell, size, mark in zip(row, widths, self._align, strict=True):
             if size:
-                shown = Cell(clip(cell.text, size, _END_OF_NAME * (mark == "=")), cell.style)
-                padding = Cell(" " * (size - width_of(shown.text)))
-                line += [*([padding, shown] if mark == ">" else [shown, padding]), Cell(_GAP)]
+                shown = StyledText(clip(cell.text, size, _END_OF_NAME * (mark == "=")), cell.style)
+                padding = StyledText(" " * (size - width_of(shown.text)))
+                line += [*([padding, shown] if mark == ">" else [shown, padding]), StyledText(_GAP)]
         return line
 
 
-def _cell(given: str | Cell) -> Cell:
-    return Cell(flat(given)) if isinstance(given, str) else Cell(flat(given.text), given.style)
+def _cell(given: str | StyledText) -> StyledText:
+    return (
+        StyledText(flat(given))
+        if isinstance(given, str)
+        else StyledText(flat(given.text), given.style)
+    )

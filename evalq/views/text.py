@@ -14,12 +14,12 @@ _SPACING = re.compile(r"[ \t\r\n]+")
 _DOTS = "..."
 
 
-class Cell(NamedTuple):
+class StyledText(NamedTuple):
     text: str
     style: str | None = None
 
 
-Line = list[Cell]
+Line = list[StyledText]
 
 
 def inert(text: str) -> str:

@@ -53,7 +53,7 @@ def needs_login(request: Request) -> bool:
 
 
 def is_signed_in(request: Request) -> bool:
-    """True with no token set, with the right Bearer token, or with a live login cookie."""
+    """Whether there is no token, or the request has the right one or a live login cookie."""
     token = access_of(request).token
     if token is None:
         return True
@@ -95,7 +95,7 @@ def came_by_tls(request: Request) -> bool:
 
 
 def same_secret(given: str, secret: str) -> bool:
-    """In a time that depends on neither the secret's content nor its length."""
+    """Compares secrets, in a time that depends on neither their content nor their length."""
     first, second = (hashlib.sha256(_bytes(text)).digest() for text in (given, secret))
     return hmac.compare_digest(first, second)
 

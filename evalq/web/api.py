@@ -73,7 +73,7 @@ def _add_run_routes(router: APIRouter, service: Service) -> None:
         "/runs", status_code=202, response_model=RunRecord, openapi_extra=_takes(RunRequest, True)
     )
     def start_run(body: RawBody, idempotency_key: Annotated[Name | None, Header()] = None) -> Json:
-        """With several targets, the answer is the first run of the `group`."""
+        """Starts a run. With several targets, the answer is the first run of the `group`."""
         asked = _parse(RunRequest, body)
         run, *_ = service.start(
             asked.benchmark,
@@ -95,7 +95,7 @@ def _add_run_routes(router: APIRouter, service: Service) -> None:
         limit: Limit = PAGE_SIZE,
         offset: Offset = 0,
     ) -> Json:
-        """Newest first. A `Link` header leads to the next page."""
+        """Lists runs, newest first. A `Link` header leads to the next page."""
         runs = list_runs(
             database,
             benchmark=benchmark,
@@ -110,17 +110,17 @@ def _add_run_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/runs/{run}", response_model=RunRecord)
     def get_run(run: str) -> Json:
-        """By its id, a unique prefix of one, `latest`, or `latest~1` for the one before."""
+        """Finds a run by its id, a unique prefix, `latest`, or `latest~1` for the one before."""
         return Json(record_of(database, service.find(run)).to_dict())
 
     @router.get("/runs/{run}/gate", response_model=GateAnswer)
     def get_run_gate(run: str) -> Json:
-        """200, whatever the verdict."""
+        """Gates a run. The status is 200, whatever the verdict."""
         return Json(gate_of_run(service, service.find(run)).to_dict())
 
     @router.post("/runs/{run}/cancel", response_model=RunRecord)
     def cancel_run(run: str) -> Json:
-        return Json(record_of(database, service.cancel(service.find(run))).to_dict())
+        return Json(record_of(database, service.engine.cancel(service.find(run))).to_dict())
 
     @router.post(
         "/runs/{run}/resume",
@@ -153,7 +153,7 @@ def _add_benchmark_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/benchmarks/{name}/gate", response_model=GateAnswer)
     def get_deploy_gate(name: str, commit: Name, environment: str | None = None) -> Json:
-        """200, whatever the verdict, and also before the deploy has been reported."""
+        """Gates a deploy. The status is 200 for any verdict, even before it is reported."""
         return Json(gate_of_deploy(service, name, commit, environment).to_dict())
 
 

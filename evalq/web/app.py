@@ -19,7 +19,7 @@ from evalq.web.upkeep import Upkeep
 
 
 def create_app(service: Service) -> FastAPI:
-    """Deploys, schedules and notices are seen to for as long as the app is served."""
+    """Builds the app, which sees to deploys, schedules and notices for as long as it is served."""
     upkeep = Upkeep(service)
 
     @asynccontextmanager

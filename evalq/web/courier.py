@@ -30,7 +30,7 @@ class Courier:
         self._secret = secret.get_secret_value() if secret else None
 
     def send_one(self) -> bool:
-        """Whether a message was due."""
+        """Sends the next notice, and returns whether one was due."""
         notice = claim_notice(self._database, _LEASE_SECONDS)
         if notice is None:
             return False

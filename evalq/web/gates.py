@@ -46,7 +46,7 @@ def gate_of_run(service: Service, run: Run) -> GateAnswer:
 
 
 def gate_of_deploy(service: Service, name: str, commit: str, environment: str | None) -> GateAnswer:
-    """Of the commit's latest deploy, or of a run that was requested of a server since.
+    """The gate of the commit's latest deploy, or of a run requested of a server since.
 
     A run from the command line may have other cases or rules, and answers only if there is neither.
     """

@@ -42,7 +42,7 @@ _SENDERS: dict[str, tuple[_Proof, _Reader, str]] = {
 
 
 class Receipt(Figures):
-    """`runs` holds the ids of the deploy's runs, once they are stored."""
+    """The reply to a hook. `runs` holds the ids of the deploy's runs, once they are stored."""
 
     status: Literal["accepted", "duplicate", "superseded", "refused", "ignored"]
     reason: str | None = None
@@ -50,7 +50,7 @@ class Receipt(Figures):
 
 
 def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
-    """`wake` has the deploys that are waiting launched at once."""
+    """The routes under /hooks. `wake` has the deploys that are waiting launched at once."""
     router = APIRouter(prefix="/hooks", tags=["hooks"])
     rejections = Rejections()
 

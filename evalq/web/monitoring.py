@@ -41,7 +41,7 @@ def monitoring_routes(database: Database) -> APIRouter:
 
     @router.get("/metrics", response_class=PlainTextResponse)
     def metrics(request: Request) -> Response:
-        """For Prometheus. Benchmarks' names, spend and scores need the token."""
+        """Prometheus metrics. Benchmarks' names, spend and scores need the token."""
         scrape = _Scrape(database, is_signed_in(request))
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

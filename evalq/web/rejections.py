@@ -15,7 +15,7 @@ class Rejections:
         self._lock = threading.Lock()
 
     def note(self, sender: str, why: str) -> None:
-        """Both must be fixed texts. Each pair is logged at most once a minute."""
+        """Logs a rejection, at most once a minute for each pair of texts, which must be fixed."""
         now = time.monotonic()
         with self._lock:
             logged_at, unlogged = self._seen.get((sender, why), (float("-inf"), 0))

@@ -25,7 +25,7 @@ class Problem(Figures):
 
 
 class Json(JSONResponse):
-    """Carries any stored text, lone surrogates included."""
+    """A JSON response that carries any stored text, lone surrogates included."""
 
     def render(self, content: Any) -> bytes:
         return to_json(content).encode()

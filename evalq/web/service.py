@@ -23,11 +23,11 @@ _SMALL_RUN_TASKS = 20_000
 
 
 class Conflict(InputError):
-    """The request is well formed, but does not fit what has already happened."""
+    """An error for a well-formed request that does not fit what has already happened."""
 
 
 class Service:
-    """Threads may share it. With no broker, it has a worker of its own until it is closed."""
+    """The server's engine and verdicts, shared by threads. With no broker, it has a worker."""
 
     def __init__(self, settings: Settings, concurrency: int | None = None) -> None:
         self.settings = settings
@@ -41,7 +41,7 @@ class Service:
         return get_benchmark(self.database, name)
 
     def find(self, reference: str) -> Run:
-        """As `find_run`, but a miss does not name the database."""
+        """Finds a run as `find_run` does, but a miss does not name the database."""
         try:
             return find_run(self.database, reference)
         except NotFound:
@@ -76,9 +76,6 @@ class Service:
     def launch(self, trigger: Trigger) -> list[Run]:
         return self.engine.start(plan_trigger(self.database, trigger))
 
-    def cancel(self, run: Run) -> Run:
-        return self.engine.cancel(run)
-
     def resume(self, run: Run, max_cost: float | None = None, retry_errors: bool = False) -> Run:
         try:
             return self.engine.resume(run, max_cost=max_cost, retry_errors=retry_errors)
@@ -88,14 +85,14 @@ class Service:
             raise
 
     def gate(self, run: Run) -> GateResult:
-        """Of the run as it is now, however long ago `run` was read."""
+        """Gates the run as it is now, however long ago `run` was read."""
         return self._verdicts.gate(run.id)
 
     def verdict(self, run: Run) -> Verdict | None:
         return self.verdicts([run]).get(run.id)
 
     def verdicts(self, runs: Sequence[Run]) -> dict[str, Verdict]:
-        """By id, for lists: without unfinished runs, and any that would be slow to work out."""
+        """Verdicts by run id, for lists: none for unfinished runs, or where it would be slow."""
         deadline = time.monotonic() + _LIST_SECONDS
         found: dict[str, Verdict] = {}
         for run in runs:

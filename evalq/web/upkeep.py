@@ -1,4 +1,4 @@
-"""What the server does unasked. All of it is safe when several servers do it at once."""
+"""The server's background jobs. All are safe when several servers do them at once."""
 
 import logging
 import threading
@@ -26,7 +26,7 @@ _INTERVAL_SECONDS = 0.5
 
 
 class Upkeep:
-    """Each job has its own thread, so that a slow gate or webhook holds up no deploy."""
+    """Runs each job in its own thread, so that a slow gate or webhook holds up no deploy."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -80,8 +80,10 @@ class Upkeep:
             pass
 
     def take_up_runs(self) -> None:
-        """A command that is killed while the server runs may have been killed on purpose, so of
-        the runs begun since the server started, only a server's are taken up.
+        """Resumes runs whose process died.
+
+        A command that is killed while the server runs may have been killed on purpose, so of the
+        runs begun since the server started, only a server's are taken up.
         """
         for run in active_runs(self._database):
             is_wanted = run.trigger_key is not None or run.created_at < self._started_at

@@ -15,8 +15,10 @@ from evalq_core.store.service.verdicts import Kept, keep_verdict, kept_result, k
 
 
 class Verdicts:
-    """A run faces the pinned baseline. But pinning it, or a later run, does not rewrite history:
-    it then goes on facing the baseline that it had.
+    """A cache of runs' gates.
+
+    A run faces the pinned baseline. But pinning it, or a later run, does not rewrite history: it
+    then goes on facing the baseline that it had.
     """
 
     def __init__(self, database: Database) -> None:
@@ -24,7 +26,7 @@ class Verdicts:
         self._working = threading.Lock()
 
     def known(self, run: Run) -> Verdict | None:
-        """Without working anything out."""
+        """The stored verdict, if there is one that still holds."""
         kept = kept_verdict(self._database, run.id) if run.status == "complete" else None
         if kept and _holds(kept, run, *self._baseline(run, kept)):
             return cast(Verdict, kept.verdict)

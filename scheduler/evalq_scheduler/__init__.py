@@ -1,1 +1,1 @@
-"""The producer: planning, chords, recovery and triggers."""
+"""The producer: the Celery app, its brokers, chords, recovery and schedules."""

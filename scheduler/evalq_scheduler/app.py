@@ -43,7 +43,7 @@ _CONFIGURATION = {
 
 
 class App(Celery):  # type: ignore[misc]
-    """Connections come from the broker, so its password is in no setting that Flower shows."""
+    """The Celery app. The broker makes its connections, so Flower is shown no password."""
 
     def __init__(self, broker: Broker) -> None:
         super().__init__(
@@ -111,7 +111,7 @@ class _ChordBackend(BaseBackend):  # type: ignore[misc]
                 self.app.signature(parts[0].chord).delay()
 
     def store_result(self, *_: Any, **__: Any) -> None:
-        """Nothing reads a result from the broker."""
+        """Stores nothing, as nothing reads a result from the broker."""
 
     def _get_task_meta_for(self, task_id: str) -> dict[str, Any]:
         return {"status": "PENDING", "result": None}

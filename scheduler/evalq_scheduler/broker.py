@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Broker(ABC):
-    """A method that cannot reach the broker raises Unavailable."""
+    """The interface of a broker. A method that cannot reach it raises Unavailable."""
 
     redis: "Redis | None" = None
 
@@ -24,12 +24,12 @@ class Broker(ABC):
     def ping(self) -> None: ...
 
     def batching(self, producer: Producer) -> AbstractContextManager[object]:
-        """Within it, the producer's messages may travel together."""
+        """Lets the producer's messages travel together."""
         return nullcontext()
 
     @abstractmethod
     def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:
-        """A chord's id is its run's, a hyphen and a token."""
+        """Records a chord's parts. Its id is its run's, a hyphen and a token."""
 
     def oldest_chord_at(self, run_id: str) -> float | None:
         """When the run's oldest open chord was queued, or None if it has none.
@@ -40,7 +40,7 @@ class Broker(ABC):
 
     @abstractmethod
     def close_parts(self, chord_id: str, part_ids: Sequence[str]) -> bool:
-        """True once for each chord: for its last part, however often parts are delivered."""
+        """Counts parts as done. True once for each chord, however often they are delivered."""
 
     @abstractmethod
     def oldest_queued_at(self, queue: str, priority: int) -> float | None:

@@ -18,7 +18,7 @@ Message = dict[str, Any]
 
 
 class MemoryBroker(Broker):
-    """Shares nothing with kombu's own memory transport, which the host application may use."""
+    """An in-process broker, apart from kombu's memory transport, which the host program may use."""
 
     def __init__(self) -> None:
         self.queues: dict[tuple[str, int], deque[Message]] = defaultdict(deque)
@@ -31,7 +31,7 @@ class MemoryBroker(Broker):
         return Connection(transport=_Transport, transport_options={"broker": self})
 
     def ping(self) -> None:
-        """It is always there."""
+        """Does nothing, as this broker is always there."""
 
     def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:
         with self._lock:
@@ -57,13 +57,13 @@ class MemoryBroker(Broker):
         return sum(len(self.queues[broker_queue(queue), priority]) for priority in (URGENT, NORMAL))
 
     def forget(self, run_id: str) -> None:
-        """Its messages are left to the worker, which is always there and finds nothing to claim."""
+        """Does nothing: the worker gets the run's messages and finds nothing to claim."""
         with self._lock:
             for chord_id in [key for key in self._chords if key.startswith(run_id)]:
                 del self._chords[chord_id]
 
     def close(self) -> None:
-        """Also ends the worker that consumes from it."""
+        """Closes the broker, which ends the worker that consumes from it."""
         self.closed = True
         self.stirred.set()
 
@@ -90,7 +90,7 @@ class _Channel(virtual.Channel):  # type: ignore[misc]
         self.broker.stirred.set()
 
     def deliver_next(self) -> None:
-        """Urgent messages first, and the queues in turn."""
+        """Delivers one message: urgent ones first, and the queues in turn."""
         if not (self._consumers and self.qos.can_consume()):
             raise Empty
         if len(self._rotation) != len(self._active_queues):

@@ -3,8 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from evalq_core.analysis.summary import summarise
 from evalq_core.errors import Unavailable
@@ -42,8 +40,11 @@ class Producer:
         self._aggregating = threading.Lock()
 
     def start(self, run_id: str) -> None:
-        with _leaving_to_the_sweeper(run_id):
+        try:
             self.advance(run_id)
+        except Unavailable as error:
+            note = "%s The run is stored, and starts when it is back."
+            log.warning(note, error, extra={"run": run_id})
 
     def advance(self, run_id: str) -> None:
         """The chord callback: opens the next chunks, or stores the record when all is done."""
@@ -104,13 +105,3 @@ class Producer:
             self._workers = live_workers(self.database)
             self._workers_read_at = time.monotonic()
         return self._workers
-
-
-@contextmanager
-def _leaving_to_the_sweeper(run_id: str) -> Iterator[None]:
-    try:
-        yield
-    except Unavailable as error:
-        log.warning(
-            "%s The run is stored, and starts when it is back.", error, extra={"run": run_id}
-        )

@@ -151,7 +151,7 @@ class _QoS(virtual.QoS):  # type: ignore[misc]
     restore_at_shutdown = False
 
     def restore_visible(self, *_: Any, **__: Any) -> None:
-        """There is no copy to restore."""
+        """Does nothing, as no copy of a message is kept."""
 
 
 class _Channel(kombu_redis.Channel):  # type: ignore[misc]

@@ -18,7 +18,7 @@ LOST_AFTER_SECONDS = 5.0
 
 
 class Sweeper:
-    """Every worker has one. Anything it does twice is harmless, as a duplicate claims nothing."""
+    """A worker's periodic recovery. Repeats are harmless, as a duplicate claims nothing."""
 
     def __init__(self, producer: Producer, interval: float) -> None:
         self._producer = producer
@@ -26,7 +26,7 @@ class Sweeper:
         self._interval = interval
 
     def sweep(self, runs: Sequence[Run], *, trust_heartbeats: bool) -> None:
-        """`trust_heartbeats` is false for a lease's time after a start or a database outage."""
+        """Recovers runs. `trust_heartbeats` is false for one lease after a start or an outage."""
         for run in runs:
             try:
                 if recovery.take_sweep(self._database, run.id, self._interval * 0.8):

@@ -21,7 +21,7 @@ BENCHMARK_SUFFIXES = (".yaml", ".yml")
 
 
 def load_benchmark(path: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[BenchmarkSpec, Path]:
-    """The benchmark, and the path of its dataset, which exists but has not been read."""
+    """Reads a benchmark, and finds the path of its dataset, which is not read yet."""
     if path.suffix.lower() not in BENCHMARK_SUFFIXES:
         if not _exists(path):
             raise InputError(f"{path}: there is no such file. Give a benchmark file or a dataset.")
@@ -44,7 +44,7 @@ def load_benchmark(path: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[Ben
 def spec_from_mapping(
     mapping: Mapping[str, Any], overrides: Overrides = NO_OVERRIDES, base: Path = Path()
 ) -> BenchmarkSpec:
-    """Takes a benchmark file's keys, without `dataset`. `base` stands for the file's folder."""
+    """Reads a benchmark file's keys, without `dataset`. `base` stands for the file's folder."""
     if "dataset" in mapping:
         raise InputError("`dataset` is not a setting here. Give the cases themselves, or a path.")
     return _spec(_given(mapping), overrides, base, Origin())

@@ -25,7 +25,7 @@ _OF_ONE_MODEL = ("price", "context_tokens", "name")
 
 @dataclass(frozen=True)
 class Overrides:
-    """None, or an empty sequence, leaves the benchmark's own setting."""
+    """Settings that win over a benchmark's. None, or an empty sequence, leaves its own."""
 
     model: str | None = None
     system: str | None = None
@@ -42,7 +42,7 @@ class Overrides:
 
     @property
     def models(self) -> dict[str, str | Mapping[str, Any] | ModelSpec]:
-        """Those that were given, by role."""
+        """The models that were given, by role."""
         given = {"judge": self.judge, "embedder": self.embedder, "nli": self.nli}
         return {role: model for role, model in given.items() if model is not None}
 
@@ -74,7 +74,7 @@ def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
 
 
 def impose_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
-    """As `apply_overrides`, but a model that is given also replaces a metric's own."""
+    """Applies overrides so that a model that is given also replaces a metric's own."""
     spec = apply_overrides(spec, overrides)
     metrics = []
     for metric in spec.metrics:

@@ -77,7 +77,7 @@ class Origin:
 
 
 def shown_key(key: object) -> str:
-    """A slip such as `{api_key:sk-…}` makes a key of a secret."""
+    """A key as a message may show it: a typo such as `{api_key:sk-…}` makes a key of a secret."""
     return f"`{key}`" if _HARMLESS_KEY.fullmatch(str(key)) else "the key here"
 
 
@@ -101,7 +101,7 @@ def explain(
     written_at: Callable[[Keys], Keys] = lambda keys: keys,
     more_keys: Collection[str] = (),
 ) -> InputError:
-    """`written_at` gives the place in the file of a validated value that was moved.
+    """Turns pydantic's errors into sentences. `written_at` gives a moved value's place in the file.
 
     `more_keys` are those that the loader takes at the top, before the model sees the rest.
     """

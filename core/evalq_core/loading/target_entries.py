@@ -1,4 +1,4 @@
-"""From a benchmark's `target` or `targets` to a flat list, with prompt files read."""
+"""Expands a benchmark's `target` or `targets` into a flat list, with prompt files read."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -27,7 +27,7 @@ _MERGE = "<<"
 
 
 def read_text(path: Path) -> str:
-    """A small hand-written file. Raises InputError."""
+    """Reads a small hand-written file, or raises InputError."""
     try:
         if not path.is_file():
             problem = "this is not an ordinary file" if path.exists() else "there is no such file"

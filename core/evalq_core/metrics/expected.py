@@ -13,7 +13,7 @@ def acceptable(case: Case) -> list[str]:
     return [text for text in case.acceptable if text.strip()]
 
 
-class Comparison(BuiltIn[OptionsT]):
+class ReferenceMetric(BuiltIn[OptionsT]):
     """A free metric that compares the answer with one expected answer at a time."""
 
     needs = frozenset({"expected"})

@@ -32,7 +32,7 @@ OneOrMore = Annotated[
 
 class Options(Spec):
     def decisive(self) -> dict[str, Any]:
-        """Defaults are left out, so that a release that adds an option changes no fingerprint."""
+        """The options that decide scores, less defaults, so a new one changes no fingerprint."""
         return self.model_dump(mode="json", exclude_defaults=True, exclude=_NOT_DECISIVE)
 
 
@@ -41,7 +41,7 @@ SpecT = TypeVar("SpecT", bound=Spec)
 
 
 class BuiltIn(Metric, Generic[OptionsT]):
-    """Quick to build: clients, models and large libraries wait for the first case."""
+    """A built-in metric. Its clients, models and large libraries wait for the first case."""
 
     options_type: type[OptionsT]
 

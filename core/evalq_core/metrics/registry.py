@@ -1,8 +1,8 @@
-"""From what a user writes to a metric: parsing, building and freezing."""
+"""Finds metrics by name, and parses, builds and freezes them."""
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
@@ -44,7 +44,7 @@ class ConsistencyOptions(Options):
 
 
 def parse_metric(entry: str | Mapping[str, Any] | MetricSpec | Callable[..., Any]) -> MetricSpec:
-    """A user's own code is not loaded here: its options are checked when it is built."""
+    """Parses and checks a metric. A user's own code is loaded only when the metric is built."""
     spec = entry if isinstance(entry, MetricSpec) else read_entry(entry)
     if spec.kind in BUILT_IN:
         with naming(spec.name):
@@ -55,7 +55,7 @@ def parse_metric(entry: str | Mapping[str, Any] | MetricSpec | Callable[..., Any
 
 
 def build_metric(spec: MetricSpec, settings: RunSettings) -> Metric:
-    """Loads no model and opens no connection."""
+    """Builds a metric, without loading a model or opening a connection."""
     spec = parse_metric(spec)
     with naming(spec.name):
         return _build(spec, settings)
@@ -110,7 +110,7 @@ def check_metrics(
     metadata_columns: Iterable[str] = (),
     target_may_return_context: bool = False,
 ) -> list[str]:
-    """Warnings of metrics that would skip every case. A bad option or name is an InputError."""
+    """Refuses a bad option or name, and returns warnings of metrics that would skip every case."""
     available = {*columns, "context"} if target_may_return_context else columns
     metadata = frozenset(metadata_columns)
     warnings = []
@@ -145,8 +145,7 @@ def _build(spec: MetricSpec, settings: RunSettings) -> Metric:
 
 
 def _class_of(kind: str) -> type[BuiltIn[Any]]:
-    found: type[BuiltIn[Any]] = resolve_name(f"evalq_core.metrics.{BUILT_IN[kind]}")
-    return found
+    return cast(type[BuiltIn[Any]], resolve_name(f"evalq_core.metrics.{BUILT_IN[kind]}"))
 
 
 def _options(spec: MetricSpec) -> Options:

@@ -59,14 +59,9 @@ def plan_benchmark(
         if limit < len(cases):
             limited_from, cases = len(cases), cases.head(limit)
             notes += likely_mistakes.must_pass_left_out(spec.gate, cases)
-    runs = [
-        replace(
-            run,
-            limited_from=limited_from,
-            notes=(*run.notes, *notes, *likely_mistakes.stale_label(run, written, overrides)),
-        )
-        for run in runs
-    ]
+    for at, run in enumerate(runs):
+        stale = likely_mistakes.stale_label(run, written, overrides)
+        runs[at] = replace(run, limited_from=limited_from, notes=(*run.notes, *notes, *stale))
     return Plan(runs, cases)
 
 

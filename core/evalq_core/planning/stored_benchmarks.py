@@ -15,7 +15,7 @@ from evalq_core.store.service.benchmarks import get_benchmark, spec_of, store_be
 
 
 def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> StoredBenchmark:
-    """Validates as a run would, then stores the spec and the cases in place of any earlier ones."""
+    """Validates a benchmark as a run would, and stores it in place of any of that name."""
     if "/" in spec.name or not spec.name.isprintable() or not spec.name.strip(". "):
         raise InputError(
             f"name: {spec.name!r} cannot be part of an address. Choose one without a slash."

@@ -1,12 +1,12 @@
 """Checks an endpoint and its key by listing its models, which is free."""
 
-import difflib
 from dataclasses import dataclass
 from typing import Any
 
 from evalq_core.errors import TransientError
 from evalq_core.providers.registry import chat_api
 from evalq_core.spec.model import ModelSpec
+from evalq_core.wording import did_you_mean
 
 _TIMEOUT = 10.0
 
@@ -45,8 +45,7 @@ def probe(spec: ModelSpec) -> ProbeResult:
         return ProbeResult(False, f"{url} is not an API's address. Fix {endpoint.url_settings}.")
     if spec.model in names:
         return ProbeResult(True, f"{url} serves {spec.model}.")
-    close = difflib.get_close_matches(spec.model, names, n=1)
-    hint = f"Did you mean {close[0]}?" if close else "Check the name, unless the server takes any."
+    hint = did_you_mean(spec.model, names, "") or "Check the name, unless the server takes any."
     return ProbeResult(None, f"{url} answers, but does not list {spec.model}. {hint}")
 
 

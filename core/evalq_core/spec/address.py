@@ -1,4 +1,4 @@
-"""Addresses are stored with a run and shown in reports, so they must hold no credentials."""
+"""Checks that an address holds no credentials, since it is stored and shown in reports."""
 
 import ipaddress
 import re
@@ -19,7 +19,7 @@ def names_a_secret(name: str) -> bool:
 
 @lru_cache(maxsize=256)
 def check_address(url: str) -> str:
-    """Raises ValueError, in words that follow the setting's name and never repeat its value."""
+    """Checks an address. Its ValueError follows the setting's name and never repeats its value."""
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

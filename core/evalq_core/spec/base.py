@@ -4,7 +4,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Spec(BaseModel):
-    """Immutable, and strict about keys: a misspelt setting must not be ignored."""
+    """An immutable group of settings, which refuses a misspelt key."""
 
     model_config = ConfigDict(
         extra="forbid",

@@ -11,7 +11,7 @@ from evalq_core.wording import did_you_mean
 
 
 class MeanRule(Spec):
-    """`min` is a floor for the mean. With no `max_drop`, any significant drop fails."""
+    """A rule for a mean. `min` is its floor. With no `max_drop`, any significant drop fails."""
 
     min: float | None = Field(default=None, ge=0, le=1)
     max_drop: float | None = Field(default=None, gt=0, le=1)
@@ -27,14 +27,14 @@ class MeanRule(Spec):
 
 
 class SliceRule(MeanRule):
-    """Holds for each value of the metadata column `by`, or for the values in `only`."""
+    """A rule for each value of the metadata column `by`, or for the values in `only`."""
 
     by: str
     only: list[str] = Field(default_factory=list)
 
 
 class MetricRule(MeanRule):
-    """Each case in `must_pass` must reach `case_min`: by default `min`, or else a full score."""
+    """A metric's rules. `must_pass` cases must reach `case_min`, or `min`, or else a full score."""
 
     must_pass: list[str] = Field(default_factory=list)
     case_min: float | None = Field(default=None, ge=0, le=1)
@@ -53,10 +53,10 @@ class MetricRule(MeanRule):
 
 
 class GateSpec(Spec):
-    """With no rules, a gate fails on a significant drop in any metric.
+    """A gate's rules. With none, it fails on a significant drop in any metric.
 
-    Any key but the two ceilings names a metric. `max_p95_latency` is in seconds; `max_cost` is
-    what the run's answers may cost in US dollars, without their scoring.
+    Any key but the two ceilings names a metric. `max_p95_latency` is in seconds; `max_cost` is what
+    the run's answers may cost in US dollars, without their scoring.
     """
 
     model_config = ConfigDict(extra="allow")

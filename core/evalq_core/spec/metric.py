@@ -12,7 +12,7 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,47}")
 
 
 def safe_name(name: str) -> str:
-    """Names become column headings, JSON keys and labels, so they hold nothing to escape."""
+    """Checks that a name needs no escaping as a column heading, JSON key or label."""
     if not _NAME.fullmatch(name):
         raise ValueError(
             f"{name[:60]!r} cannot be a name: start with a letter, and use at most 48 "
@@ -22,10 +22,10 @@ def safe_name(name: str) -> str:
 
 
 class MetricSpec(Spec):
-    """`name` keys the scores; `kind` picks the code, which checks its own `options`.
+    """A metric's settings: `name` keys the scores, and `kind` picks the code for the `options`.
 
-    The kind of a user's own metric is its reference, `package.module:function`.
-    `sample` scores only some cases: a share of them when below 1, and otherwise a count.
+    The kind of a user's own metric is its reference, `package.module:function`. `sample` scores
+    only some cases: a share of them when below 1, and otherwise a count.
     """
 
     name: str

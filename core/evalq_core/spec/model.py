@@ -14,7 +14,7 @@ _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
 
 
 class Price(Spec):
-    """US dollars per million tokens. Cache reads and writes default to the input price."""
+    """A price in US dollars per million tokens. Cached tokens default to the input price."""
 
     input: float = Field(ge=0)
     output: float = Field(default=0, ge=0)
@@ -28,7 +28,7 @@ class RateLimit(Spec):
 
 
 class ModelSpec(Spec):
-    """Holds the name of a key's variable, never the key: specs are stored with their runs."""
+    """A model's settings. They are stored, so they name the key's variable, never the key."""
 
     model: str = Field(min_length=1)
     base_url: str | None = None

@@ -15,10 +15,10 @@ Queue = Literal["generate", "judge", "embed", "compute"]
 
 
 class FrozenMetric(Spec):
-    """Scores are comparable when `fingerprint` is the same: kind, options, version and models.
+    """A metric as a run fixes it. Equal fingerprints (kind, options, version, models) compare.
 
-    `base_urls` are those that the models were given. They are no part of the fingerprint, since
-    one model may be served from several places.
+    `base_urls` are those that the models were given. They are no part of the fingerprint, since one
+    model may be served from several places.
     """
 
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
@@ -43,7 +43,7 @@ class FrozenMetric(Spec):
 
 
 class RunConfig(RunSettings):
-    """`target_version` is the hash of a Python target's source."""
+    """A run's frozen settings. `target_version` is the hash of a Python target's source."""
 
     target: TargetSpec | None = None
     target_version: str | None = None

@@ -64,7 +64,7 @@ class ApplicationTarget(Spec):
 
 
 class ResponsePaths(Spec):
-    """JMESPath expressions. Left out, the last two are read from keys of those names, if any."""
+    """JMESPath expressions for a reply's fields. The last two default to keys of their names."""
 
     output: str = "output"
     context: str | None = None
@@ -86,7 +86,7 @@ class ResponsePaths(Spec):
 
 
 class UrlTarget(ApplicationTarget):
-    """`request` is the JSON body, or a GET's query. `headers` take secrets as ${VARIABLE}."""
+    """An HTTP endpoint. `request` is its JSON body or GET query. `headers` expand ${VARIABLE}."""
 
     url: str
     method: Literal["POST", "PUT", "PATCH", "GET"] = "POST"

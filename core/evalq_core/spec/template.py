@@ -18,7 +18,7 @@ def placeholders(template: Any) -> set[str]:
 
 
 def check_template(template: Any) -> None:
-    """Raises ValueError, in words that follow the setting's name."""
+    """Checks a template's placeholders. Its ValueError follows the setting's name."""
     names = placeholders(template)
     for name in sorted(names):
         if name not in FIELDS and not name.startswith(METADATA):

@@ -1,7 +1,7 @@
 """Stores a new run with a row for each of its tasks, whole or not at all."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from sqlalchemy import ColumnElement, Connection, case, func, literal, null, select, text, true
 from sqlalchemy.exc import IntegrityError
@@ -29,7 +29,7 @@ _WORTH_ANALYSING = 5000
 
 @dataclass(frozen=True, slots=True)
 class NewRun:
-    """A second run with the same `trigger_key` is not created."""
+    """A planned run, not yet stored. A second with the same `trigger_key` is not created."""
 
     benchmark: str
     config: RunConfig
@@ -53,7 +53,7 @@ def new_id() -> str:
 def create_run(
     database: Database, new: NewRun, dataset: StoredDataset, owner: str | None
 ) -> tuple[Run, bool]:
-    """The run, and whether this call created it."""
+    """Stores a run. Returns it, and whether this call created it."""
     run_id = new_id()
     try:
         with database.write() as connection:
@@ -94,26 +94,18 @@ def recount(connection: Connection, run_id: str) -> None:
 def _insert_run(
     connection: Connection, run_id: str, new: NewRun, dataset: StoredDataset, owner: str | None
 ) -> Run:
+    # The planned fields have their columns' names.
+    planned = {field.name: getattr(new, field.name) for field in fields(new)}
+    planned |= {"group_id": new.group_id or run_id, "notes": list(new.notes)}
     run = Run(
         id=run_id,
-        group_id=new.group_id or run_id,
-        benchmark=new.benchmark,
-        model=new.model,
-        prompt_version=new.prompt_version,
-        commit=new.commit,
-        environment=new.environment,
-        trigger_key=new.trigger_key,
-        rescored_from=new.rescored_from,
         dataset_id=dataset.id,
         dataset_fingerprint=dataset.fingerprint,
         cases=dataset.size,
-        limited_from=new.limited_from,
-        config_json=to_json(new.config.model_dump(mode="json")),
-        notes=list(new.notes),
+        config_json=to_json(planned.pop("config").model_dump(mode="json")),
         owner=owner,
-        concurrency=new.concurrency,
-        max_cost=new.max_cost,
         created_at=connection.execute(select(Now())).scalar_one(),
+        **planned,
     )
     with session_on(connection) as session:
         session.add(run)

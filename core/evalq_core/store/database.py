@@ -43,7 +43,7 @@ _END_SILENT_BLOCKERS = text("""
 
 
 class Database:
-    """Opening one brings its schema up to date. Threads may share it."""
+    """A connection pool that threads may share. Opening it brings the schema up to date."""
 
     def __init__(self, url: str) -> None:
         parsed = _parse(url)
@@ -68,7 +68,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """Fetch and leave: long reads go page by page, holding no transaction in between."""
+        """A connection for one short read. Long reads go page by page, with none in between."""
         with self._explaining_failures(), self.engine.connect() as connection:
             yield connection
 
@@ -119,7 +119,7 @@ class Database:
 
 
 def session_on(connection: Connection) -> Session:
-    """Its objects stay readable after the connection has gone. Flush to write."""
+    """An ORM session whose objects stay readable after the connection has gone. Flush to write."""
     return Session(connection, expire_on_commit=False)
 
 

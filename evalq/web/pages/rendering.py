@@ -16,6 +16,7 @@ from evalq.web.pages.marking import Stretch, word_diff
 from evalq.web.pages.views.case_filters import slice_key
 from evalq.web.pages.views.standing import had_nothing_to_test
 from evalq_core.analysis.records import can_resume
+from evalq_core.wording import count
 
 STATIC = Path(__file__).with_name("static")
 # A standalone file shows this many characters of any one text, and says how many more there are.
@@ -60,7 +61,7 @@ def _environment(standalone: bool) -> Environment:
         unmetered=wording.unmetered,
         seconds=wording.seconds,
         p_value=wording.p_value,
-        counted=wording.count,
+        counted=count,
         excerpt=wording.excerpt,
         short=lambda run_id: run_id[: wording.SHORT_ID],
         thousands="{:,}".format,

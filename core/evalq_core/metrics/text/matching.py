@@ -10,7 +10,7 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.cases.text import folded
 from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
-from evalq_core.metrics.expected import Comparison, acceptable
+from evalq_core.metrics.expected import ReferenceMetric, acceptable
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
 from evalq_core.metrics.text.words import essence, holds_words
 from evalq_core.providers.call_context import CallContext
@@ -23,7 +23,7 @@ class ExactMatchOptions(Options):
     normalize: bool = True
 
 
-class ExactMatch(Comparison[ExactMatchOptions]):
+class ExactMatch(ReferenceMetric[ExactMatchOptions]):
     version = "1"
     options_type = ExactMatchOptions
 

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import Field
 
 from evalq_core.metrics.base import Score, Skip
-from evalq_core.metrics.expected import Comparison
+from evalq_core.metrics.expected import ReferenceMetric
 from evalq_core.metrics.options import Options
 
 _SAME_SIGN = str.maketrans("−–－．٫٬’\u00a0\u202f\u2009", "---..''   ")
@@ -40,7 +40,7 @@ class NumericOptions(Options):
     decimal_comma: bool = False
 
 
-class Numeric(Comparison[NumericOptions]):
+class Numeric(ReferenceMetric[NumericOptions]):
     """Compares numbers within a tolerance. It works in decimal, so 0.3 is within 0.1 of 0.2."""
 
     version = "1"

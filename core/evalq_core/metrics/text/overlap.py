@@ -5,12 +5,12 @@ from collections import Counter
 from pydantic import Field
 
 from evalq_core.metrics.base import Score
-from evalq_core.metrics.expected import Comparison
+from evalq_core.metrics.expected import ReferenceMetric
 from evalq_core.metrics.options import Options
 from evalq_core.metrics.text.words import essence, tokens
 
 
-class TokenF1(Comparison[Options]):
+class TokenF1(ReferenceMetric[Options]):
     version = "1"
     options_type = Options
 
@@ -29,7 +29,7 @@ class ChrfOptions(Options):
     case_sensitive: bool = True
 
 
-class Chrf(Comparison[ChrfOptions]):
+class Chrf(ReferenceMetric[ChrfOptions]):
     version = "1"
     options_type = ChrfOptions
 

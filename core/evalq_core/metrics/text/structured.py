@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import Score, Skip
-from evalq_core.metrics.expected import Comparison
+from evalq_core.metrics.expected import ReferenceMetric
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options
 from evalq_core.providers.call_context import CallContext
 from evalq_core.spec.benchmark import RunSettings
@@ -95,7 +95,7 @@ class JsonMatchOptions(Options):
         return fields
 
 
-class JsonMatch(Comparison[JsonMatchOptions]):
+class JsonMatch(ReferenceMetric[JsonMatchOptions]):
     version = "1"
     options_type = JsonMatchOptions
 

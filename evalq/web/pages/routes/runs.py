@@ -55,7 +55,7 @@ def run_routes(service: Service) -> APIRouter:
 
     @router.post("/cancel")
     def cancel(reference: str) -> Response:
-        return go_to(links.run(service.cancel(find_run(database, reference)).id))
+        return go_to(links.run(service.engine.cancel(find_run(database, reference)).id))
 
     @router.post("/resume")
     def resume(
