@@ -3,7 +3,7 @@
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.registry import build_metric
-from evalq_core.providers.endpoint import check_key
+from evalq_core.providers.registry import check_key
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.targets.base import Target
 from evalq_core.targets.build import build_target, check_credentials
@@ -39,7 +39,7 @@ def check_this_process(config: RunConfig, *, generates: bool) -> None:
     for frozen in config.metrics:
         for model in load_metric(config, frozen.name).models:
             if model.is_local:
-                from evalq_core.providers.local.files import check_model
+                from evalq_core.providers.local.check import check_model
 
                 check_model(model, "nli" if frozen.queue == "judge" else "embedder")
             else:

@@ -59,10 +59,10 @@ class Permit(Protocol):
     def accepted(self, limits: AnnouncedLimits) -> None: ...
 
     def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
-        """The provider said to slow down. Take a new permit, which waits as long as is needed."""
+        """Reports a rate limit. Take a new permit, which waits as long as is needed."""
 
     def unanswered(self) -> None:
-        """The request was sent and no reply came, so what it cost is not known."""
+        """Reports that the request was sent and no reply came, so its cost is not known."""
 
 
 class CallContext(Protocol):
@@ -70,7 +70,7 @@ class CallContext(Protocol):
 
     @property
     def scope(self) -> str:
-        """Tasks may share a request only within one scope, as they share a budget: their run."""
+        """The group within which tasks may share a request, as they share a budget: their run."""
 
     @property
     def request_budget(self) -> float | None:

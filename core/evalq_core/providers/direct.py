@@ -14,7 +14,7 @@ _LONGEST_WAIT = 60.0
 
 
 class DirectCallContext:
-    """Keeps its charges, notes and cache in memory, and waits out a rate limit in place."""
+    """A call context that keeps all in memory, and waits out a rate limit in place."""
 
     request_budget = None
 
@@ -66,7 +66,7 @@ class DirectCallContext:
             self.notes.append(text)
 
     def settle(self) -> None:
-        """There is no slot to free, and nothing to store."""
+        """Does nothing: there is no slot to free, and nothing to store."""
 
     def check(self) -> None:
-        """Nothing stops a direct call but its caller."""
+        """Does nothing: only its caller stops a direct call."""

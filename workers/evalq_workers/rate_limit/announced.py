@@ -24,7 +24,7 @@ class AnnouncedLimit:
         return self.limit / self.period if self.limit and self.period else None
 
     def hear(self, said: Announcement, call_size: float, last_second: float) -> None:
-        """`call_size` and `last_second` are how much one call, and the last second's, took."""
+        """Takes in an announcement, given how much one call, and the last second's, took."""
         self.limit = said.limit
         self.long_reset_seen |= said.reset is not None and said.reset > 1.1 * SECOND
         self.period = self._period(said, call_size, last_second)

@@ -57,7 +57,7 @@ class RatePermit:
         self._hear(limits)
 
     def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
-        """This thread's next permit at the model waits for `retry_after`, up to a minute."""
+        """Reports a refusal. This thread's next permit waits `retry_after`, up to a minute."""
         retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else 0
         self.retry_at = self._replica.now() + retry_after
         self._hear(limits)
@@ -100,7 +100,7 @@ class _Line:
         self._postponed_until = 0.0
 
     def postpone_if_long(self, call: Call) -> None:
-        """Postponed calls come back spaced as their permits would be."""
+        """Raises Postponed if the line is long. Calls come back spaced as permits would be."""
         pace, now = self._replica.pace, time.monotonic()
         each = pace.cost(call, pace.expected_tokens(call))
         if pace.refusing_since and self._replica.now() - pace.refusing_since > _STANDSTILL_SECONDS:

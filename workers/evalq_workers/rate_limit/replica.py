@@ -54,7 +54,7 @@ class Replica:
         return self._clock() + (self._offset or 0)
 
     def report(self, change: Change, *, urgent: bool = False) -> None:
-        """Takes effect before the next call goes. The others hear an urgent one by then too."""
+        """Queues a change for before the next call. Other workers hear an urgent one by then."""
         self._reports.append((change, urgent))
 
     def take(self, call: Call) -> SentCall | float:

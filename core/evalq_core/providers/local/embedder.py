@@ -21,7 +21,7 @@ _CACHE_VERSION = 1
 
 
 class LocalEmbedder:
-    """Gives unit vectors. The weights are loaded by the first text that is not in the cache."""
+    """A local embedder of unit vectors. The first text not in the cache loads the weights."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec

@@ -125,9 +125,3 @@ def _hash_of(folder: Path) -> str:
         except OSError as error:
             raise RunBlocked(f"{folder / name} cannot be read: {error.strerror}.") from None
     return digest(hashes)
-
-
-def check_model(spec: ModelSpec, kind: Any = None) -> None:
-    from evalq_core.providers.local import check
-
-    check.check_model(spec, kind)
