@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import urlopen
@@ -76,8 +77,10 @@ class Recorder:
     def run(self, file, *options, credit=None):
         """With `credit`, the provider refuses after so many calls, which pauses the run."""
         last = len(self.provider.ledger) + (credit or 10**6)
-        self.provider.script = lambda each: reply(each) if each.number <= last else no_credit()
-        return self.json("run", file, "--concurrency", 1, *options, expect=3 if credit else 0)["id"]
+        # The refusal is slow, so that the answers before it are scored first.
+        refusal = replace(no_credit(), delay=3)
+        self.provider.script = lambda each: reply(each) if each.number <= last else refusal
+        return self.json("run", file, *options, expect=3 if credit else 0)["id"]
 
     def store(self):
         runs = {"recorded": self.run("recorded.yaml")}

@@ -50,10 +50,15 @@ def test_a_database_opens_whole(printed, evalq, provider):
     assert provider.requests == []
 
 
-@pytest.mark.parametrize("name", ["support", "app", "free"])
+@pytest.mark.parametrize(
+    ("name", "database_url"),
+    [("support", "postgresql"), ("app", "sqlite"), ("free", "sqlite"), ("free", "postgresql")],
+    indirect=["database_url"],
+)
 def test_a_paused_run_ends_and_passes_the_pinned_baseline(name, printed, evalq, provider):
     run, before = printed["runs"][f"{name}-paused"], printed["exports"][f"{name}-paused"]
     assert run["status"] == "paused"
+    assert name == "support" or all(score["scored"] for score in run["scores"].values())
 
     assert evalq("resume", run["id"], "--json").json["status"] == "complete"
 
@@ -65,7 +70,9 @@ def test_a_paused_run_ends_and_passes_the_pinned_baseline(name, printed, evalq, 
     if name != "free":  # A free metric may have been corrected since.
         whole = printed["exports"][name]
         assert_kept([row["scores"] for row in after], [row["scores"] for row in whole])
-        judged = [row for row in before if row["scores"].get("relevance", {}).get("value")]
+        judged = [
+            row for row in before if row["scores"].get("relevance", {}).get("status") == "scored"
+        ]
         assert sum(bool(each.schema) for each in provider.requests) == len(before) - len(judged)
     assert_passes(evalq, run["id"], printed["runs"][name])
     assert_whole(evalq, printed, name)
