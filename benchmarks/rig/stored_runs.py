@@ -9,6 +9,7 @@ from evalq_core.spec.run_config import FrozenMetric, RunConfig
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.datasets import freeze_dataset
 from evalq_core.store.records import store_record
+from evalq_core.store.schema.search import search_text
 from evalq_core.store.schema.tables import ANSWER, TASKS
 
 METRICS = ("first", "second", "third")
@@ -37,7 +38,10 @@ def store_runs(database, rows, scored, **settings):
         with database.write() as connection:
             connection.execute(
                 tasks.where(TASKS.c.step == ANSWER).values(
-                    status="answered", output=SENTENCE * 3, latency=share
+                    status="answered",
+                    output=SENTENCE * 3,
+                    search_output=search_text(SENTENCE * 3),
+                    latency=share,
                 )
             )
             connection.execute(

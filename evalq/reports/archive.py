@@ -15,9 +15,11 @@ from typing import BinaryIO
 
 import pydantic_core
 
-from evalq.reports.archive_contents import Contents, DatasetId
+from evalq.reports.archive_contents import Contents
 from evalq.reports.archive_file import FORMAT, VERSION, copy_verified
+from evalq_core.cases.dataset import DatasetDigest
 from evalq_core.errors import InputError
+from evalq_core.jsontext import to_json
 from evalq_core.store.archive import (
     JSON_FIELDS,
     PLAIN_FIELDS,
@@ -86,9 +88,11 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
         "record": record.to_dict(),
     }
     yield json.dumps(heading, separators=(",", ":")) + "\n"
-    dataset_id = DatasetId()
+    dataset_id = DatasetDigest()
     for case in StoredCases(database, run.dataset_id):
-        yield f'["case",{dataset_id.add(case)}]\n'
+        body = to_json(case.to_dict())
+        dataset_id.add(case.id, body)
+        yield f'["case",{body}]\n'
     yield f'["dataset","{dataset_id}"]\n'
     # pydantic's encoder is several times quicker than Python's for a short row.
     encode = pydantic_core.to_json

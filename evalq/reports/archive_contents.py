@@ -1,6 +1,5 @@
 """Checks everything in an archive before any of it is stored. It is data: nothing in it is run."""
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -15,6 +14,7 @@ from typing_extensions import TypedDict
 from evalq.reports.archive_file import EXPORT_AGAIN
 from evalq.reports.wording import excerpt
 from evalq_core.cases.case import Case
+from evalq_core.cases.dataset import DatasetDigest, fingerprint_of
 from evalq_core.cases.fields import read_id
 from evalq_core.cases.limits import MAX_CASES, MAX_NESTING
 from evalq_core.cases.source import BadValue
@@ -49,22 +49,6 @@ class _Case(TypedDict):
 _CASE = TypeAdapter(_Case)
 _RESULT = TypeAdapter(ResultRow)
 _CHARGE = TypeAdapter(ChargeRow)
-
-
-class DatasetId:
-    """The id that `read_dataset` gives to these cases when their file spells out each case's id."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-
-    def add(self, case: Case) -> str:
-        """Gives the case's JSON."""
-        body = to_json(case.to_dict())
-        self._hash.update(f"{case.id}\n{body}\n".encode())
-        return body
-
-    def __str__(self) -> str:
-        return self._hash.hexdigest()[:32]
 
 
 class Contents:
@@ -182,21 +166,20 @@ class _Dataset:
         self._contents = contents
         self.columns: set[str] = set()
         self.metadata_columns: set[str] = set()
-        dataset_id, ids, total = DatasetId(), set(), 0
+        dataset_id = DatasetDigest()
+        questions: dict[str, str] = {}
         for _ in range(len(self)):
             fields = _CASE.validate_python(_fields(next(lines, None), "case")[0], strict=True)
             case = Case.from_dict(dict(fields))
-            if read_id(case.id) != case.id or case.id in ids:
+            if read_id(case.id) != case.id or case.id in questions:
                 raise ValueError(f"the id {case.id!r} is malformed, or used twice")
-            ids.add(case.id)
-            dataset_id.add(case)
-            question = f"{case.question_hash}{case.id}".encode()
-            total += int.from_bytes(hashlib.sha256(question).digest())
+            questions[case.id] = case.question_hash
+            dataset_id.add(case.id, to_json(case.to_dict()))
             self.columns.update(name for name, value in fields.items() if value is not None)
             self.metadata_columns.update(case.metadata)
         self.columns -= {"id", "metadata"}
         self.digest = str(dataset_id)
-        self.fingerprint = f"{total % 2**128:032x}"
+        self.fingerprint = fingerprint_of(questions.items())
         if _fields(next(lines, None), "dataset") != (self.digest,):
             raise ValueError("the dataset's id does not match its cases")
 

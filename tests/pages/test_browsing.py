@@ -4,7 +4,6 @@ import pytest
 
 from evalq.web.pages.views.case_list import CaseLists
 from evalq_core.analysis.records import record_of
-from evalq_core.cases.text import NO_VALUE
 from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_of, set_label
 from evalq_core.store.queries.browsing import CaseQuery, Slice, ranked_cases, score_histogram
@@ -73,7 +72,7 @@ def test_a_slice_lists_the_cases_that_the_summary_counted(database):
     run = store_run(database, {"a": [0.5] * len(rows)}, rows=rows, slices=["k"])
     found = []
     for label, scores in record_of(database, run).slices["k"].items():
-        members = ranked_cases(database, run, CaseQuery(slice=Slice("k", label, label == NO_VALUE)))
+        members = ranked_cases(database, run, CaseQuery(slice=Slice("k", label)))
         assert len(members) == scores["a"].scored, label
         found += members
     assert sorted(found) == list(range(len(rows)))

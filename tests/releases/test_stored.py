@@ -6,6 +6,11 @@ from urllib.request import Request, urlopen
 import pytest
 
 from evalq import Benchmark
+from evalq_core.cases.text import slice_label
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import StoredCases
+from evalq_core.store.queries.browsing import CaseQuery, Slice, ranked_cases
+from evalq_core.store.runs import get_run
 from tests.releases.record import served
 
 
@@ -76,6 +81,27 @@ def test_a_paused_run_ends_and_passes_the_pinned_baseline(name, printed, evalq, 
         assert sum(bool(each.schema) for each in provider.requests) == len(before) - len(judged)
     assert_passes(evalq, run["id"], printed["runs"][name])
     assert_whole(evalq, printed, name)
+
+
+def assert_searchable(database_url, run_id, rows):
+    with Database(database_url) as database:
+        run = get_run(database, run_id)
+        answers = {row["id"]: row["output"] for row in rows}
+        for position, case in enumerate(StoredCases(database, run.dataset_id)):
+            said = case.input if isinstance(case.input, str) else case.input[-1]["content"]
+            queries = [CaseQuery(search=text.upper()) for text in (said, answers[case.id])]
+            assert case.metadata
+            queries += [
+                CaseQuery(slice=Slice(c, slice_label(case.metadata, c))) for c in case.metadata
+            ]
+            for query in queries:
+                assert position in ranked_cases(database, run, query), query
+        assert ranked_cases(database, run, CaseQuery(search="nobody said this")) == []
+
+
+def test_stored_cases_and_answers_can_be_searched_and_sliced(printed, database_url):
+    for name in ("support", "recorded"):
+        assert_searchable(database_url, printed["runs"][name]["id"], printed["exports"][name])
 
 
 def assert_passes(evalq, run, baseline):

@@ -14,6 +14,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.datasets import PAGE
 from evalq_core.store.records import refresh_cost
 from evalq_core.store.schema.columns import JsonText, upsert
+from evalq_core.store.schema.search import search_text
 from evalq_core.store.schema.tables import ANSWER, CHARGES, RECORDS, RUNS, TASKS, Run
 
 _LEDGER_PAGE = 5000
@@ -83,7 +84,12 @@ def restore_run(
         )
         if inserted is None:
             return
-        tasks = (row._asdict() | {"run_id": run.id, "queue": queues[row.step]} for row in results)
+        tasks = (
+            row._asdict()
+            | {"run_id": run.id, "queue": queues[row.step]}
+            | {"search_output": search_text(row.output)}
+            for row in results
+        )
         _insert(connection, TASKS, tasks)
         _insert(connection, CHARGES, (row._asdict() | {"run_id": run.id} for row in charges))
         connection.execute(

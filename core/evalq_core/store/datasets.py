@@ -10,6 +10,7 @@ from evalq_core.cases.case import Case
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
+from evalq_core.store.schema.search import case_search_columns
 from evalq_core.store.schema.tables import CASES, DATASETS, StoredDataset
 
 PAGE = 500
@@ -94,4 +95,5 @@ def _row(dataset_id: str, position: int, case: Case) -> dict[str, Any]:
         "draw": draw_of(case.id),
         "extra": body.pop("metadata"),
         "body": {name: value for name, value in body.items() if value is not None},
+        **case_search_columns(case.id, body, case.metadata),
     }

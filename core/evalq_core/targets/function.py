@@ -7,7 +7,6 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future, wait
 from functools import cache
 from typing import Any
 
@@ -21,12 +20,10 @@ from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.filling import messages_of
+from evalq_core.time_limit import Outcome, run_until, seconds_until
 
 _OFFERED = ("input", "context", "metadata", "messages")
 _starting = threading.Lock()
-
-# What the function returned or raised, and when.
-Outcome = tuple[Any, BaseException | None, float]
 
 
 class FunctionAnswerer:
@@ -58,27 +55,13 @@ class FunctionAnswerer:
         return []
 
     def _call(self, case: Case, deadline: float) -> Outcome:
-        """In a thread of its own, which can be left behind when it runs past the deadline."""
         positional, named = self._arguments(case)
-        called: Future[Outcome] = Future()
-
-        def run() -> None:
-            try:
-                called.set_result((self._function(*positional, **named), None, time.perf_counter()))
-            except BaseException as error:
-                called.set_result((None, error, time.perf_counter()))
-
-        threading.Thread(target=run, name="evalq-target", daemon=True).start()
-        outcome = self._wait_for(called, deadline)
-        if not inspect.isawaitable(outcome[0]):
-            return outcome
-        with _starting:
-            loop = _event_loop(os.getpid())
-        awaited = asyncio.run_coroutine_threadsafe(_finish(outcome[0]), loop)
         try:
-            return self._wait_for(awaited, deadline)
-        finally:
-            awaited.cancel()
+            outcome = run_until(deadline, lambda: self._function(*positional, **named))
+            return _awaited(outcome[0], deadline) if inspect.isawaitable(outcome[0]) else outcome
+        except TimeoutError:
+            message = f"{self.spec.label} timed out after {self.spec.timeout:g} s."
+            raise TransientError(message) from None
 
     def _arguments(self, case: Case) -> tuple[list[Any], dict[str, Any]]:
         positional, named = [], {}
@@ -91,11 +74,6 @@ class FunctionAnswerer:
             else:
                 named[parameter.name] = value
         return positional, named
-
-    def _wait_for(self, future: Future[Outcome], deadline: float) -> Outcome:
-        if not wait([future], max(deadline - time.perf_counter(), 0)).done:
-            raise TransientError(f"{self.spec.label} timed out after {self.spec.timeout:g} s.")
-        return future.result()
 
     def _failure(self, error: BaseException) -> Exception:
         said = excerpt(str(error), secrets_in_environment())
@@ -130,6 +108,16 @@ def _match_parameters(function: Any, reference: str) -> list[tuple[inspect.Param
     if not any(field != "context" for _, field in matched):
         raise InputError(f"The target {reference} must take the input as its first parameter.")
     return matched
+
+
+def _awaited(awaitable: Awaitable[Any], deadline: float) -> Outcome:
+    with _starting:
+        loop = _event_loop(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(_finish(awaitable), loop)
+    try:
+        return future.result(seconds_until(deadline))
+    finally:
+        future.cancel()
 
 
 async def _finish(awaitable: Awaitable[Any]) -> Outcome:

@@ -5,8 +5,8 @@ When in doubt a sentence is a claim: to set one aside wrongly would hide a hallu
 
 import regex
 
+from evalq_core.cases.text import folded
 from evalq_core.metrics.nli.sentences import sentence_spans
-from evalq_core.metrics.text.words import folded
 
 _MARKUP = regex.compile(r"^(?:[-*+•>]|#{1,6}|\d{1,2}[.)])\s+|\*\*|\s?\[\d{1,2}\]")
 _CLAUSE_BREAK = regex.compile(

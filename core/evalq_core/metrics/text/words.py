@@ -4,7 +4,7 @@ import string
 
 import regex
 
-from evalq_core.cases.text import folded as folded
+from evalq_core.cases.text import folded
 
 # Scripts that put no space between words. Each of their characters counts as a token.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"

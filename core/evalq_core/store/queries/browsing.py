@@ -4,21 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Select,
-    Subquery,
-    Text,
-    and_,
-    case,
-    func,
-    or_,
-    select,
-    type_coerce,
-)
+from sqlalchemy import ColumnElement, Select, Subquery, case, func, literal, or_, select
 
+from evalq_core.cases.text import NO_VALUE, folded
 from evalq_core.store.database import Database
-from evalq_core.store.queries import text_patterns
+from evalq_core.store.schema.columns import Label
+from evalq_core.store.schema.search import slice_entry
 from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
 
 Order = Literal["worst", "best", "slowest", "dataset"]
@@ -27,11 +18,10 @@ BINS = 10
 
 
 class Slice(NamedTuple):
-    """With `is_blank`, `label` is the name that stands for a missing or empty value."""
+    """The cases that have one label in a metadata column."""
 
     column: str
     label: str
-    is_blank: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,16 +47,11 @@ def ranked_cases(database: Database, run: Run, query: CaseQuery) -> Sequence[int
 
 def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
     """How many cases score in each tenth of the scale. A score on an edge goes in the upper bin."""
-    means = (
-        select(func.avg(TASKS.c.value).label("value"))
-        .where(TASKS.c.run_id == run.id, TASKS.c.step == metric)
-        .group_by(TASKS.c.position)
-        .having(func.count(TASKS.c.value) > 0, _any(TASKS.c.status.not_in(FINAL)) == 0)
-        .subquery()
-    )
+    means = _steps(run, CaseQuery(metric, status="pending"), database.is_sqlite)
     # A mean that is 0.8 on paper may be a hair under it.
     edges = [(means.c.value >= edge / BINS - 1e-9, edge) for edge in range(BINS - 1, 0, -1)]
     query = select(case(*edges, else_=0).label("bin"), func.count()).group_by("bin")
+    query = query.where(means.c.value.is_not(None), means.c.wanted == 0)
     with database.read() as connection:
         counts = dict(connection.execute(query).all())
     return [counts.get(index, 0) for index in range(BINS)]
@@ -115,7 +100,7 @@ def _steps(run: Run, query: CaseQuery, is_sqlite: bool) -> Subquery:
         "wanted": case((has_status, 1), else_=0),
     }
     rows = select(TASKS.c.position).where(TASKS.c.run_id == run.id, TASKS.c.step.in_(steps))
-    if conditions := [*_in_slice(query.slice), *_found(run, query.search, is_sqlite)]:
+    if conditions := _case_filters(run, query, is_sqlite):
         matching = select(CASES.c.position).where(CASES.c.dataset_id == run.dataset_id, *conditions)
         rows = rows.where(TASKS.c.position.in_(matching))
     if run.config.repeats > 1:
@@ -127,48 +112,26 @@ def _steps(run: Run, query: CaseQuery, is_sqlite: bool) -> Subquery:
     return rows.add_columns(*(figure.label(name) for name, figure in figures.items())).subquery()
 
 
-def _in_slice(wanted: Slice | None) -> list[ColumnElement[bool]]:
-    if wanted is None:
-        return []
-    if wanted.is_blank:
-        return [~_matches(CASES.c.extra, text_patterns.field_is_set(wanted.column, wanted.label))]
-    patterns = text_patterns.field_reads(wanted.column, wanted.label)
-    return [_matches(CASES.c.extra, pattern) for pattern in patterns]
+def _case_filters(run: Run, query: CaseQuery, is_sqlite: bool) -> list[ColumnElement[bool]]:
+    def holds(column: ColumnElement[Any], text: str) -> ColumnElement[bool]:
+        # Not LIKE, which in SQLite ignores the case of a slice's label.
+        find = func.instr if is_sqlite else func.strpos
+        return find(column, literal(text, Label)) > 0
 
-
-def _found(run: Run, text: str, is_sqlite: bool) -> list[ColumnElement[bool]]:
-    if not text:
-        return []
-    stretch = text_patterns.plain_stretch(text)
-
-    def holds(column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
-        # LIKE spares the slower expression most rows. Spelled so, both fold ASCII letters alone.
-        plain = type_coerce(column, Text)
-        likely = plain.contains(stretch) if is_sqlite else plain.collate("C").icontains(stretch)
-        return and_(likely, _matches(column, pattern))
-
-    # With a target, the dataset's recorded output is not this run's answer.
-    keys = ["input", "content"] if run.config.target else ["input", "content", "output"]
-    places = [
-        holds(CASES.c.id, text_patterns.in_label(text)),
-        holds(CASES.c.body, text_patterns.in_fields(text, keys)),
-    ]
-    if run.config.target:
+    filters = []
+    if query.slice and query.slice.label == NO_VALUE:
+        filters.append(~holds(CASES.c.slice_labels, slice_entry(query.slice.column)))
+    elif query.slice:
+        filters.append(holds(CASES.c.slice_labels, slice_entry(*query.slice)))
+    if text := folded(query.search):
         answer = TASKS.alias("answer")
-        said = select(answer.c.position).where(
+        generated = select(answer.c.position).where(
             answer.c.run_id == run.id,
             answer.c.step == ANSWER,
             answer.c.position == CASES.c.position,
-            holds(answer.c.output, text_patterns.in_string(text)),
+            holds(answer.c.search_output, text),
         )
-        places.insert(0, said.exists())
-    return [or_(*places)]
-
-
-def _matches(column: ColumnElement[Any], pattern: str) -> ColumnElement[bool]:
-    """As plain text, or the column's own type would encode the pattern as JSON."""
-    return type_coerce(column, Text).regexp_match(pattern)
-
-
-def _any(condition: ColumnElement[bool]) -> ColumnElement[int]:
-    return func.max(case((condition, 1), else_=0))
+        # With a target, the dataset's recorded output is not this run's answer.
+        said = generated.exists() if run.config.target else holds(CASES.c.search_output, text)
+        filters.append(or_(holds(CASES.c.search_input, text), said))
+    return filters

@@ -11,6 +11,7 @@ from evalq_core.store.answers import ANSWER_COLUMNS, answer_from, answer_values
 from evalq_core.store.datasets import CASE_COLUMNS, case_from
 from evalq_core.store.queue.writes import Claimed, Requeue, Save, TaskResult
 from evalq_core.store.schema.columns import AnyRow, Now
+from evalq_core.store.schema.search import search_text
 from evalq_core.store.schema.tables import ANSWER, CASES, NO_ANSWER, RUNS, TASKS
 
 # After this many workers have died holding a task, it runs apart from others like it.
@@ -135,6 +136,7 @@ def _give_up(connection: Connection, task: Claimed, worker_id: str, how: Requeue
 def _result_values(task_id: int, result: TaskResult) -> dict[str, Any]:
     values = {name: getattr(result, name) for name in _RESULT_FIELDS}
     values.update(zip(ANSWER_COLUMNS, answer_values(result.answer), strict=True), task=task_id)
+    values["search_output"] = search_text(values["output"])
     return values
 
 

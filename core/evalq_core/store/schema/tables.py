@@ -69,6 +69,9 @@ class StoredCase(Stored, table=True):
     draw: float = column(Double)
     extra: dict[str, Any] = column(JsonText)
     body: dict[str, Any] = column(JsonText)
+    search_input: str | None = column(Label, None)
+    search_output: str | None = column(Label, None)
+    slice_labels: str | None = column(Label, None)
 
 
 class Run(Stored, table=True):
@@ -189,6 +192,7 @@ class Task(Stored, table=True):
     context: list[str] | None = column(JsonText, None)
     cut_off: bool = False
     unmetered: bool = False
+    search_output: str | None = column(Label, None)
 
 
 class StoredCharge(Stored, table=True):

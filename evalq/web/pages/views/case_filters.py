@@ -5,7 +5,6 @@ from urllib.parse import quote, unquote
 
 from pydantic import BaseModel, Field
 
-from evalq_core.cases.text import NO_VALUE
 from evalq_core.errors import InputError
 from evalq_core.jsontext import well_formed
 from evalq_core.store.queries.browsing import CaseQuery, Order, Slice, Status
@@ -38,7 +37,7 @@ class CaseFilters(BaseModel):
         return CaseQuery(
             metric=self.metric or None,
             status=self.status or None,
-            slice=Slice(column, label, label == NO_VALUE) if self.slice else None,
+            slice=Slice(column, label) if self.slice else None,
             search=self.q.strip(),
             order=self.sort,
         )
