@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import closing
 
@@ -9,11 +10,22 @@ from evalq.cli.console import Console
 from evalq_core.errors import RunBlocked
 from evalq_core.providers.local.files import model_files
 from evalq_core.spec.model import ModelSpec
+from evalq_core.store.database import Database
+from scripts.programs import search_path
 from tests.support.provider import FakeProvider
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.site import Outcome, Site
 
 NO_SKIPS = bool(os.environ.get("NO_SKIPS"))
+# `--quick` runs the tests in these folders that use none of the slow fixtures.
+QUICK_FOLDERS = {"analysis", "cases", "metrics", "reports", "spec", "statistics", "store"}
+SLOW_FIXTURES = {"laptop", "cluster", "site", "postgres", "redis_server", "browser", "minilm"}
+
+os.environ["PATH"] = search_path()
+# Otherwise each process that imports NumPy starts a thread for each core, and they spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# As the command does: most of what is allocated is modules, which never become garbage.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -33,6 +45,14 @@ def postgres():
     """Shared, so a test that stops a server starts its own."""
     with PostgresServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def migrated_database(postgres):
+    """A database to copy, which spares each of a cluster's processes from loading Alembic."""
+    url = postgres.new_database()
+    with Database(url):
+        return url
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -87,9 +107,10 @@ def laptop(tmp_path, provider):
 
 
 @pytest.fixture
-def cluster(tmp_path, provider, postgres, redis_server):
+def cluster(tmp_path, provider, postgres, migrated_database, redis_server):
     """Redis and PostgreSQL, with no worker yet."""
-    urls = {"EVALQ_BROKER_URL": redis_server.url, "EVALQ_DATABASE_URL": postgres.new_database()}
+    database_url = postgres.new_database(copy_of=migrated_database)
+    urls = {"EVALQ_BROKER_URL": redis_server.url, "EVALQ_DATABASE_URL": database_url}
     with closing(Site(tmp_path, provider.env | urls)) as site:
         yield site
 
@@ -101,6 +122,29 @@ def site(request):
     if site.is_cluster:
         site.worker(wait=False)
     return site
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run a subset, in under a minute")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_folder_of_tests = collection_path.parent == config.rootpath / "tests"
+    if config.getoption("quick") and is_folder_of_tests:
+        return collection_path.name not in QUICK_FOLDERS or None
+    return None
+
+
+def is_slow(test):
+    on_postgresql = hasattr(test, "callspec") and "postgresql" in test.callspec.id
+    return on_postgresql or not SLOW_FIXTURES.isdisjoint(test.fixturenames)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=[test for test in items if is_slow(test)])
+        items[:] = [test for test in items if not is_slow(test)]
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

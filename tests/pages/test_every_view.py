@@ -39,6 +39,16 @@ MEASURE = """() => {
     };
 }"""
 
+# Stands in for a font wider than any that is installed, and measures the page again.
+SIDEWAYS_IN_A_WIDE_FONT = """() => {
+    const wide = new CSSStyleSheet();
+    wide.replaceSync("* { letter-spacing: 0.4em !important }");
+    document.adoptedStyleSheets = [wide];
+    const sideways = document.documentElement.scrollWidth - innerWidth;
+    document.adoptedStyleSheets = [];
+    return sideways;
+}"""
+
 
 def awkward_run(database, value, **more):
     details = {
@@ -100,6 +110,7 @@ def test_awkward_texts_stay_text_at_any_width_in_light_and_dark(visit, database_
             page.emulate_media(color_scheme=scheme)
             expected = {"sideways": 0, "dark": scheme == "dark", "faint": []}
             assert page.evaluate(MEASURE) == expected, (address, width)
+            assert page.evaluate(SIDEWAYS_IN_A_WIDE_FONT) == 0, (address, width)
 
     page.goto(links.run(after.id))
     page.locator(".fixed tbody a").click()

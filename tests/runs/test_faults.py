@@ -1,21 +1,14 @@
 """A cluster ends with the record of a calm run, whatever breaks on the way."""
 
-import io
-import json
-import os
 import signal
 import sys
-import time
-from contextlib import closing, redirect_stdout
-from unittest import mock
+from contextlib import closing
 
 import pytest
 
-from evalq.cli.app import execute
-from evalq.cli.console import Console
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run, lock_run
-from evalq_core.store.schema.tables import TASKS
+from evalq_core.store.schema.tables import TASKS, WORKERS
 from evalq_scheduler.app import App
 from evalq_scheduler.producer import Producer
 from evalq_scheduler.redis_broker import RedisBroker
@@ -26,7 +19,10 @@ from tests.support.site import Site
 
 CASES = 60
 SLOTS = 6
-SHORT_LEASE = {"EVALQ_LEASE_SECONDS": "4"}
+# A busy machine can stall a worker for seconds, and a second worker would then take its tasks. So
+# the short lease is only for a worker that is alone, or whose peer is dead or cannot judge it.
+SHORT_LEASE = {"EVALQ_LEASE_SECONDS": "3"}
+LONG_LEASE = {"EVALQ_LEASE_SECONDS": "600"}
 
 
 @pytest.fixture(autouse=True)
@@ -40,20 +36,13 @@ def patched(code):
     return [sys.executable, "-c", f"{code}\nfrom evalq.cli import main\nmain()"]
 
 
-def ask(site, *arguments):
-    """A command's JSON. It runs in this process, which saves a start-up."""
-    with mock.patch.dict(os.environ, site.env), redirect_stdout(io.StringIO()) as out:
-        assert execute([*arguments, "--json"], Console()) == 0
-    return json.loads(out.getvalue())
-
-
 def worker(site, **options):
     return site.worker("--concurrency", SLOTS, **options)
 
 
 def submit(site):
     file = site.benchmark(CASES, target={"model": "gpt-5.6-terra"}, metrics=["relevance"])
-    return ask(site, "run", file, "--no-cache", "--detach")["id"]
+    return site.ask("run", file, "--no-cache", "--detach")["id"]
 
 
 def after_calls(provider, count):
@@ -62,7 +51,7 @@ def after_calls(provider, count):
 
 
 def assert_whole(site, provider, run_id, repeats_allowed=0, ledger_is_complete=True):
-    run = ask(site, "wait", run_id)
+    run = site.ask("wait", run_id)
     assert (run["scores"]["relevance"]["scored"], run["target"]["answers"]) == (CASES, CASES)
     assert run["progress"]["done"] == 2 * CASES
     summary = provider.summary()
@@ -96,12 +85,12 @@ def test_a_frozen_worker_that_wakes_after_its_lease(cluster, provider):
     after_calls(provider, 20)
     sleeper.send_signal(signal.SIGSTOP)
     worker(cluster, env=SHORT_LEASE)
-    before = ask(cluster, "wait", run_id)
+    before = cluster.ask("wait", run_id)
     sleeper.send_signal(signal.SIGCONT)
     sleeper.terminate()
     assert sleeper.wait(30) == 0
     assert_whole(cluster, provider, run_id, SLOTS)
-    assert ask(cluster, "show", run_id)["scores"] == before["scores"]
+    assert cluster.ask("show", run_id)["scores"] == before["scores"]
 
 
 def fall_silent_within_a_batch(link):
@@ -210,25 +199,31 @@ def test_redis_dies_while_a_chunk_is_sent(cluster, producer, redis_server, monke
 def test_postgresql_restarts_and_paid_replies_wait_in_memory(tmp_path, provider, redis_server):
     with PostgresServer() as server:
         urls = {"EVALQ_BROKER_URL": redis_server.url, "EVALQ_DATABASE_URL": server.new_database()}
-        with closing(Site(tmp_path, provider.env | urls | SHORT_LEASE)) as site:
-            worker(site), worker(site)
+        with closing(Site(tmp_path, provider.env | urls | LONG_LEASE)) as site:
+            workers = worker(site), worker(site)
             run_id = submit(site)
             after_calls(provider, 20)
+            # The heartbeats are as old as an outage longer than the lease would leave them.
+            with Database(site.database_url) as database, database.write() as connection:
+                connection.execute(WORKERS.update().values(seen_at=WORKERS.c.seen_at - 601))
             server.stop()
-            time.sleep(5)
+            wait_until(lambda: all("database" in each.log.read_text() for each in workers))
+            wait_until(lambda: provider.in_flight == 0)
             server.start()
             assert_whole(site, provider, run_id)
 
 
 @pytest.mark.parametrize("setting", ["EVALQ_BROKER_URL", "EVALQ_DATABASE_URL"])
 def test_a_partition(cluster, provider, setting):
+    # Cut off from the broker alone, a worker still beats, and so keeps its tasks.
+    lease = SHORT_LEASE if "DATABASE" in setting else LONG_LEASE
     with TcpProxy(cluster.env[setting]) as link:
-        cut_off = worker(cluster, env=SHORT_LEASE | {setting: link.url})
+        cut_off = worker(cluster, env=lease | {setting: link.url})
         run_id = submit(cluster)
         after_calls(provider, 20)
         link.cut()
-        worker(cluster, env=SHORT_LEASE)
-        ask(cluster, "wait", run_id)
+        worker(cluster, env=lease)
+        cluster.ask("wait", run_id)
         link.heal()
         cut_off.terminate()
         assert cut_off.wait(60) == 0
@@ -248,13 +243,14 @@ def test_the_producer_dies_while_it_enqueues(cluster, provider):
 
 
 def test_a_call_outlasts_the_lease_while_clocks_disagree(cluster, provider):
+    lease = 10
     usual = provider.script
-    provider.script = lambda r: Say("At last.", delay=9) if r.number == 1 else usual(r)
+    provider.script = lambda r: Say("At last.", delay=lease + 2) if r.number == 1 else usual(r)
     for hours in (-3, 3):
         skewed = patched(
             f"import time; real = time.time; time.time = lambda: real() + {hours} * 3600"
         )
-        worker(cluster, env=SHORT_LEASE, command=skewed)
+        worker(cluster, env={"EVALQ_LEASE_SECONDS": str(lease)}, command=skewed)
     assert_whole(cluster, provider, submit(cluster))
 
 
@@ -266,7 +262,7 @@ def test_a_case_that_kills_its_worker_takes_no_other_with_it(cluster):
         "    return os._exit(9) if 'Ferry 2 ' in output else 1\n"
     )
     file = cluster.benchmark(6, metrics=["mine:fragile"])
-    run_id = ask(cluster, "run", file, "--detach")["id"]
+    run_id = cluster.ask("run", file, "--detach")["id"]
     started = [worker(cluster, wait=False)]
 
     def is_complete():
@@ -276,5 +272,5 @@ def test_a_case_that_kills_its_worker_takes_no_other_with_it(cluster):
 
     with Database(cluster.database_url) as database:
         wait_until(is_complete, 150, "the run to end")
-    summary = ask(cluster, "show", run_id)["scores"]["fragile"]
+    summary = cluster.ask("show", run_id)["scores"]["fragile"]
     assert (summary["scored"], summary["errors"], len(started)) == (5, 1, 5)

@@ -1,7 +1,6 @@
 """Nothing paid is lost when a run is interrupted, killed, out of credit or at its cap."""
 
 import signal
-import time
 
 import pytest
 
@@ -25,7 +24,7 @@ def test_ctrl_c_keeps_the_calls_in_flight(site, provider):
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 130
     assert "evalq resume" in process.log.read_text() + process.out.read_text()
-    assert site.evalq("show", "latest", "--json").json["status"] == "paused"
+    assert site.ask("show", "latest")["status"] == "paused"
 
     run = site.evalq("resume", "latest", "--json").json
 
@@ -44,7 +43,7 @@ def test_kill_9_repeats_only_the_calls_in_flight(laptop, provider):
     laptop.evalq("run", laptop.dataset(2, "other.jsonl"), "--metric", "token_f1")
     assert len(provider.ledger) <= calls + 8, "no other command spends money on it"
 
-    killed = laptop.evalq("list", "--json").json[1]["id"]
+    killed = laptop.ask("list")[1]["id"]
     run = laptop.evalq("resume", killed, "--json").json
 
     assert run["scores"]["relevance"]["scored"] == 80
@@ -57,7 +56,12 @@ def test_a_live_run_is_not_taken_over_but_can_be_cancelled(site, provider):
         assert "evalq wait" in site.evalq("resume", "latest", expect=2).err
     assert site.evalq("cancel", "latest", "--json").json["status"] == "cancelled"
     assert process.wait(30) == 3
-    time.sleep(1)
+
+    def is_settled():
+        spent = site.ask("show", "latest")["cost"]["total"]
+        return provider.in_flight == 0 and spent == pytest.approx(provider.cost)
+
+    wait_until(is_settled, 10, "the calls in flight to be recorded")
     calls = len(provider.ledger)
     run = site.evalq("show", "latest", "--json").json
     assert len(provider.ledger) == calls < 4000

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import Browser, sync_playwright
 
-PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
+from scripts.programs import BROWSERS
 
 # Left alone, Chromium calls its makers for updates, lists and statistics.
 OFFLINE = (
@@ -24,9 +24,9 @@ OFFLINE = (
 @contextmanager
 def chromium() -> Iterator[Browser]:
     """A headless browser that reaches this machine only. Skips the test if there is none."""
-    program = next(filter(None, map(shutil.which, PROGRAMS)), None)
+    program = next(filter(None, map(shutil.which, BROWSERS)), None)
     if program is None:
-        pytest.skip(f"needs a browser: none of {', '.join(PROGRAMS)} is on PATH")
+        pytest.skip(f"needs a browser: none of {', '.join(BROWSERS)} is on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=OFFLINE)
         try:

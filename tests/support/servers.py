@@ -17,6 +17,8 @@ from urllib.parse import urlsplit
 import pytest
 import redis
 
+from scripts.programs import search_path
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -37,11 +39,7 @@ def wait_until(predicate, timeout=30, what="the condition"):
 
 
 def _binary(name):
-    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
-    found = shutil.which(name) or (debian and debian[-1])
-    if not found:
-        pytest.skip(f"{name} is not installed")
-    return str(found)
+    return shutil.which(name, path=search_path()) or pytest.skip(f"{name} is not installed")
 
 
 class _Server:
@@ -185,10 +183,12 @@ class PostgresServer(_Server):
     def url(self):
         return self._url_of("postgres")
 
-    def new_database(self):
+    def new_database(self, copy_of=None):
+        """An empty database, or a copy of the one at the URL `copy_of`."""
         name = f"test_{secrets.token_hex(6)}"
+        template = urlsplit(copy_of).path[1:] if copy_of else "template1"
         with self._connect() as connection:
-            connection.execute(f"CREATE DATABASE {name}")
+            connection.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
         return self._url_of(name)
 
     def _url_of(self, database):

@@ -1,14 +1,19 @@
 """Runs the real `evalq` command, on a laptop's set-up or on a cluster's."""
 
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import chdir, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import yaml
 
+from evalq.cli.app import execute
+from evalq.cli.console import Console
 from tests.support.servers import wait_until
 
 EVALQ = [sys.executable, "-m", "evalq"]
@@ -54,6 +59,14 @@ class Site:
         assert "Traceback" not in done.stderr, done.stderr
         assert expect in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         return Outcome(done.returncode, done.stdout, done.stderr)
+
+    def ask(self, *arguments, expect=0):
+        """A command's JSON. It runs in this process, which saves a second or two of start-up."""
+        out = io.StringIO()
+        with mock.patch.dict(os.environ, self.env), chdir(self.folder), redirect_stdout(out):
+            code = execute([*map(str, arguments), "--json"], Console())
+        assert code == expect, (code, out.getvalue())
+        return json.loads(out.getvalue())
 
     def spawn(self, *arguments, env=None, command=EVALQ):
         """Starts a command in the background. Its output goes to the files `.out` and `.log`."""
