@@ -43,12 +43,12 @@ def test_a_dataset_goes_in_and_a_record_comes_out(site, provider):
     assert provider.summary()["paths"]["/v1/embeddings"] < 40
 
     provider.reset()
-    again = site.evalq("run", file, "--json").json
+    again = site.ask("run", file)
     assert (again["scores"], again["cost"]["scoring"]) == (run["scores"], 0)
     assert len(provider.ledger) == 40, "answers are generated again, and nothing else is"
 
     provider.reset()
-    rescored = site.evalq("rescore", run["id"], "--metric", "token_f1", "--json").json
+    rescored = site.ask("rescore", run["id"], "--metric", "token_f1")
     assert provider.ledger == []
     assert (rescored["latency"], rescored["scores"]["token_f1"]["scored"]) == (run["latency"], 40)
     assert (rescored["cost"]["answers"], rescored["cost"]["spent"]) == (run["cost"]["answers"], 0)
@@ -70,7 +70,7 @@ def test_failures_are_retried_or_counted_and_never_scored(site, provider):
     judge = {"model": "gpt-5.6-terra", "timeout": 3}
     file = site.benchmark(8, metrics=["relevance"], judge=judge, max_attempts=3)
 
-    run = site.evalq("run", file, "--json", expect=3).json
+    run = site.ask("run", file, expect=3)
 
     assert run["status"] == "complete"
     assert (run["scores"]["relevance"]["scored"], run["scores"]["relevance"]["errors"]) == (5, 3)
@@ -83,7 +83,7 @@ def test_failures_are_retried_or_counted_and_never_scored(site, provider):
 
     provider.script = None
     provider.reset()
-    mended = site.evalq("resume", "latest", "--retry-errors", "--json").json
+    mended = site.ask("resume", "latest", "--retry-errors")
     assert (mended["scores"]["relevance"]["scored"], len(provider.ledger)) == (8, 3)
 
 
@@ -95,12 +95,12 @@ def test_a_failed_answer_is_an_error_of_every_metric_and_retries_are_not_hidden(
 
     provider.script = script
     file = site.benchmark(4, target=MODEL, metrics=["token_f1", "exact_match"])
-    run = site.evalq("run", file, "--json", expect=3).json
+    run = site.ask("run", file, expect=3)
     assert [summary["target_errors"] for summary in run["scores"].values()] == [1, 1]
     assert (run["target"]["failures"], run["target"]["first_attempt_failure_rate"]) == (1, 0.5)
 
     provider.script = None
-    mended = site.evalq("resume", "latest", "--retry-errors", "--json").json
+    mended = site.ask("resume", "latest", "--retry-errors")
     assert [summary["scored"] for summary in mended["scores"].values()] == [4, 4]
     assert mended["target"]["first_attempt_failure_rate"] == 0.5
 
@@ -108,7 +108,7 @@ def test_a_failed_answer_is_an_error_of_every_metric_and_retries_are_not_hidden(
 def test_repeats_are_generated_apart_within_the_concurrency(site, provider):
     provider.delay = 0.1
     file = site.benchmark(10, target=MODEL, metrics=["token_f1"])
-    run = site.evalq("run", file, "--repeats", 3, "--concurrency", 3, "--json").json
+    run = site.ask("run", file, "--repeats", 3, "--concurrency", 3)
     assert (len(provider.ledger), run["scores"]["token_f1"]["scored"]) == (30, 10)
     assert provider.peak_in_flight in (2, 3)
 
@@ -150,5 +150,5 @@ def test_four_processes_share_one_sqlite_file(laptop):
     wait_until(lambda: all(p.poll() is not None for p in processes), 150, "the four runs")
     assert [p.returncode for p in processes] == [0] * 4, [p.log.read_text() for p in processes]
     assert not any("locked" in process.log.read_text() for process in processes)
-    runs = laptop.evalq("list", "--json").json
+    runs = laptop.ask("list")
     assert [run["progress"]["done"] for run in runs] == [450] * 4

@@ -26,7 +26,7 @@ def test_ctrl_c_keeps_the_calls_in_flight(site, provider):
     assert "evalq resume" in process.log.read_text() + process.out.read_text()
     assert site.ask("show", "latest")["status"] == "paused"
 
-    run = site.evalq("resume", "latest", "--json").json
+    run = site.ask("resume", "latest")
 
     assert (run["scores"]["relevance"]["scored"], len(provider.ledger)) == (80, 160)
     assert run["cost"]["total"] == pytest.approx(provider.cost)
@@ -79,13 +79,13 @@ def test_a_live_run_is_not_taken_over_but_can_be_cancelled(site, provider):
 def test_an_account_fault_pauses_the_run_and_costs_no_case(site, provider, refusal, advice):
     provider.script = lambda request: refusal if request.number > 15 else None
     file = site.benchmark(200, metrics=["relevance"])
-    paused = site.evalq("run", file, "--concurrency", 4, "--json", expect=3).json
+    paused = site.ask("run", file, "--concurrency", 4, expect=3)
     assert paused["status"] == "paused"
     assert advice in paused["reason"]
     assert len(provider.ledger) < 60
 
     provider.script = None
-    run = site.evalq("resume", "latest", "--json").json
+    run = site.ask("resume", "latest")
     assert (run["scores"]["relevance"]["scored"], provider.summary()["billed"]) == (200, 200)
 
 
@@ -107,7 +107,7 @@ def test_a_run_pauses_near_its_cap_and_a_higher_one_finishes_it(site, provider, 
     assert paused.json["status"] == "paused"
     assert 0.7 * cap <= provider.cost <= 1.05 * cap
 
-    run = site.evalq("resume", "latest", "--max-cost", 100, "--json").json
+    run = site.ask("resume", "latest", "--max-cost", 100)
     assert (run["scores"][metric]["scored"], provider.summary()["repeated"]) == (200, 0)
     assert run["cost"]["total"] == pytest.approx(provider.cost)
 
