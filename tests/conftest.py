@@ -18,7 +18,7 @@ from tests.support.site import Outcome, Site
 
 NO_SKIPS = bool(os.environ.get("NO_SKIPS"))
 # `--quick` runs the tests in these folders that use none of the slow fixtures.
-QUICK_FOLDERS = {"analysis", "cases", "metrics", "reports", "spec", "statistics", "store"}
+QUICK_FOLDERS = {"analysis", "cases", "metrics", "spec", "store"}
 SLOW_FIXTURES = {"laptop", "cluster", "site", "postgres", "redis_server", "browser", "minilm"}
 
 os.environ["PATH"] = search_path()
