@@ -1,13 +1,13 @@
 """The call context that a worker gives a target or a metric."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
 from evalq_core.errors import Interrupted, RunBlocked
-from evalq_core.providers.call_context import Call, Charge
+from evalq_core.providers.call_context import AnnouncedLimits, Call, Charge
 from evalq_core.settings import address_of
 from evalq_core.store.queue.writes import Claimed, Spending
 from evalq_core.tags import new_tag
@@ -17,7 +17,7 @@ from evalq_workers.batch_writer import BatchWriter
 from evalq_workers.forecast import REQUEST_SHARE
 from evalq_workers.heartbeat import Heartbeat
 from evalq_workers.loaded_runs import LoadedRun
-from evalq_workers.rate_limit.limiter import Permit, RateLimiter
+from evalq_workers.rate_limit.limiter import RateLimiter, RatePermit
 from evalq_workers.slots import Slots
 
 REFUSED_SECONDS_TO_PAUSE = 300
@@ -48,7 +48,7 @@ class TaskCallContext:
         self.note, self.settle = account.note, account.settle
         self.has_called = False
         self._was_refused = False
-        self._current: tuple[Call, Permit] | None = None
+        self._current: tuple[Call, RatePermit] | None = None
 
     @property
     def scope(self) -> str:
@@ -126,13 +126,13 @@ class TaskCallContext:
 
 @dataclass(frozen=True, slots=True)
 class _CountedPermit:
-    permit: Permit
+    permit: RatePermit
     spending: Spending
     unanswered: Callable[[], None]
 
-    def accepted(self, headers: Mapping[str, str]) -> None:
-        self.permit.accepted(headers)
+    def accepted(self, limits: AnnouncedLimits) -> None:
+        self.permit.accepted(limits)
 
-    def refused(self, headers: Mapping[str, str], retry_after: float | None) -> None:
+    def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
         self.spending.refusals += 1
-        self.permit.refused(headers, retry_after)
+        self.permit.refused(limits, retry_after)

@@ -1,9 +1,9 @@
 """What a provider call needs from whoever runs it: a permit, a ledger and a cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from evalq_core.spec.model import ModelSpec
 
@@ -50,7 +50,7 @@ class Announcement:
     reset: float | None
 
 
-AnnouncedLimits = Mapping[str, Any]  # Under "requests" and "tokens".
+AnnouncedLimits = dict[str, Announcement]  # Under "requests" and "tokens".
 
 
 class Permit(Protocol):

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass, field
 
 from evalq_core.spec.address import check_address, is_loopback
-from evalq_core.spec.model import ModelSpec
 
 _SENDABLE_KEY = re.compile(r"[!-~]+")
 
@@ -41,9 +40,3 @@ class Endpoint:
             f"{self.key_variable} is not set, and {self.base_url} needs a key. Set it in the "
             "environment or in a .env file, wherever the calls are made."
         )
-
-
-def check_key(spec: ModelSpec) -> None:
-    from evalq_core.providers import registry
-
-    registry.check_key(spec)

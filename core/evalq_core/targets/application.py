@@ -6,7 +6,7 @@ from typing import Any
 
 from evalq_core.providers.call_context import CallContext, Charge, Usage
 from evalq_core.providers.prices import cost_at, cost_of
-from evalq_core.providers.replies import read_usage
+from evalq_core.providers.registry import application_usage
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget, UrlTarget
 
@@ -16,7 +16,7 @@ def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: Ca
     if not reported:
         return False
     fields = dict(reported) if isinstance(reported, Mapping) else {}
-    usage = read_usage(fields)
+    usage = application_usage(fields)
     if usage is None and fields.get("input_tokens") == 0 == fields.get("output_tokens"):
         usage = Usage()  # It answered without a model.
     model, cost = fields.get("model"), fields.get("cost")

@@ -15,12 +15,13 @@ from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.call_context import Call, CallContext, Usage
 from evalq_core.providers.faults import retry_after
+from evalq_core.providers.registry import application_limits
 from evalq_core.providers.scrub import excerpt
-from evalq_core.providers.transport import TooLarge, http_client
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import VARIABLE, UrlTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.filling import fill_json
+from evalq_core.transport import TooLarge, http_client
 
 DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
 _MOST_REDIRECTS = 3
@@ -61,9 +62,9 @@ class UrlAnswerer:
             response, text = self._send(client, request, secrets)
             timing = Timing(time.perf_counter() - started)
             if response.status_code == 429:
-                permit.refused(response.headers, retry_after(response.headers))
+                permit.refused(application_limits(response.headers), retry_after(response.headers))
             else:
-                permit.accepted(response.headers)
+                permit.accepted(application_limits(response.headers))
             if not response.is_success:
                 error = self._error(response, excerpt(text, secrets, limit=200))
                 raise error.with_status(response.status_code)

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from evalq_core.errors import Interrupted
 from evalq_core.providers.call_context import AnnouncedLimits, Call, Usage
-from evalq_core.providers.registry import application_limits
 from evalq_workers.rate_limit.pace import Pace, SentCall
 from evalq_workers.rate_limit.redis_store import RedisStore
 from evalq_workers.rate_limit.replica import Replica
@@ -77,16 +76,12 @@ class RatePermit:
         self._replica.report(partial(Pace.used, sent=self._ticket, now=now, usage=usage))
 
     def _hear(self, limits: AnnouncedLimits) -> None:
-        limits = limits if isinstance(limits, dict) else application_limits(limits)
         requests, tokens = limits.get("requests"), limits.get("tokens")
         if requests or tokens:
             now = self._replica.now()
             self._replica.report(
                 partial(Pace.hear, sent=self._ticket, now=now, requests=requests, tokens=tokens)
             )
-
-
-Permit = RatePermit
 
 
 class _Line:

@@ -13,8 +13,8 @@ from evalq_core.jsontext import to_json
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.openai.endpoint import custom_headers
 from evalq_core.providers.scrub import excerpt
-from evalq_core.providers.transport import http_client
 from evalq_core.tags import new_tag
+from evalq_core.transport import http_client
 
 _MAX_REPLY_BYTES = 256 * 2**20
 _building = threading.Lock()
