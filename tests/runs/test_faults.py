@@ -207,7 +207,7 @@ def test_postgresql_restarts_and_paid_replies_wait_in_memory(tmp_path, provider,
             with Database(site.database_url) as database, database.write() as connection:
                 connection.execute(WORKERS.update().values(seen_at=WORKERS.c.seen_at - 601))
             server.stop()
-            wait_until(lambda: all("database" in each.log.read_text() for each in workers))
+            wait_until(lambda: all("cannot be used" in each.log.read_text() for each in workers))
             wait_until(lambda: provider.in_flight == 0)
             server.start()
             assert_whole(site, provider, run_id)
