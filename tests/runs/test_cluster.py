@@ -7,7 +7,7 @@ import pytest
 
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
-from tests.runs.test_faults import ask, patched
+from tests.runs.test_faults import patched
 from tests.support.provider import API_KEY
 from tests.support.servers import PostgresServer, RedisServer, wait_until
 from tests.support.site import Site
@@ -45,7 +45,8 @@ def test_a_run_waits_for_a_worker_on_each_queue_and_leaves_nothing_in_redis(
     assert API_KEY not in logs
 
 
-def test_workers_that_start_together_migrate_once(cluster):
+def test_workers_that_start_together_migrate_once(cluster, postgres):
+    cluster.env["EVALQ_DATABASE_URL"] = postgres.new_database()
     workers = [cluster.worker(wait=False) for _ in range(3)]
     for worker in workers:
         cluster.await_ready(worker)
@@ -58,13 +59,13 @@ def test_a_worker_with_another_metric_version_does_not_score(cluster, provider):
     )
     cluster.worker(command=older)
     file = cluster.benchmark(10, metrics=["relevance"])
-    run_id = ask(cluster, "run", file, "--detach")["id"]
+    run_id = cluster.ask("run", file, "--detach")["id"]
     with Database(cluster.database_url) as database:
         wait_until(lambda: get_run(database, run_id).notes, 60, "the worker's note")
     assert provider.ledger == []
 
     cluster.worker()
-    run = ask(cluster, "wait", run_id)
+    run = cluster.ask("wait", run_id)
     assert run["scores"]["relevance"]["scored"] == 10
     assert "version" in run["notes"][0]
 
@@ -73,14 +74,14 @@ def test_a_small_run_overtakes_a_large_one_and_cancel_clears_it(cluster, provide
     provider.delay = 0.1
     cluster.worker("--concurrency", 4)
     large = cluster.benchmark(5000, "large", metrics=["relevance"])
-    large_id = ask(cluster, "run", large, "--detach")["id"]
+    large_id = cluster.ask("run", large, "--detach")["id"]
     small = cluster.benchmark(20, "small", metrics=["relevance"], judge="gpt-5-mini")
-    ask(cluster, "run", small)
+    cluster.ask("run", small)
 
     models = [entry.model for entry in provider.ledger]
     places = [place for place, model in enumerate(models) if model == "gpt-5-mini"]
     assert places[-1] - places[0] < 60, "its calls were not spread through the large run's"
-    assert ask(cluster, "cancel", large_id)["progress"]["done"] < 5000
+    assert cluster.ask("cancel", large_id)["progress"]["done"] < 5000
     redis = redis_server.client()
     wait_until(lambda: not redis.keys("evalq.*") + redis.keys("evalq:chord*"), 20, "an empty Redis")
 
@@ -92,7 +93,7 @@ def test_passwords_and_tls_in_both_urls(tmp_path, provider):
         with closing(Site(tmp_path, provider.env | urls)) as site:
             site.worker(wait=False)
             file = site.dataset(5)
-            assert ask(site, "run", file)["status"] == "complete"
+            assert site.ask("run", file)["status"] == "complete"
             untrusted = {"EVALQ_BROKER_URL": redis.url.partition("?")[0]}
             assert "certificate" in site.evalq("run", file, env=untrusted, expect=2).err
 
