@@ -23,8 +23,8 @@ from evalq_core.store.service.deploys import OUTDATED, is_outdated
 from evalq_core.store.service.outbox import watch_run
 from evalq_core.store.service.verdicts import note_baseline
 from evalq_scheduler.app import App
+from evalq_scheduler.dispatch_limits import queues_of, workers_for
 from evalq_scheduler.producer import Producer
-from evalq_scheduler.quotas import queues_of, workers_for
 from evalq_workers.embedded import EmbeddedWorker
 
 INTERRUPTED = "It was interrupted."
@@ -166,10 +166,11 @@ class Engine:
             self._stop_worker()
         return [get_run(self.database, run.id) for run in runs]
 
-    def unserved_queues(self, run: Run) -> list[str]:
-        """The queues that the run needs and no live worker takes."""
-        workers = live_workers(self.database)
-        return [queue for queue in queues_of(run) if not workers_for(run, workers, queue)]
+    def unserved_queues(self, runs: Sequence[Run]) -> list[str]:
+        """The queues that a cluster's active runs need and no live worker takes."""
+        waiting = [run for run in runs if run.owner is None and run.is_active]
+        workers = live_workers(self.database) if waiting else []
+        return sorted({q for r in waiting for q in queues_of(r) if not workers_for(r, workers, q)})
 
     def close(self) -> None:
         self._stop_worker()

@@ -61,7 +61,7 @@ def _lookout(engine: Engine) -> Callable[[list[Run]], None]:
             return
         checked_at = time.monotonic()
         with suppress(Unavailable):
-            unserved = {q for run in runs if run.is_active for q in engine.unserved_queues(run)}
+            unserved = set(engine.unserved_queues(runs))
             if unserved - warned:
                 warned.update(unserved)
                 warnings.warn(

@@ -63,8 +63,7 @@ class Watcher:
 
     def warn_of_missing_workers(self, runs: Sequence[Run]) -> None:
         with suppress(Unavailable):
-            on_cluster = [run for run in runs if run.owner is None and run.is_active]
-            unserved = sorted({q for run in on_cluster for q in self._engine.unserved_queues(run)})
+            unserved = self._engine.unserved_queues(runs)
             if unserved and unserved != self._unserved:
                 self._console.warn(
                     f"no worker is listening on {', '.join(unserved)}. "

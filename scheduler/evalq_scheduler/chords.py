@@ -6,7 +6,7 @@ from typing import Any
 from kombu.exceptions import BatchPublishError, OperationalError
 
 from evalq_core.errors import Unavailable
-from evalq_core.store.queue.dispatch import Chunk, Ticket
+from evalq_core.store.queue.dispatch import Chunk, QueuedTask
 from evalq_core.store.schema.tables import ANSWER, Run
 from evalq_scheduler import names
 from evalq_scheduler.app import App
@@ -15,7 +15,7 @@ from evalq_scheduler.app import App
 def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
     """The messages are those of `celery.chord(header, callback)`, without its deep copies."""
     chord_id = f"{run.id}-{secrets.token_hex(4)}"
-    parts = {f"{chord_id}-{ticket.task_id}": ticket for ticket in chunk.tickets}
+    parts = {f"{chord_id}-{task.task_id}": task for task in chunk.tasks}
     stamp = {names.QUEUED_AT_HEADER: chunk.queued_at}
     callback = app.signature(names.CALLBACK_TASK, kwargs={"run": run.id})
     callback.set(priority=names.URGENT, headers=stamp)
@@ -35,10 +35,10 @@ def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
     app.broker.open_chord(chord_id, list(parts), chunk.queued_at)
     try:
         with app.producer_or_acquire() as producer, app.broker.batching(producer):
-            for part_id, ticket in parts.items():
-                ids = _ids(run, ticket)
+            for part_id, task in parts.items():
+                ids = _ids(run, task)
                 app.send_task(
-                    names.GENERATE_TASK if ticket.step == ANSWER else names.SCORE_TASK,
+                    names.GENERATE_TASK if task.step == ANSWER else names.SCORE_TASK,
                     kwargs=ids,
                     kwargsrepr=repr(ids),
                     task_id=part_id,
@@ -51,7 +51,7 @@ def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
         raise Unavailable(f"The broker did not take the tasks: {error}") from None
 
 
-def _ids(run: Run, ticket: Ticket) -> dict[str, Any]:
+def _ids(run: Run, task: QueuedTask) -> dict[str, Any]:
     """A worker needs only `run` and `task`. The case and the metric are there for Flower."""
-    metric = {} if ticket.step == ANSWER else {"metric": ticket.step}
-    return {"run": run.id, "case": ticket.case_id, **metric, "task": ticket.task_id}
+    metric = {} if task.step == ANSWER else {"metric": task.step}
+    return {"run": run.id, "case": task.case_id, **metric, "task": task.task_id}

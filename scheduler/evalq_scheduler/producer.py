@@ -16,7 +16,7 @@ from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run, Worker
 from evalq_scheduler.app import App
 from evalq_scheduler.chords import send_chunk
-from evalq_scheduler.quotas import quotas_for
+from evalq_scheduler.dispatch_limits import limits_for
 
 log = logging.getLogger(__name__)
 
@@ -54,10 +54,10 @@ class Producer:
         if run.tasks_done >= run.tasks_total:
             self._complete(run)
             return
-        quotas = quotas_for(run, self._live_workers())
+        limits = limits_for(run, self._live_workers())
         # Callbacks in line for the run's lock would use up the connections that heartbeats need.
         with self._opening:
-            chunks = open_chunks(self.database, run.id, self.owner, quotas)
+            chunks = open_chunks(self.database, run.id, self.owner, limits)
         for chunk in chunks:
             send_chunk(self.app, run, chunk)
 

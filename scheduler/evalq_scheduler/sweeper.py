@@ -7,9 +7,9 @@ from evalq_core.errors import NotFound
 from evalq_core.store.queue import recovery
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.schema.tables import Run
+from evalq_scheduler.dispatch_limits import queues_of
 from evalq_scheduler.names import priority_of
 from evalq_scheduler.producer import Producer
-from evalq_scheduler.quotas import queues_of
 
 log = logging.getLogger(__name__)
 

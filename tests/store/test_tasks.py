@@ -13,7 +13,7 @@ from evalq_core.store.creation import create_run
 from evalq_core.store.datasets import freeze_dataset
 from evalq_core.store.queue import recovery
 from evalq_core.store.queue.commit import Committer
-from evalq_core.store.queue.dispatch import Quota, open_chunks
+from evalq_core.store.queue.dispatch import DispatchLimit, open_chunks
 from evalq_core.store.queue.writes import (
     Claim,
     Denied,
@@ -38,9 +38,9 @@ def new_run(database, cases=1, **settings):
 
 
 def send(database, run, size=100, chunks=1):
-    quotas = dict.fromkeys(("generate", "compute"), Quota(size, chunks))
-    opened = open_chunks(database, run.id, None, quotas)
-    return [ticket.task_id for chunk in opened for ticket in chunk.tickets]
+    limits = dict.fromkeys(("generate", "compute"), DispatchLimit(size, chunks))
+    opened = open_chunks(database, run.id, None, limits)
+    return [task.task_id for chunk in opened for task in chunk.tasks]
 
 
 def commit(database, worker, write, again=False):

@@ -5,11 +5,11 @@ from collections import defaultdict
 
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
+from evalq_core.planning.steps import load_metric, load_target
 from evalq_core.store.database import Database
 from evalq_core.store.runs import active_runs, get_run
 from evalq_core.store.schema.tables import ANSWER, Run
 from evalq_core.targets.base import Target
-from evalq_scheduler.steps import load_metric, load_target
 from evalq_workers.breaker import Breaker
 from evalq_workers.forecast import Forecast
 

@@ -12,14 +12,14 @@ from evalq_core.store.schema.columns import Now
 from evalq_core.store.schema.tables import ACTIVE, CASES, RUNS, TASKS
 
 
-class Quota(NamedTuple):
+class DispatchLimit(NamedTuple):
     """For one queue of a run: the tasks in a chunk, and how many chunks' worth may be out."""
 
     size: int
     chunks: int
 
 
-class Ticket(NamedTuple):
+class QueuedTask(NamedTuple):
     task_id: int
     step: str
     case_id: str
@@ -29,7 +29,7 @@ class Ticket(NamedTuple):
 class Chunk:
     queue: str
     queued_at: float
-    tickets: list[Ticket]
+    tasks: list[QueuedTask]
 
 
 _LOCK = (
@@ -62,7 +62,7 @@ _QUEUE = (
 
 
 def open_chunks(
-    database: Database, run_id: str, owner: str | None, quotas: Mapping[str, Quota]
+    database: Database, run_id: str, owner: str | None, limits: Mapping[str, DispatchLimit]
 ) -> list[Chunk]:
     """Marks as queued the ready tasks that each queue has room for. The caller sends them."""
     with database.write() as connection:
@@ -73,28 +73,28 @@ def open_chunks(
         out = {queue: count for queue, count, _ in queues}
         suspect_is_out = any(losses >= SUSPECT_LOSSES for _, _, losses in queues)
         chunks = []
-        for queue, quota in quotas.items():
+        for queue, limit in limits.items():
             where = {"run": run_id, "dataset": run.dataset_id, "queue": queue}
-            room = (quota.size * quota.chunks - out.get(queue, 0)) // quota.size * quota.size
-            tickets = _tickets(connection, where, "ready", room)
+            room = (limit.size * limit.chunks - out.get(queue, 0)) // limit.size * limit.size
+            tasks = _tasks(connection, where, "ready", room)
             # One suspect at a time, so that a case that kills its worker takes no other with it.
-            if not suspect_is_out and (suspect := _tickets(connection, where, "suspect", 1)):
+            if not suspect_is_out and (suspect := _tasks(connection, where, "suspect", 1)):
                 chunks.append(Chunk(queue, run.now, suspect))
                 suspect_is_out = True
             chunks += [
-                Chunk(queue, run.now, tickets[start : start + quota.size])
-                for start in range(0, len(tickets), quota.size)
+                Chunk(queue, run.now, tasks[start : start + limit.size])
+                for start in range(0, len(tasks), limit.size)
             ]
         if chunks:
-            task_ids = [ticket.task_id for chunk in chunks for ticket in chunk.tickets]
+            task_ids = [task.task_id for chunk in chunks for task in chunk.tasks]
             connection.execute(_QUEUE, {"tasks": task_ids, "now": run.now})
     return chunks
 
 
-def _tickets(
+def _tasks(
     connection: Connection, where: dict[str, str], status: str, count: int
-) -> list[Ticket]:
+) -> list[QueuedTask]:
     if count <= 0:
         return []
     rows = connection.execute(_NEXT, {**where, "status": status, "count": count}).all()
-    return [Ticket._make(row) for row in rows]
+    return [QueuedTask._make(row) for row in rows]

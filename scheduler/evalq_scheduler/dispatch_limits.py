@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import ceil
 
-from evalq_core.store.queue.dispatch import Quota
+from evalq_core.store.queue.dispatch import DispatchLimit
 from evalq_core.store.schema.tables import Run, Worker
 from evalq_scheduler.names import SHARED_QUEUE
 
@@ -28,22 +28,22 @@ def workers_for(run: Run, workers: Sequence[Worker], queue: str) -> list[Worker]
     ]
 
 
-def quotas_for(run: Run, workers: Sequence[Worker]) -> dict[str, Quota]:
-    return {queue: _quota(run, workers_for(run, workers, queue), queue) for queue in queues_of(run)}
+def limits_for(run: Run, workers: Sequence[Worker]) -> dict[str, DispatchLimit]:
+    return {queue: _limit(run, workers_for(run, workers, queue), queue) for queue in queues_of(run)}
 
 
-def _quota(run: Run, workers: list[Worker], queue: str) -> Quota:
+def _limit(run: Run, workers: list[Worker], queue: str) -> DispatchLimit:
     target = run.config.target
     limits = [run.concurrency if queue in ("generate", "judge") else None]
     limits += [target.concurrency if target and queue == "generate" else None]
     limit = min((limit for limit in limits if limit), default=None)
     if limit and limit < sum(worker.slots for worker in workers):
         # Tasks beyond the limit would only wait, on threads that other work could use.
-        return Quota(
+        return DispatchLimit(
             min(max(limit, 4), LARGEST_CHUNK), _LIMITED_BACKLOG * ceil(limit / LARGEST_CHUNK)
         )
     threads = sum(worker.threads for worker in workers)
     size = (
         LARGEST_CHUNK if queue == SHARED_QUEUE else min(max(threads, SMALLEST_CHUNK), LARGEST_CHUNK)
     )
-    return Quota(size, max(3, ceil(BACKLOG * threads / size)))
+    return DispatchLimit(size, max(3, ceil(BACKLOG * threads / size)))
