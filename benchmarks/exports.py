@@ -100,7 +100,7 @@ def measure(label: str, url: str, arguments: list[str], output: Path) -> None:
 
 
 def main() -> None:
-    from evalq.reports.export import FORMATS
+    from evalq.export import FORMATS
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=100_000)

@@ -31,7 +31,7 @@ def export(
     baseline: options.Baseline = None,
 ) -> None:
     """Write a run's cases, a report on it, or an archive of it."""
-    from evalq.reports.export import format_of, write_export
+    from evalq.export import format_of, write_export
 
     session = Session.of(context)
     format = format or format_of(output)

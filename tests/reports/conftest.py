@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from evalq.reports.export import write_export
+from evalq.export import write_export
 from evalq_core.store.database import Database
 
 
