@@ -8,7 +8,7 @@ from evalq.operations.diagnosis import SetupCheck, from_message
 from evalq_core.errors import EvalqError
 from evalq_core.settings import Settings
 from evalq_core.spec.run_config import RunConfig
-from evalq_core.store.schema.tables import Worker
+from evalq_core.store.schema.tables import StoredWorker
 from evalq_core.wording import count
 from evalq_scheduler.app import App
 from evalq_scheduler.names import QUEUES
@@ -30,7 +30,9 @@ def check_broker(settings: Settings) -> SetupCheck:
     return SetupCheck(name="broker", status="ok", detail=f"{broker.address} holds {waiting}.")
 
 
-def check_workers(url: str, workers: list[Worker], configs: list[RunConfig]) -> list[SetupCheck]:
+def check_workers(
+    url: str, workers: list[StoredWorker], configs: list[RunConfig]
+) -> list[SetupCheck]:
     answering = _answering(url, workers)
     if not workers:
         detail, fix = "No worker is running, so runs would wait.", "Start one with `evalq worker`."
@@ -40,7 +42,7 @@ def check_workers(url: str, workers: list[Worker], configs: list[RunConfig]) -> 
     return [_heartbeat(workers, answering), *_queues(workers, configs), _versions(workers)]
 
 
-def _answering(url: str, workers: list[Worker]) -> set[str]:
+def _answering(url: str, workers: list[StoredWorker]) -> set[str]:
     """The ids of the workers that reply through this broker."""
     with closing(RedisBroker(url)) as broker, closing(App(broker)) as app:
         names = [f"evalq@{worker.id}" for worker in workers]
@@ -48,7 +50,7 @@ def _answering(url: str, workers: list[Worker]) -> set[str]:
     return {name.removeprefix("evalq@") for reply in replies or () for name in reply}
 
 
-def _heartbeat(workers: list[Worker], answering: set[str]) -> SetupCheck:
+def _heartbeat(workers: list[StoredWorker], answering: set[str]) -> SetupCheck:
     if silent := [worker.id for worker in workers if worker.id not in answering]:
         return SetupCheck(
             name="workers",
@@ -63,7 +65,7 @@ def _heartbeat(workers: list[Worker], answering: set[str]) -> SetupCheck:
     return SetupCheck(name="workers", status="ok", detail=detail)
 
 
-def _queues(workers: list[Worker], configs: list[RunConfig]) -> Iterator[SetupCheck]:
+def _queues(workers: list[StoredWorker], configs: list[RunConfig]) -> Iterator[SetupCheck]:
     needed = {metric.queue for config in configs for metric in config.metrics}
     needed |= {"generate" for config in configs if config.target}
     served = {queue: sum(queue in worker.queues for worker in workers) for queue in QUEUES}
@@ -79,7 +81,7 @@ def _queues(workers: list[Worker], configs: list[RunConfig]) -> Iterator[SetupCh
         )
 
 
-def _versions(workers: list[Worker]) -> SetupCheck:
+def _versions(workers: list[StoredWorker]) -> SetupCheck:
     here = version("evalq")
     others = sorted({f"{w.version} on {w.host}" for w in workers if w.version != here})
     if not others:

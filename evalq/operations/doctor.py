@@ -15,7 +15,7 @@ from evalq_core.settings import Settings
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.database import Database
 from evalq_core.store.queue.workers import live_workers
-from evalq_core.store.schema.tables import Worker
+from evalq_core.store.schema.tables import StoredWorker
 from evalq_core.wording import count
 
 
@@ -39,7 +39,7 @@ def diagnose(settings: Settings, benchmark_file: Path | None = None) -> Diagnosi
     return Diagnosis(checks=[*checks, *check_models(configs, place)])
 
 
-def _check_database(settings: Settings) -> tuple[SetupCheck, list[Worker]]:
+def _check_database(settings: Settings) -> tuple[SetupCheck, list[StoredWorker]]:
     try:
         with Database(settings.database_url) as database:
             with database.write():

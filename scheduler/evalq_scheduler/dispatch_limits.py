@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import ceil
 
 from evalq_core.store.queue.dispatch import DispatchLimit
-from evalq_core.store.schema.tables import Run, Worker
+from evalq_core.store.schema.tables import Run, StoredWorker
 from evalq_scheduler.names import SHARED_QUEUE
 
 SMALLEST_CHUNK = 32
@@ -20,7 +20,7 @@ def queues_of(run: Run) -> list[str]:
     return list(dict.fromkeys([*generating, *(metric.queue for metric in config.metrics)]))
 
 
-def workers_for(run: Run, workers: Sequence[Worker], queue: str) -> list[Worker]:
+def workers_for(run: Run, workers: Sequence[StoredWorker], queue: str) -> list[StoredWorker]:
     return [
         worker
         for worker in workers
@@ -28,11 +28,11 @@ def workers_for(run: Run, workers: Sequence[Worker], queue: str) -> list[Worker]
     ]
 
 
-def limits_for(run: Run, workers: Sequence[Worker]) -> dict[str, DispatchLimit]:
+def limits_for(run: Run, workers: Sequence[StoredWorker]) -> dict[str, DispatchLimit]:
     return {queue: _limit(run, workers_for(run, workers, queue), queue) for queue in queues_of(run)}
 
 
-def _limit(run: Run, workers: list[Worker], queue: str) -> DispatchLimit:
+def _limit(run: Run, workers: list[StoredWorker], queue: str) -> DispatchLimit:
     target = run.config.target
     limits = [run.concurrency if queue in ("generate", "judge") else None]
     limits += [target.concurrency if target and queue == "generate" else None]

@@ -13,7 +13,7 @@ from evalq_core.store.queue.dispatch import open_chunks
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.records import store_record
 from evalq_core.store.runs import get_run
-from evalq_core.store.schema.tables import Run, Worker
+from evalq_core.store.schema.tables import Run, StoredWorker
 from evalq_scheduler.app import App
 from evalq_scheduler.chords import send_chunk
 from evalq_scheduler.dispatch_limits import limits_for
@@ -34,7 +34,7 @@ class Producer:
         self.database = database
         self.app = app
         self.owner = owner
-        self._workers: list[Worker] = []
+        self._workers: list[StoredWorker] = []
         self._workers_read_at = float("-inf")
         self._opening = threading.Lock()
         self._aggregating = threading.Lock()
@@ -100,7 +100,7 @@ class Producer:
             if store_record(self.database, run, results):
                 log.info("The run is complete.", extra={"run": run.id})
 
-    def _live_workers(self) -> list[Worker]:
+    def _live_workers(self) -> list[StoredWorker]:
         if time.monotonic() - self._workers_read_at > _WORKER_LIST_SECONDS:
             self._workers = live_workers(self.database)
             self._workers_read_at = time.monotonic()

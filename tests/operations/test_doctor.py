@@ -5,7 +5,7 @@ import pytest
 
 from evalq_core.store.database import Database
 from evalq_core.store.queue.workers import beat
-from evalq_core.store.schema.tables import Worker
+from evalq_core.store.schema.tables import StoredWorker
 from evalq_scheduler.names import QUEUES
 from tests.support.provider import API_KEY, Raw, error
 from tests.support.servers import PostgresServer, RedisServer
@@ -177,7 +177,9 @@ def test_a_silent_worker_of_another_release(doctor, cluster, provider, monkeypat
     monkeypatch.setattr("evalq.operations.cluster_checks._PING_SECONDS", 0.1)
     sizes = {"queues": list(QUEUES), "slots": 1, "threads": 1, "lease": 600}
     with Database(cluster.database_url) as database:
-        far = Worker(id="far-1", host="far", version="0.0.1", lock_path="", embedded=False, **sizes)
+        far = StoredWorker(
+            id="far-1", host="far", version="0.0.1", lock_path="", embedded=False, **sizes
+        )
         beat(database, far)
     provider.api_key = API_KEY
     found = doctor(**cluster.env | {"OPENAI_API_KEY": WRONG})

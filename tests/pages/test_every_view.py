@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from evalq.reports.export import write_export
+from evalq.export import write_export
 from evalq.web.pages import links
 from evalq_core.store.baselines import pin_baseline
 from evalq_core.store.queue.writes import TaskResult

@@ -6,7 +6,7 @@ from functools import partial
 from evalq_core.errors import Interrupted
 from evalq_core.providers.call_context import Call
 from evalq_core.store.queue.writes import Denied, Reserve
-from evalq_core.store.schema.tables import ANSWER, Worker
+from evalq_core.store.schema.tables import ANSWER, StoredWorker
 from evalq_core.tags import new_tag
 from evalq_scheduler.names import URGENT, priority_of
 from evalq_workers.batch_writer import BatchWriter
@@ -17,7 +17,7 @@ from evalq_workers.slots import Slots
 class Admission:
     """One task's call slot, and the reservation of its latest call."""
 
-    def __init__(self, slots: Slots, worker: Worker, loaded: LoadedRun, step: str) -> None:
+    def __init__(self, slots: Slots, worker: StoredWorker, loaded: LoadedRun, step: str) -> None:
         self._slots = slots
         self._worker = worker
         self._loaded = loaded

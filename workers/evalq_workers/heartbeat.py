@@ -16,7 +16,7 @@ from filelock import FileLock
 from evalq_core.errors import Unavailable
 from evalq_core.store.database import Database
 from evalq_core.store.queue.workers import beat, retire
-from evalq_core.store.schema.tables import Worker
+from evalq_core.store.schema.tables import StoredWorker
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Heartbeat:
         lease: float,
     ) -> None:
         token = secrets.token_hex(3)
-        self.worker = Worker(
+        self.worker = StoredWorker(
             id=f"{socket.gethostname()}-{os.getpid()}-{token}",
             host=socket.gethostname(),
             version=version("evalq"),

@@ -9,12 +9,12 @@ from sqlmodel import select
 
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.schema.columns import Now, upsert
-from evalq_core.store.schema.tables import WORKERS, Worker
+from evalq_core.store.schema.tables import WORKERS, StoredWorker
 
 _FORGOTTEN_AFTER_SECONDS = 3600
 
 
-def beat(database: Database, worker: Worker) -> None:
+def beat(database: Database, worker: StoredWorker) -> None:
     with database.write() as connection:
         connection.execute(
             upsert(connection, WORKERS)
@@ -26,21 +26,21 @@ def beat(database: Database, worker: Worker) -> None:
 def retire(database: Database, worker_id: str) -> None:
     long_gone = WORKERS.c.seen_at < Now() - _FORGOTTEN_AFTER_SECONDS
     with database.write() as connection, session_on(connection) as session:
-        forgotten = session.exec(select(Worker).where(long_gone)).all()
+        forgotten = session.exec(select(StoredWorker).where(long_gone)).all()
         connection.execute(WORKERS.delete().where((WORKERS.c.id == worker_id) | long_gone))
     for worker in filter(_has_died, forgotten):
         with suppress(OSError):
             Path(worker.lock_path).unlink()
 
 
-def live_workers(database: Database, *, trust_heartbeats: bool = True) -> list[Worker]:
+def live_workers(database: Database, *, trust_heartbeats: bool = True) -> list[StoredWorker]:
     """The workers whose heartbeat is fresh, less those on this machine that have died.
 
     After a database outage every heartbeat is old, so `trust_heartbeats` can set them aside.
     """
     with database.read() as connection, session_on(connection) as session:
         now = connection.execute(select_columns(Now())).scalar_one()
-        workers = session.exec(select(Worker).order_by(WORKERS.c.id)).all()
+        workers = session.exec(select(StoredWorker).order_by(WORKERS.c.id)).all()
     return [
         worker
         for worker in workers
@@ -48,7 +48,7 @@ def live_workers(database: Database, *, trust_heartbeats: bool = True) -> list[W
     ]
 
 
-def _has_died(worker: Worker) -> bool:
+def _has_died(worker: StoredWorker) -> bool:
     """A worker holds a file lock, which the system frees the moment that its process ends."""
     if worker.host != socket.gethostname():
         return False

@@ -230,7 +230,7 @@ class CacheEntry(Stored, table=True):
     value: bytes = column(LargeBinary)
 
 
-class Worker(Stored, table=True):
+class StoredWorker(Stored, table=True):
     """A worker process. Its heartbeat, `seen_at`, is the lease on every task that it holds."""
 
     __tablename__ = "evalq_worker"
@@ -283,7 +283,7 @@ TASKS = table_of(Task)
 CHARGES = table_of(StoredCharge)
 RESERVATIONS = table_of(Reservation)
 CACHE = table_of(CacheEntry)
-WORKERS = table_of(Worker)
+WORKERS = table_of(StoredWorker)
 RECORDS = table_of(BenchmarkRecord)
 BASELINES = table_of(Baseline)
 BENCHMARKS = table_of(StoredBenchmark)
