@@ -23,6 +23,7 @@ from evalq_core.jsontext import to_json
 from evalq_core.store.archive import queues_by_step
 from evalq_core.store.archive_rows import SECTIONS, ChargeRow, Heading, ResultRow, from_version_1
 from evalq_core.store.schema.tables import ANSWER
+from evalq_core.wording import validation_message
 
 _DEEPEST = 3 * MAX_NESTING
 _UPGRADE = "A later release may have written it: upgrade evalq."
@@ -150,7 +151,7 @@ class Contents:
             fix = _UPGRADE if isinstance(error, _FromLaterRelease) else EXPORT_AGAIN
             if isinstance(error, ValidationError):
                 first = error.errors()[0]
-                problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+                problem = validation_message(first)
                 if first["type"] == "extra_forbidden":
                     fix = _UPGRADE
             elif isinstance(error, LookupError | TypeError):
