@@ -1,21 +1,26 @@
-"""How well the free and local metrics agree with people. docs/agreement.md has the method.
+"""How well the metrics agree with people. docs/agreement.md has the method.
 
 python benchmarks/agreement.py DATA --embedder MODEL... --nli MODEL...
+python benchmarks/agreement.py DATA --judge NAME
 
-DATA is a folder of labelled JSON Lines files. MODEL is a folder, or a repository on the hub.
+DATA is a folder of labelled JSON Lines files. MODEL is a folder, or a repository on the hub. A
+judge is called at OPENAI_BASE_URL, as in a run.
 """
 
 import argparse
 import json
+import random
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.errors import EvalqError
+from evalq_core.errors import CaseFailed, EvalqError
 from evalq_core.metrics.base import Metric, Score, Skip
 from evalq_core.metrics.nli.consistency import Consistency
 from evalq_core.metrics.nli.faithfulness import LocalFaithfulness
@@ -48,6 +53,11 @@ HEADINGS = (
     "First half",
     "Second half",
     "Balanced accuracy at 0.5",
+)
+JUDGED = {ANSWERED: "correctness", "fever-symmetric": "faithfulness"}
+JUDGE_HEADINGS = (
+    *("Set", "Metric", "Scored", "Skipped", "Errors", "Unusable replies"),
+    *("Balanced accuracy at 0.5 (95% interval)", "Good rows passed", "Bad rows failed"),
 )
 
 
@@ -87,10 +97,10 @@ def titled(kind: str, *models: ModelSpec) -> str:
     return ", ".join([kind, *(Path(model.model).name for model in models)])
 
 
-def value_of(metric: Metric, row: Row) -> float | None:
+def value_of(metric: Metric, row: Row, call_context: CallContext) -> float | None:
     context = [row["context"]] if "context" in row else None
     case = Case(row["id"], row.get("input"), context, row.get("expected"))
-    result = metric.score(case, Answer(row["output"], context), DirectCallContext())
+    result = metric.score(case, Answer(row["output"], context), call_context)
     return result.value if isinstance(result, Score) else None
 
 
@@ -100,7 +110,7 @@ def label_of(row: Row) -> float:
 
 
 def measure(metric: Metric, rows: list[Row], *, rated: bool) -> list[str]:
-    values = [value_of(metric, row) for row in rows]
+    values = [value_of(metric, row, DirectCallContext()) for row in rows]
     scored = np.flatnonzero([value is not None for value in values])
     scores = np.array([values[at] for at in scored])
     labels = np.array([label_of(rows[at]) for at in scored])
@@ -123,6 +133,60 @@ def measure(metric: Metric, rows: list[Row], *, rated: bool) -> list[str]:
     ]
 
 
+def judge_row(metric: Metric, row: Row) -> tuple[float | str, int, int]:
+    """The score or what stood in for it, the replies, and how many of those were usable."""
+    call_context = DirectCallContext()
+    try:
+        value = value_of(metric, row, call_context)
+        outcome = "skipped" if value is None else value
+    except CaseFailed:
+        outcome = "error"
+    print(f"{row['id']}: {outcome}, labelled {row['label']}", file=sys.stderr)
+    return outcome, len(call_context.charges), len(call_context.cache)
+
+
+def measure_judge(metric: Metric, rows: list[Row], concurrency: int) -> list[str]:
+    with ThreadPoolExecutor(concurrency) as pool:
+        outcomes, replies, usable = zip(*pool.map(partial(judge_row, metric), rows), strict=True)
+    scored = [at for at, outcome in enumerate(outcomes) if not isinstance(outcome, str)]
+    passed = np.array([outcomes[at] > 0.5 for at in scored], dtype=bool)
+    good = np.array([label_of(rows[at]) > 0.5 for at in scored], dtype=bool)
+    interval = bootstrap_interval(lambda at: balanced_accuracy(passed[at], good[at]), good.size)
+    low, high = interval or (None, None)
+    return [
+        f"{len(scored)}/{len(rows)}",
+        *(str(outcomes.count(outcome)) for outcome in ("skipped", "error")),
+        f"{sum(replies) - sum(usable)}/{sum(replies)}",
+        f"{shown(balanced_accuracy(passed, good))} ({shown(low, 2)} to {shown(high, 2)})",
+        f"{passed[good].sum()}/{good.sum()}",
+        f"{(~passed[~good]).sum()}/{(~good).sum()}",
+    ]
+
+
+def rows_of(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def print_headings(headings: tuple[str, ...]) -> None:
+    print_row(*headings)
+    print("|---" * len(headings) + "|")
+
+
+def print_judge(arguments: argparse.Namespace) -> None:
+    # A model on a CPU is slow, and a small one may never stop.
+    judge = ModelSpec(model=arguments.judge, timeout=7200, max_output_tokens=500)
+    print_headings(JUDGE_HEADINGS)
+    for name, kind in JUDGED.items():
+        rows = rows_of(arguments.data / f"{name}.jsonl")
+        sample = random.Random(0).sample(rows, min(arguments.rows, len(rows)))
+        label, metric = built(kind, judge=judge)
+        print_row(name, label, *measure_judge(metric, sample, arguments.concurrency))
+
+
 def shown(figure: float | None, digits: int = 3) -> str:
     return "unknown" if figure is None else f"{figure:.{digits}f}"
 
@@ -136,19 +200,25 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--embedder", type=local_model, nargs="*", default=[])
     parser.add_argument("--nli", type=local_model, nargs="*", default=[])
+    parser.add_argument("--judge", help="measure this judge, in place of the keyless metrics")
+    parser.add_argument("--rows", type=int, default=100, help="of each set, for a judge")
+    parser.add_argument("--concurrency", type=int, default=1, help="of a judge's calls")
     arguments = parser.parse_args()
     paths = [arguments.data / f"{name}.jsonl" for name in (*RATED, *GROUNDED, ANSWERED)]
     if absent := [path.name for path in paths if not path.is_file()]:
         parser.error(f"{arguments.data} lacks {', '.join(absent)}")
+    if arguments.judge:
+        print_judge(arguments)
+        return
     for model in (*arguments.embedder, *arguments.nli):
         check_model(model)
 
-    print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
+    print_headings(HEADINGS)
     for path in paths:
-        rows = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+        rows = rows_of(path)
         for label, metric in contenders(path.stem, arguments.embedder, arguments.nli):
             cells = measure(metric, rows, rated=path.stem in RATED)
-            print("|", " | ".join([path.stem, label, *cells]), "|", flush=True)
+            print_row(path.stem, label, *cells)
 
 
 if __name__ == "__main__":
