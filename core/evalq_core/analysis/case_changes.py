@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.analysis.repeats import CaseScore, case_score
@@ -33,15 +34,13 @@ def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) 
     delta = None if old is None or new is None else round(new - old, 12)
     rose = delta is not None and delta > 0
     shown = telling_repeat(metric, after, best=rose)
-    case = shown.case
     return CaseChange(
-        id=case.id,
+        id=shown.case.id,
         metric=metric,
         before=old,
         after=new,
         delta=delta,
-        input=input_of(case),
-        expected=expected_of(case),
+        **texts_of(shown.case),
         answer_before=output_of(telling_repeat(metric, before, best=not rose)) if before else None,
         answer_after=output_of(shown),
         note=_note(metric, after),
@@ -64,16 +63,16 @@ def telling_repeat(metric: str, repeats: list[CaseResult], *, best: bool) -> Cas
     return repeats[(max if best else min)(values, key=values.__getitem__, default=0)]
 
 
-def input_of(case: Case) -> str | None:
-    if isinstance(case.input, list):
-        return well_formed("\n".join(f"{turn['role']}: {turn['content']}" for turn in case.input))
-    return case.input and well_formed(case.input)
-
-
-def expected_of(case: Case) -> str | list[str] | None:
-    if isinstance(case.expected, list):
-        return [well_formed(text) for text in case.expected]
-    return case.expected and well_formed(case.expected)
+def texts_of(case: Case) -> dict[str, Any]:
+    """A case's `input` and `expected`, as they are shown."""
+    given, expected = case.input, case.expected
+    if isinstance(given, list):
+        given = "\n".join(f"{turn['role']}: {turn['content']}" for turn in given)
+    if isinstance(expected, list):
+        expected = [well_formed(text) for text in expected]
+    else:
+        expected = expected and well_formed(expected)
+    return {"input": given and well_formed(given), "expected": expected}
 
 
 def output_of(result: CaseResult) -> str | None:

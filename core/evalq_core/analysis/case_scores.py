@@ -13,9 +13,8 @@ from evalq_core.spec.target import ApplicationTarget
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
-from evalq_core.store.queries.numbers import part_rows, score_pages, troubled_answers, unscored_rows
-from evalq_core.store.queries.results import case_keys
-from evalq_core.store.schema.tables import Run
+from evalq_core.store.queries.results import case_keys, step_columns
+from evalq_core.store.schema.tables import ANSWER, TASKS, Run
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,12 +99,13 @@ def load_scores(
 def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
     totals, scores, skips, scoring_errors, target_errors = np.zeros((5, run.cases))
     sampled, applies = np.ones((2, run.cases), dtype=np.bool_)
-    for page in score_pages(database, run, metric):
-        positions = np.array([row[0] for row in page], dtype=np.intp)
-        np.add.at(totals, positions, [row[1] for row in page])
-        np.add.at(scores, positions, 1.0)
+    has_value = TASKS.c.value.is_not(None)
+    for position, value in step_columns(database, run, metric, ("position", "value"), has_value):
+        totals[position] += value
+        scores[position] += 1
+    columns, unscored = ("position", "status", "cause"), TASKS.c.status.in_(("skipped", "error"))
     excused = _excused_causes(database, run)
-    for position, status, cause in unscored_rows(database, run, metric):
+    for position, status, cause in step_columns(database, run, metric, columns, unscored):
         if cause == "unsampled":
             sampled[position] = applies[position] = False
         elif status == "skipped":
@@ -134,14 +134,16 @@ def _excused_causes(database: Database, run: Run) -> set[str]:
 
 def _contradicted(database: Database, run: Run, metric: str) -> Floats:
     shares = np.zeros(run.cases)
-    for position, parts in part_rows(database, run, metric):
+    has_parts = TASKS.c.parts.is_not(None)
+    for position, parts in step_columns(database, run, metric, ("position", "parts"), has_parts):
         shares[position] += parts.get("contradicted", 0.0) / run.config.repeats
     return shares
 
 
 def _target_failures(database: Database, run: Run) -> TargetFailures:
     for_good, at_first = np.zeros((2, run.cases))
-    for position, status in troubled_answers(database, run):
+    troubled = (TASKS.c.status == "error") | TASKS.c.failed_before
+    for position, status in step_columns(database, run, ANSWER, ("position", "status"), troubled):
         at_first[position] += 1
         for_good[position] += status == "error"
     repeats = run.config.repeats

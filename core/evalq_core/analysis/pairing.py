@@ -6,6 +6,7 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from evalq_core import wording
 from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.comparison_result import CaseCounts, Difference
 from evalq_core.analysis.rescoring_advice import rescoring_advice
@@ -176,4 +177,4 @@ def lowest_first(positions: Indices, values: Floats, most: int) -> list[int]:
 
 
 def cases(count: int) -> str:
-    return f"{count:,} case{'' if count == 1 else 's'}"
+    return wording.count(count, "case")

@@ -2,16 +2,11 @@
 
 from collections.abc import Sequence
 from math import fsum
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
+
+from evalq_core.store.queries.results import MetricResult, StepRow
 
 _PRECEDENCE = ("scored", "pending", "error", "skipped")
-
-
-class _Repeat(Protocol):
-    @property
-    def status(self) -> str: ...
-    @property
-    def value(self) -> float | None: ...
 
 
 class CaseScore(NamedTuple):
@@ -22,7 +17,7 @@ class CaseScore(NamedTuple):
     errors: int
 
 
-def case_score(repeats: Sequence[_Repeat]) -> CaseScore:
+def case_score(repeats: Sequence[StepRow | MetricResult]) -> CaseScore:
     """Aggregates repeats. A failed or skipped one never enters the mean."""
     statuses = [repeat.status for repeat in repeats]
     values = [repeat.value for repeat in repeats if repeat.value is not None]

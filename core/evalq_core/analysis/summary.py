@@ -35,9 +35,8 @@ def summarise(database: Database, run: Run) -> Results:
     for metric in config.metrics:
         whole = _Tally()
         by_slice: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
-        for position, group in groupby(
-            step_rows(database, run, metric.name), attrgetter("position")
-        ):
+        rows = step_rows(database, run, metric.name)
+        for position, group in groupby(rows, attrgetter("position")):
             repeats = list(group)
             whole.add(repeats)
             for column, labels in slice_labels.items():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, get_args
 
 from pydantic import BeforeValidator, Field, ValidationError
 
@@ -43,7 +43,13 @@ SpecT = TypeVar("SpecT", bound=Spec)
 class BuiltIn(Metric, Generic[OptionsT]):
     """A built-in metric. Its clients, models and large libraries wait for the first case."""
 
+    version = "1"
     options_type: type[OptionsT]
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # As in `Regex(BuiltIn[RegexOptions])`.
+        [cls.options_type] = get_args(cls.__orig_bases__[0])  # type: ignore[attr-defined]
 
     def __init__(self, options: OptionsT, settings: RunSettings) -> None:
         self.options = options

@@ -50,11 +50,10 @@ def estimate_run(new: NewRun, cases: Cases) -> Estimate:
             continue
         if target is not None:
             spending.add(ANSWER, target.estimate(case), weight * size)
-        text = _UNSEEN_ANSWER if target else case.output
-        for name, metric in metrics.items() if text is not None else ():
-            spending.add(
-                name, metric.estimate(case, Answer(text or "", case.context)), weight * scored[name]
-            )
+        if (text := _UNSEEN_ANSWER if target else case.output) is not None:
+            answer = Answer(text, case.context)
+            for name, metric in metrics.items():
+                spending.add(name, metric.estimate(case, answer), weight * scored[name])
     cost = spending.cost()
     if isinstance(config.target, ApplicationTarget):
         cost = cost.model_copy(update={"answers": None})

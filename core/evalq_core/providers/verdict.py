@@ -20,8 +20,8 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "null": (type(None),),
 }
 _KEYWORDS = frozenset(
-    {"type", "enum", "minimum", "maximum", "items", "minItems", "maxItems", "properties"}
-    | {"required", "additionalProperties", "description", "title", "$ref", "$defs"}
+    {"type", "enum", "minimum", "maximum", "items", "properties", "required"}
+    | {"additionalProperties", "description", "title", "$defs"}
 )
 
 
@@ -59,8 +59,6 @@ def _last_object(text: str, schema: Schema) -> dict[str, Any]:
 
 def _conform(value: Any, schema: Schema, root: Schema, place: str) -> Any:
     """The value with its labels in the schema's letter case. Far cheaper than jsonschema."""
-    if "$ref" in schema:
-        return _conform(value, root["$defs"][schema["$ref"].rpartition("/")[2]], root, place)
     if type(value) is float:
         if not math.isfinite(value):
             raise Unusable(f"{place} is not a finite number")
@@ -75,11 +73,10 @@ def _conform(value: Any, schema: Schema, root: Schema, place: str) -> Any:
     if isinstance(value, dict):
         value = _conform_object(value, schema, root, place)
     elif isinstance(value, list):
-        _check_range(len(value), schema, "minItems", "maxItems", f"the length of {place}")
         item = schema.get("items", {})
         value = [_conform(each, item, root, f"an item of {place}") for each in value]
     elif type(value) in (int, float):
-        _check_range(value, schema, "minimum", "maximum", place)
+        _check_range(value, schema, place)
     if not schema.keys() <= _KEYWORDS:
         _check_rare_keywords(value, schema, root, place)
     return value
@@ -112,11 +109,11 @@ def _label(value: Any, labels: list[Any], place: str) -> Any:
     raise Unusable(f"{place} is not one of {', '.join(map(str, labels))}")
 
 
-def _check_range(number: float, schema: Schema, low: str, high: str, place: str) -> None:
-    if number < schema.get(low, number):
-        raise Unusable(f"{place} is below {schema[low]}")
-    if number > schema.get(high, number):
-        raise Unusable(f"{place} is above {schema[high]}")
+def _check_range(number: float, schema: Schema, place: str) -> None:
+    if number < schema.get("minimum", number):
+        raise Unusable(f"{place} is below {schema['minimum']}")
+    if number > schema.get("maximum", number):
+        raise Unusable(f"{place} is above {schema['maximum']}")
 
 
 def _check_rare_keywords(value: Any, schema: Schema, root: Schema, place: str) -> None:

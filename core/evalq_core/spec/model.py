@@ -1,9 +1,9 @@
 """A model, and how to reach it."""
 
 import re
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from evalq_core.spec.address import check_address
 from evalq_core.spec.base import Spec
@@ -31,7 +31,7 @@ class ModelSpec(Spec):
     """A model's settings. They are stored, so they name the key's variable, never the key."""
 
     model: str = Field(min_length=1)
-    base_url: str | None = None
+    base_url: Annotated[str, AfterValidator(check_address)] | None = None
     api_key_env: str | None = None
     api: Literal["auto", "responses", "chat"] = "auto"
     timeout: float = Field(default=120, gt=0, le=MAX_TIMEOUT)
@@ -47,11 +47,6 @@ class ModelSpec(Spec):
     @classmethod
     def _accept_a_bare_name(cls, value: Any) -> Any:
         return {"model": value} if isinstance(value, str) else value
-
-    @field_validator("base_url")
-    @classmethod
-    def _check_base_url(cls, url: str | None) -> str | None:
-        return None if url is None else check_address(url)
 
     @field_validator("api_key_env")
     @classmethod

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     Discriminator,
     Field,
@@ -29,15 +30,8 @@ class ModelTarget(ModelSpec):
     name: str | None = None
     prompt_version: str | None = None
     system: str | None = None
-    template: str | None = None
+    template: Annotated[str, AfterValidator(check_template)] | None = None
     concurrency: int | None = Field(default=None, gt=0)
-
-    @field_validator("template")
-    @classmethod
-    def _check_template(cls, template: str | None) -> str | None:
-        if template is not None:
-            check_template(template)
-        return template
 
     @model_validator(mode="after")
     def _refuse_a_local_model(self) -> Self:

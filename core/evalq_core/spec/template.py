@@ -17,7 +17,7 @@ def placeholders(template: Any) -> set[str]:
     return {match["name"] for match in found if match["name"]}
 
 
-def check_template(template: Any) -> None:
+def check_template(template: Any) -> Any:
     """Checks a template's placeholders. Its ValueError follows the setting's name."""
     names = placeholders(template)
     for name in sorted(names):
@@ -29,6 +29,7 @@ def check_template(template: Any) -> None:
             )
     if not names - {"context"}:
         raise ValueError("never asks the question. Put {input} in it, with single braces.")
+    return template
 
 
 def fill_text(template: str, text_of: Callable[[str], str]) -> str:

@@ -11,11 +11,11 @@ from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
 from evalq_core.store.creation import recount
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import PAGE
-from evalq_core.store.records import refresh_cost
+from evalq_core.store.datasets import PAGE, pages
+from evalq_core.store.records import insert_record, refresh_cost
 from evalq_core.store.schema.columns import JsonText, upsert
 from evalq_core.store.schema.search import search_text
-from evalq_core.store.schema.tables import ANSWER, CHARGES, RECORDS, RUNS, TASKS, Run
+from evalq_core.store.schema.tables import ANSWER, CHARGES, RUNS, TASKS, Run
 
 _LEDGER_PAGE = 5000
 JSON_FIELDS = [name for name in ResultRow._fields if isinstance(TASKS.c[name].type, JsonText)]
@@ -35,11 +35,8 @@ def result_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any
     query = select(*columns).where(TASKS.c.run_id == run.id).order_by("position", "repeat")
     size = max(1, PAGE // run.config.repeats)
     for step in queues_by_step(run.config):
-        for start in range(0, run.cases, size):
-            among = TASKS.c.position.between(start, start + size - 1)
-            with database.read() as connection:
-                page = connection.execute(query.where(TASKS.c.step == step, among)).all()
-            yield page
+        of_step = query.where(TASKS.c.step == step)
+        yield from pages(database, of_step, TASKS.c.position, run.cases, size)
 
 
 def charge_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any]]]:
@@ -51,11 +48,7 @@ def charge_pages(database: Database, run: Run) -> Iterator[Sequence[Sequence[Any
         .limit(_LEDGER_PAGE)
     )
     after = ""
-    while True:
-        with database.read() as connection:
-            page = connection.execute(query.where(CHARGES.c.id > after)).all()
-        if not page:
-            return
+    while page := database.rows(query.where(CHARGES.c.id > after)):
         yield page
         after = page[-1].id
 
@@ -92,15 +85,7 @@ def restore_run(
         )
         _insert(connection, TASKS, tasks)
         _insert(connection, CHARGES, (row._asdict() | {"run_id": run.id} for row in charges))
-        connection.execute(
-            RECORDS.insert().values(
-                run_id=run.id,
-                model=run.model,
-                prompt_version=run.prompt_version,
-                date=run.created_at,
-                results=heading.record.to_dict(),
-            )
-        )
+        insert_record(connection, run, heading.record)
         if not database.is_sqlite:
             # Plans made while the tables were small would scan them whole for every page.
             connection.execute(text("ANALYZE (SKIP_LOCKED) evalq_task, evalq_case, evalq_charge"))

@@ -7,7 +7,6 @@ from sqlalchemy import select
 from evalq_core.errors import InputError
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
-from evalq_core.store.schema.columns import upsert
 from evalq_core.store.schema.tables import BASELINES, Run
 
 
@@ -18,21 +17,14 @@ def pin_baseline(database: Database, run: Run, environment: str | None = None) -
     place = environment or run.environment or ""
     # One that is pinned already keeps its spelling, so that it is replaced.
     place = _spelling(pinned_baselines(database, run.benchmark), place)
-    with database.write() as connection:
-        connection.execute(
-            upsert(connection, BASELINES)
-            .values(benchmark=run.benchmark, environment=place, run_id=run.id)
-            .on_conflict_do_update(
-                index_elements=["benchmark", "environment"], set_={"run_id": run.id}
-            )
-        )
+    row = {"benchmark": run.benchmark, "environment": place, "run_id": run.id}
+    database.put(BASELINES, row, "run_id")
 
 
 def pinned_baselines(database: Database, benchmark: str) -> dict[str, str]:
     """Run ids by environment; the one for no environment is under ""."""
     query = select(BASELINES.c.environment, BASELINES.c.run_id)
-    with database.read() as connection:
-        return dict(connection.execute(query.where(BASELINES.c.benchmark == benchmark)).all())
+    return dict(database.rows(query.where(BASELINES.c.benchmark == benchmark)))
 
 
 def baseline_for(database: Database, run: Run) -> Run | None:

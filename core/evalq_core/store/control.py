@@ -1,9 +1,9 @@
 """Pausing, cancelling and reopening runs."""
 
-from sqlalchemy import ColumnElement, Connection, null, select
+from sqlalchemy import ColumnElement, Connection, null
 
 from evalq_core.errors import InputError
-from evalq_core.store.creation import recount
+from evalq_core.store.creation import answer_is, recount
 from evalq_core.store.database import Database
 from evalq_core.store.queue.transitions import READY_AGAIN
 from evalq_core.store.runs import get_run, lock_run
@@ -67,12 +67,11 @@ def reopen_run(
 
 
 def _stop(database: Database, run_id: str, among: tuple[str, ...], status: str, reason: str) -> Run:
-    with database.write() as connection:
-        connection.execute(
-            RUNS.update()
-            .where(RUNS.c.id == run_id, RUNS.c.status.in_(among))
-            .values(status=status, reason=reason, cause=None)
-        )
+    database.change(
+        RUNS.update()
+        .where(RUNS.c.id == run_id, RUNS.c.status.in_(among))
+        .values(status=status, reason=reason, cause=None)
+    )
     return get_run(database, run_id)
 
 
@@ -81,16 +80,6 @@ def _reopen(connection: Connection, run_id: str, chosen: ColumnElement[bool]) ->
     afresh = afresh.values(cause=null(), reason=null(), details=null(), attempts=0, losses=0)
     own_fault = TASKS.c.cause.is_distinct_from("target")
     connection.execute(afresh.where(chosen, own_fault).values(status="ready", failed_before=True))
-    answer = TASKS.alias("answer")
-    answer_is_coming = select(answer.c.id).where(
-        answer.c.run_id == run_id,
-        answer.c.step == ANSWER,
-        answer.c.position == TASKS.c.position,
-        answer.c.repeat == TASKS.c.repeat,
-        answer.c.status == "ready",
-    )
-    connection.execute(
-        afresh.where(TASKS.c.status == "error", ~own_fault, answer_is_coming.exists()).values(
-            status="waiting"
-        )
-    )
+    answer_is_coming = answer_is(run_id, "ready")
+    unanswered = afresh.where(TASKS.c.status == "error", ~own_fault, answer_is_coming)
+    connection.execute(unanswered.values(status="waiting"))

@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, fields
+from itertools import product
 
 from sqlalchemy import ColumnElement, Connection, case, func, literal, null, select, text, true
 from sqlalchemy.exc import IntegrityError
@@ -25,6 +26,8 @@ from evalq_core.store.schema.tables import (
 
 NOT_SAMPLED = "outside the sample"
 _WORTH_ANALYSING = 5000
+# Its name, its queue, its first status, and whether a case is in its sample.
+_Step = tuple[str, str, str, ColumnElement[bool]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +67,10 @@ def create_run(
                 # Plans made while the tables were small would scan them whole for every task.
                 connection.execute(text("ANALYZE (SKIP_LOCKED) evalq_task, evalq_case"))
     except IntegrityError:
-        with database.read() as connection:
-            earlier = connection.scalar(
-                select(RUNS.c.id).where(RUNS.c.trigger_key == (new.trigger_key or ""))
-            )
-        if earlier is None:
+        same = RUNS.c.trigger_key == (new.trigger_key or "")
+        if not (earlier := database.scalars(select(RUNS.c.id).where(same))):
             raise
-        return get_run(database, earlier), False
+        return get_run(database, earlier[0]), False
     return get_run(database, run_id), True
 
 
@@ -116,29 +116,20 @@ def _insert_run(
 def _insert_tasks(connection: Connection, run: Run) -> None:
     config = run.config
     generates = config.target is not None and run.rescored_from is None
-    for repeat in range(config.repeats):
-        if generates:
-            _insert_step(connection, run, ANSWER, "generate", repeat, "ready", true())
-        for metric in config.metrics:
-            status = "waiting" if generates else "ready"
-            sampled = _in_sample(connection, run, metric)
-            _insert_step(connection, run, metric.name, metric.queue, repeat, status, sampled)
+    steps: list[_Step] = [(ANSWER, "generate", "ready", true())] if generates else []
+    status = "waiting" if generates else "ready"
+    steps += [(m.name, m.queue, status, _in_sample(connection, run, m)) for m in config.metrics]
+    for repeat, step in product(range(config.repeats), steps):
+        _insert_step(connection, run, repeat, step)
     if run.rescored_from is not None:
         _inherit_answers(connection, run.id, run.rescored_from)
 
 
-def _insert_step(
-    connection: Connection,
-    run: Run,
-    step: str,
-    queue: str,
-    repeat: int,
-    status: str,
-    sampled: ColumnElement[bool],
-) -> None:
+def _insert_step(connection: Connection, run: Run, repeat: int, step: _Step) -> None:
+    name, queue, status, sampled = step
     values = {
         "run_id": literal(run.id),
-        "step": literal(step),
+        "step": literal(name),
         "position": CASES.c.position,
         "repeat": literal(repeat),
         "queue": literal(queue),
@@ -175,16 +166,16 @@ def _inherit_answers(connection: Connection, run_id: str, source_id: str) -> Non
             table.c.run_id == source_id, table.c.step == ANSWER
         )
         connection.execute(table.insert().from_select(names, rows))
-    answer = TASKS.alias("answer")
-    unanswered = select(answer.c.id).where(
-        answer.c.run_id == run_id,
-        answer.c.step == ANSWER,
-        answer.c.position == TASKS.c.position,
-        answer.c.repeat == TASKS.c.repeat,
-        answer.c.status == "error",
-    )
     connection.execute(
         TASKS.update()
-        .where(TASKS.c.run_id == run_id, TASKS.c.status == "ready", unanswered.exists())
+        .where(TASKS.c.run_id == run_id, TASKS.c.status == "ready", answer_is(run_id, "error"))
         .values(status="error", cause="target", reason=NO_ANSWER)
     )
+
+
+def answer_is(run_id: str, status: str) -> ColumnElement[bool]:
+    """Whether the answer that a task scores has this status."""
+    answer = TASKS.alias("answer")
+    same = answer.c.position == TASKS.c.position, answer.c.repeat == TASKS.c.repeat
+    query = select(answer.c.id).where(answer.c.run_id == run_id, answer.c.step == ANSWER, *same)
+    return query.where(answer.c.status == status).exists()

@@ -4,18 +4,23 @@ import sqlite3
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select, text
+from sqlalchemy.schema import Table
+from sqlalchemy.sql import Executable
 from sqlmodel import Session
+from sqlmodel.sql.expression import SelectOfScalar
 
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.settings import address_of
-from evalq_core.store.schema.columns import Now
+from evalq_core.store.schema.columns import Now, upsert
 from evalq_core.store.schema.migrate import is_up_to_date, migrate
+
+Model = TypeVar("Model")
 
 SQLITE_BUSY_SECONDS = 120
 # A frozen or cut-off process may hold a run's lock, and loses it after this long.
@@ -80,9 +85,35 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
             yield connection
 
-    def now(self) -> float:
+    def rows(self, query: Executable) -> Sequence[Any]:
         with self.read() as connection:
-            return connection.execute(select(Now())).scalar_one()
+            return connection.execute(query).all()
+
+    def scalars(self, query: Executable) -> list[Any]:
+        """The first column of each row."""
+        return [row[0] for row in self.rows(query)]
+
+    def objects(self, query: SelectOfScalar[Model]) -> list[Model]:
+        with self.read() as connection, session_on(connection) as session:
+            return list(session.exec(query))
+
+    def change(self, statement: Executable) -> int:
+        """Runs one statement in a transaction of its own, and counts the rows that it changed."""
+        with self.write() as connection:
+            return connection.execute(statement).rowcount
+
+    def put(self, table: Table, row: dict[str, Any], *updated: str) -> None:
+        """Inserts a row. If its key is taken, only the `updated` columns change."""
+        insert = upsert(self.engine, table).values(row)
+        if changes := {name: row[name] for name in updated}:
+            self.change(
+                insert.on_conflict_do_update(index_elements=table.primary_key, set_=changes)
+            )
+        else:
+            self.change(insert.on_conflict_do_nothing())
+
+    def now(self) -> float:
+        return float(self.scalars(select(Now()))[0])
 
     def end_silent_blockers(self) -> int:
         """Ends evalq's own sessions that hold up others while they wait for a silent client.

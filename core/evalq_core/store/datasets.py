@@ -1,10 +1,10 @@
 """Frozen datasets: workers read cases from here, and need no shared files."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Protocol
 
-from sqlalchemy import select
+from sqlalchemy import ColumnElement, Select, select
 
 from evalq_core.cases.case import Case
 from evalq_core.jsontext import digest
@@ -13,6 +13,7 @@ from evalq_core.store.schema.columns import AnyRow, Now, upsert
 from evalq_core.store.schema.search import case_search_columns
 from evalq_core.store.schema.tables import CASES, DATASETS, StoredDataset
 
+AnySelect = Select[*tuple[Any, ...]]
 PAGE = 500
 CASE_COLUMNS = (CASES.c.id.label("case_id"), CASES.c.body, CASES.c.extra)
 
@@ -69,11 +70,17 @@ class StoredCases:
 
     def __iter__(self) -> Iterator[Case]:
         query = select(*CASE_COLUMNS).where(CASES.c.dataset_id == self.dataset.id)
-        for start in range(0, self.dataset.size, PAGE):
-            page = query.where(CASES.c.position.between(start, start + PAGE - 1))
-            with self._database.read() as connection:
-                rows = connection.execute(page.order_by(CASES.c.position)).all()
-            yield from map(case_from, rows)
+        query = query.order_by(CASES.c.position)
+        for page in pages(self._database, query, CASES.c.position, self.dataset.size, PAGE):
+            yield from map(case_from, page)
+
+
+def pages(
+    database: Database, query: AnySelect, position: ColumnElement[int], cases: int, size: int
+) -> Iterator[Sequence[Any]]:
+    """A query's rows, `size` cases at a time so that memory stays flat."""
+    for start in range(0, cases, size):
+        yield database.rows(query.where(position.between(start, start + size - 1)))
 
 
 def case_from(row: AnyRow) -> Case:

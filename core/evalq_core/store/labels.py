@@ -15,7 +15,7 @@ from evalq_core.jsontext import digest
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import PAGE
 from evalq_core.store.queries.results import CaseResult, results_at
-from evalq_core.store.schema.columns import Label, Now, upsert
+from evalq_core.store.schema.columns import Label, Now
 from evalq_core.store.schema.tables import CASES, Run, Stored, column, table_of
 
 
@@ -43,16 +43,11 @@ def set_label(
     if result.output is None:
         raise InputError(f"Case {result.case.id!r} has no answer to label in run {run.id}.")
     key = {"benchmark": run.benchmark, "metric": metric, "answer_hash": _answer_hash(result)}
-    with database.write() as connection:
-        if good is None:
-            connection.execute(LABELS.delete().filter_by(**key))
-            return
+    if good is None:
+        database.change(LABELS.delete().filter_by(**key))
+    else:
         label = {"value": float(good), "updated_at": Now()}
-        connection.execute(
-            upsert(connection, LABELS)
-            .values(**key, **label, case_id=result.case.id)
-            .on_conflict_do_update(index_elements=list(key), set_=label)
-        )
+        database.put(LABELS, {**key, **label, "case_id": result.case.id}, *label)
 
 
 def labels_on(database: Database, run: Run, result: CaseResult) -> dict[str, bool]:
@@ -60,8 +55,7 @@ def labels_on(database: Database, run: Run, result: CaseResult) -> dict[str, boo
     query = select(LABELS.c.metric, LABELS.c.value).where(
         LABELS.c.benchmark == run.benchmark, LABELS.c.answer_hash == _answer_hash(result)
     )
-    with database.read() as connection:
-        return {metric: bool(value) for metric, value in connection.execute(query)}
+    return {metric: bool(value) for metric, value in database.rows(query)}
 
 
 def labels_of(database: Database, run: Run, metric: str) -> dict[str, bool | float]:
@@ -72,8 +66,7 @@ def labels_of(database: Database, run: Run, metric: str) -> dict[str, bool | flo
         .where(CASES.c.dataset_id == run.dataset_id)
         .where(LABELS.c.benchmark == run.benchmark, LABELS.c.metric == metric)
     )
-    with database.read() as connection:
-        rows = connection.execute(query).all()
+    rows = database.rows(query)
     given = {row.answer_hash: row.value for row in rows}
     found = defaultdict(list)
     for result in _results(database, run, sorted({row.position for row in rows})):

@@ -2,24 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, func, select
 
 from evalq_core.providers.call_context import Usage
 from evalq_core.record import Cost, Results
-from evalq_core.store.database import Database, session_on
+from evalq_core.store.database import Database
 from evalq_core.store.runs import lock_run
 from evalq_core.store.schema.columns import Now
-from evalq_core.store.schema.tables import (
-    ANSWER,
-    CACHE,
-    CHARGES,
-    RECORDS,
-    RUNS,
-    TASKS,
-    BenchmarkRecord,
-    Run,
-)
+from evalq_core.store.schema.tables import ANSWER, CACHE, CHARGES, RECORDS, RUNS, TASKS, Run
 
 TOKEN_KINDS = [kind.name for kind in fields(Usage)]
 
@@ -31,17 +23,7 @@ def store_record(database: Database, run: Run, results: Results) -> bool:
         if not current.is_active or current.resumes != run.resumes:
             return False
         cost = _cost(connection, run.id)
-        with session_on(connection) as session:
-            session.add(
-                BenchmarkRecord(
-                    run_id=run.id,
-                    model=run.model,
-                    prompt_version=run.prompt_version,
-                    date=run.created_at,
-                    results=results.model_copy(update={"cost": cost}).to_dict(),
-                )
-            )
-            session.flush()
+        insert_record(connection, run, results.model_copy(update={"cost": cost}))
         connection.execute(
             RUNS.update()
             .where(RUNS.c.id == run.id)
@@ -50,14 +32,16 @@ def store_record(database: Database, run: Run, results: Results) -> bool:
     return True
 
 
+def insert_record(connection: Connection, run: Run, results: Results) -> None:
+    labels = {"model": run.model, "prompt_version": run.prompt_version, "date": run.created_at}
+    connection.execute(RECORDS.insert().values(run_id=run.id, results=results.to_dict(), **labels))
+
+
 def stored_results(database: Database, run_ids: Sequence[str]) -> dict[str, Results]:
     found: dict[str, Results] = {}
     for start in range(0, len(run_ids), 500):
         query = select(RECORDS.c.run_id, RECORDS.c.results)
-        with database.read() as connection:
-            rows = connection.execute(
-                query.where(RECORDS.c.run_id.in_(run_ids[start : start + 500]))
-            ).all()
+        rows = database.rows(query.where(RECORDS.c.run_id.in_(run_ids[start : start + 500])))
         found |= {run_id: Results.model_validate(results) for run_id, results in rows}
     return found
 
@@ -102,18 +86,17 @@ def _cost(connection: Connection, run_id: str) -> Cost:
     answers = TASKS.c.run_id == run_id, TASKS.c.step == ANSWER
     unmetered_answers = _count(connection, *answers, TASKS.c.unmetered.is_(True))
 
-    def total(wanted: list[bool]) -> float | None:
-        chosen = [group for group, keep in zip(groups, wanted, strict=True) if keep]
+    def total(chosen: Sequence[Any]) -> float | None:
         if any(group.unpriced for group in chosen):
             return None
         # Rounding removes only what the order of the additions changed.
         return round(float(sum(group.cost for group in chosen)), 12)
 
     return Cost(
-        total=total([True for _ in groups]),
-        answers=None if unmetered_answers else total([group.step == ANSWER for group in groups]),
-        scoring=total([group.step != ANSWER for group in groups]),
-        spent=total([not group.inherited for group in groups]),
+        total=total(groups),
+        answers=None if unmetered_answers else total([g for g in groups if g.step == ANSWER]),
+        scoring=total([g for g in groups if g.step != ANSWER]),
+        spent=total([g for g in groups if not g.inherited]),
         unpriced=sorted({group.model for group in groups if group.unpriced}),
         unmetered_answers=unmetered_answers,
         tokens={kind: int(sum(getattr(group, kind) for group in groups)) for kind in TOKEN_KINDS},

@@ -1,6 +1,6 @@
 """Deleting old runs and cache entries."""
 
-from sqlalchemy import ColumnElement, Table, func, select
+from sqlalchemy import func, select
 
 from evalq_core.record import Figures
 from evalq_core.store.database import Database
@@ -32,19 +32,17 @@ def prune(
     entries = 0
     if cache_older_than is not None:
         old = CACHE.c.created_at < now - cache_older_than
-        with database.read() as connection:
-            entries = connection.execute(select(func.count()).where(old)).scalar_one()
+        [entries] = database.scalars(select(func.count()).where(old))
         batch = CACHE.c.key.in_(select(CACHE.c.key).where(old).limit(_CACHE_BATCH))
-        while not dry_run and _delete(database, CACHE, batch):
+        while not dry_run and database.change(CACHE.delete().where(batch)):
             pass
     if runs_older_than is not None and not dry_run:
-        _delete(
-            database,
-            DATASETS,
+        unused = (
             DATASETS.c.used_at < now - _DATASET_GRACE_SECONDS,
             DATASETS.c.id.not_in(select(RUNS.c.dataset_id)),
             DATASETS.c.id.not_in(select(BENCHMARKS.c.dataset_id)),
         )
+        database.change(DATASETS.delete().where(*unused))
     return Pruned(runs=run_ids, cache_entries=entries, dry_run=dry_run)
 
 
@@ -54,12 +52,7 @@ def _prune_runs(database: Database, before: float, dry_run: bool) -> list[str]:
         RUNS.c.status.not_in(ACTIVE),
         RUNS.c.id.not_in(select(BASELINES.c.run_id)),
     )
-    with database.read() as connection:
-        run_ids = list(connection.scalars(select(RUNS.c.id).where(*old).order_by(RUNS.c.number)))
+    run_ids = database.scalars(select(RUNS.c.id).where(*old).order_by(RUNS.c.number))
     # One transaction a run, so that workers on SQLite never wait long.
-    return [id_ for id_ in run_ids if dry_run or _delete(database, RUNS, RUNS.c.id == id_, *old)]
-
-
-def _delete(database: Database, table: Table, *conditions: ColumnElement[bool]) -> int:
-    with database.write() as connection:
-        return connection.execute(table.delete().where(*conditions)).rowcount
+    delete = RUNS.delete().where(*old)
+    return [id_ for id_ in run_ids if dry_run or database.change(delete.where(RUNS.c.id == id_))]

@@ -4,6 +4,7 @@ import re
 
 from sqlalchemy import Connection
 from sqlmodel import select
+from sqlmodel.sql.expression import SelectOfScalar
 
 from evalq_core.errors import InputError, NotFound
 from evalq_core.store.database import Database, session_on
@@ -17,11 +18,8 @@ _NEWEST_FIRST = (RUNS.c.created_at.desc(), RUNS.c.number.desc())
 
 
 def get_run(database: Database, run_id: str) -> Run:
-    with database.read() as connection, session_on(connection) as session:
-        run = session.exec(select(Run).where(RUNS.c.id == run_id)).first()
-    if run is None:
-        raise NotFound(f"There is no run {run_id!r}. `evalq list` shows the runs.")
-    return run
+    with database.read() as connection:
+        return _one(connection, run_id, select(Run))
 
 
 def find_run(database: Database, reference: str, benchmark: str | None = None) -> Run:
@@ -33,8 +31,7 @@ def find_run(database: Database, reference: str, benchmark: str | None = None) -
         return _before_latest(database, int(counted[1] or 0), benchmark)
     starts_so = RUNS.c.id.startswith(reference.lower(), autoescape=True)
     query = select(Run).where(starts_so).order_by(*_NEWEST_FIRST).limit(5)
-    with database.read() as connection, session_on(connection) as session:
-        found = session.exec(query).all() if reference else []
+    found = database.objects(query) if reference else []
     if len(found) > 1:
         ids = ", ".join(run.id for run in found)
         raise InputError(f"Several runs start with {reference!r}: {ids}. Give more of the id.")
@@ -68,12 +65,7 @@ def list_runs(
     offset: int = 0,
 ) -> list[Run]:
     """The runs that match, newest first."""
-    wanted = {
-        "benchmark": benchmark,
-        "group_id": group,
-        "commit": commit,
-        "status": status,
-    }
+    wanted = {"benchmark": benchmark, "group_id": group, "commit": commit, "status": status}
     query = select(Run).order_by(*_NEWEST_FIRST).limit(limit).offset(offset)
     query = query.where(*(RUNS.c[name] == value for name, value in wanted.items() if value))
     with database.read() as connection, session_on(connection) as session:
@@ -85,15 +77,17 @@ def list_runs(
 def active_runs(database: Database) -> list[Run]:
     """The queued and running runs, oldest first."""
     query = select(Run).where(RUNS.c.status.in_(ACTIVE)).order_by(RUNS.c.number)
-    with database.read() as connection, session_on(connection) as session:
-        return list(session.exec(query))
+    return database.objects(query)
 
 
 def lock_run(connection: Connection, run_id: str) -> Run:
     """Locks a run's row: the first step of any transaction that changes it or its tasks."""
+    return _one(connection, run_id, select(Run).with_for_update(key_share=True))
+
+
+def _one(connection: Connection, run_id: str, query: SelectOfScalar[Run]) -> Run:
     with session_on(connection) as session:
-        query = select(Run).where(RUNS.c.id == run_id).with_for_update(key_share=True)
-        run = session.exec(query).first()
+        run = session.exec(query.where(RUNS.c.id == run_id)).first()
     if run is None:
         raise NotFound(f"There is no run {run_id!r}. `evalq list` shows the runs.")
     return run

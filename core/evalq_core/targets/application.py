@@ -1,6 +1,5 @@
 """The cost of the usage that an application reports, over HTTP or from a function."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,4 +31,4 @@ def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: Ca
 
 
 def _is_an_amount(cost: Any) -> bool:
-    return type(cost) in (int, float) and 0 <= cost < 1e9 and math.isfinite(cost)
+    return type(cost) in (int, float) and 0 <= cost < 1e9

@@ -29,9 +29,8 @@ def check_columns(spec: TargetSpec, metadata_columns: Collection[str]) -> None:
     """Raises InputError if the target's template names a column that the dataset lacks."""
     if isinstance(spec, PythonTarget):
         return
-    for name in sorted(
-        placeholders(spec.request if isinstance(spec, UrlTarget) else spec.template)
-    ):
+    template = spec.request if isinstance(spec, UrlTarget) else spec.template
+    for name in sorted(placeholders(template)):
         if name.startswith(METADATA) and name.removeprefix(METADATA) not in metadata_columns:
             raise InputError(
                 f"The target {spec.label} uses {{{name}}}, but the dataset has no such column. "

@@ -14,11 +14,11 @@ from evalq_core import usercode
 from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
 from evalq_core.errors import InputError, RunBlocked, TransientError, UserFault
-from evalq_core.providers.call_context import Call, CallContext, Usage
+from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
-from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget
 from evalq_core.targets.application import charge_usage
+from evalq_core.targets.base import Target
 from evalq_core.targets.filling import messages_of
 from evalq_core.time_limit import Outcome, run_until, seconds_until
 
@@ -26,7 +26,7 @@ _OFFERED = ("input", "context", "metadata", "messages")
 _starting = threading.Lock()
 
 
-class FunctionAnswerer:
+class FunctionAnswerer(Target):
     """A target that calls the user's function."""
 
     def __init__(self, spec: PythonTarget, code_root: str | None) -> None:
@@ -50,9 +50,6 @@ class FunctionAnswerer:
                 raise UserFault(f"{self.spec.label} returned a mapping without the key `output`.")
             output, context = result["output"], result.get("context")
             return parse_answer(output, context, timing=timing, metered=metered)
-
-    def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
-        return []
 
     def _call(self, case: Case, deadline: float) -> Outcome:
         positional, named = self._arguments(case)

@@ -13,6 +13,7 @@ from evalq_core.providers.registry import chat_api
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget
 from evalq_core.spec.template import placeholders
+from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill, messages_of
 
 WITH_CONTEXT = "Context:\n{context}\n\n{input}"
@@ -20,9 +21,7 @@ TYPICAL_ANSWER_TOKENS = 200
 _THOUGHTS = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
-class ModelAnswerer:
-    version = None
-
+class ModelAnswerer(Target):
     def __init__(self, spec: ModelTarget) -> None:
         self.spec = spec
         self._quotes_conversation = "messages" in placeholders(spec.template)

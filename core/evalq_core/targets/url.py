@@ -13,13 +13,13 @@ from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
 from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError, UserFault
 from evalq_core.jsontext import to_json, well_formed
-from evalq_core.providers.call_context import Call, CallContext, Usage
+from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.faults import retry_after
 from evalq_core.providers.registry import application_limits
 from evalq_core.providers.scrub import excerpt
-from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import VARIABLE, UrlTarget
 from evalq_core.targets.application import charge_usage
+from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill_json
 from evalq_core.transport import TooLarge, http_client
 
@@ -41,10 +41,8 @@ def header_variables(spec: UrlTarget) -> dict[str, str]:
     return values
 
 
-class UrlAnswerer:
+class UrlAnswerer(Target):
     """A target that sends each case to the user's endpoint."""
-
-    version = None
 
     def __init__(self, spec: UrlTarget) -> None:
         self.spec = spec
@@ -69,9 +67,6 @@ class UrlAnswerer:
                 error = self._error(response, excerpt(text, secrets, limit=200))
                 raise error.with_status(response.status_code)
             return self._read(response, text, timing, call_context, secrets)
-
-    def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
-        return []
 
     def _request(self, case: Case, variables: dict[str, str]) -> httpx2.Request:
         """Built apart from the client, whose cookies would carry one case's session to the next."""

@@ -7,17 +7,12 @@ import numpy as np
 
 from evalq_core.analysis.calibration.labels import Label, labels_in, read_labels
 from evalq_core.analysis.calibration.result import Calibration, Disagreement
-from evalq_core.analysis.case_changes import (
-    expected_of,
-    input_of,
-    output_of,
-    repeats_at,
-    telling_repeat,
-)
+from evalq_core.analysis.case_changes import repeats_at, telling_repeat, texts_of
 from evalq_core.analysis.case_scores import metric_scores
 from evalq_core.analysis.pairing import cases, lowest_first
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
+from evalq_core.jsontext import well_formed
 from evalq_core.record import RunRecord
 from evalq_core.spec.model import LOCAL_PREFIX
 from evalq_core.statistics import agreement
@@ -150,9 +145,8 @@ def _disagreement(
         id=shown.case.id,
         label=label,
         score=score,
-        input=input_of(shown.case),
-        expected=expected_of(shown.case),
-        output=output_of(shown),
+        output=shown.output and well_formed(shown.output),
+        **texts_of(shown.case),
         details=shown.scores[metric].details or {},
     )
 

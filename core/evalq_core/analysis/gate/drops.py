@@ -5,13 +5,13 @@ and failing on one side only: the metrics, and everything else (failures, skips 
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from evalq_core.analysis.comparison_result import Difference
 from evalq_core.analysis.gate.limits import covers, slices_of, subject
-from evalq_core.analysis.gate.result import CASES_NAMED, Check, Rule
+from evalq_core.analysis.gate.result import CASES_NAMED, Check, Rule, Verdict
 from evalq_core.analysis.pairing import Pairing, Pairs, cases, compare_family, lowest_first
 from evalq_core.spec.gate import GateSpec, MetricRule
 from evalq_core.statistics.paired import fewest_pairs
@@ -22,6 +22,14 @@ class _Test(NamedTuple):
     metric: str | None = None
     slice: str | None = None
     max_drop: float | None = None
+
+    @property
+    def subject(self) -> str:
+        return subject(self.metric or "", self.slice)
+
+    def check(self, verdict: Verdict, reason: str, **figures: Any) -> Check:
+        about = {"rule": self.rule, "metric": self.metric, "slice": self.slice}
+        return Check.model_validate(about | figures | {"verdict": verdict, "reason": reason})
 
 
 _RATES = {
@@ -106,7 +114,7 @@ def _drop(
     if difference.delta is None or difference.ci95 is None:
         return _unpaired(test, "no case pairs")
     delta, (low, high) = difference.delta, difference.ci95
-    name = subject(test.metric or "", test.slice)
+    name = test.subject
     figures = f"95% interval {low:+.3f} to {high:+.3f}, {_p(difference)}, {cases(difference.pairs)}"
     if test.max_drop is None:
         failed = difference.significant and delta < 0
@@ -153,40 +161,23 @@ def _rise(pairing: Pairing, test: _Test, pairs: Pairs, difference: Difference) -
 def _check(
     pairing: Pairing, test: _Test, failed: bool, reason: str, delta: float, worst: list[int]
 ) -> Check:
-    return Check(
-        rule=test.rule,
-        verdict="fail" if failed else "pass",
-        reason=reason,
-        metric=test.metric,
-        slice=test.slice,
-        value=delta,
-        limit=test.max_drop,
-        cases=[pairing.after.ids[position] for position in worst] if failed else [],
+    ids = [pairing.after.ids[position] for position in worst] if failed else []
+    return test.check(
+        "fail" if failed else "pass", reason, value=delta, limit=test.max_drop, cases=ids
     )
 
 
 def _unpaired(test: _Test, how_few: str) -> Check:
-    return Check(
-        rule=test.rule,
-        verdict="incomplete",
-        reason=f"{subject(test.metric or '', test.slice)}: {how_few} with the baseline.",
-        metric=test.metric,
-        slice=test.slice,
-    )
+    return test.check("incomplete", f"{test.subject}: {how_few} with the baseline.")
 
 
 def _too_few(test: _Test, difference: Difference) -> Check:
     fix = "Add cases, or give the slice a `min`." if test.slice else "Add cases."
-    return Check(
-        rule="drop",
-        verdict="incomplete",
-        reason=f"{subject(test.metric or '', test.slice)} went from {difference.before:.3f} to "
-        f"{difference.after:.3f}, but with {cases(difference.pairs)} no drop can be significant. "
-        + fix,
-        metric=test.metric,
-        slice=test.slice,
-        value=difference.delta,
+    reason = (
+        f"{test.subject} went from {difference.before:.3f} to {difference.after:.3f}, "
+        f"but with {cases(difference.pairs)} no drop can be significant. {fix}"
     )
+    return test.check("incomplete", reason, value=difference.delta)
 
 
 def _p(difference: Difference) -> str:

@@ -145,24 +145,16 @@ def _contradicted(run: RunScores, name: str, ceiling: float) -> Check:
     part = run.record.scores[name].parts.get("contradicted")
     unknown = f"{name} gave no contradicted share. Put max_contradicted under faithfulness."
     check = _unknown("max_contradicted", ceiling, unknown, name)
-    if part is None or part.mean is None:
-        return check
     shares = run.contradicted[name]
     guilty = np.flatnonzero(shares)
     worst = [run.ids[position] for position in lowest_first(guilty, -shares[guilty], CASES_NAMED)]
-    reason = f"{name}: the contradicted share of {_against(part.mean, ceiling)}."
-    return _decided(check, part.mean <= ceiling, reason, part.mean, worst)
+    return _under(check, f"{name}: the contradicted share", part.mean if part else None, "", worst)
 
 
 def _latency(record: RunRecord, ceiling: float) -> Check:
     unknown = "The run has no latency to hold to max_p95_latency: no target answered in it."
     check = _unknown("max_p95_latency", ceiling, unknown)
-    if record.latency is None:
-        return check
-    p95 = record.latency.p95
-    return _decided(
-        check, p95 <= ceiling, f"The p95 latency of {_against(p95, ceiling, ' s')}.", p95
-    )
+    return _under(check, "The p95 latency", record.latency.p95 if record.latency else None, " s")
 
 
 def _cost(record: RunRecord, ceiling: float) -> Check:
@@ -173,11 +165,7 @@ def _cost(record: RunRecord, ceiling: float) -> Check:
     else:
         why = f"give a price for {', '.join(record.cost.unpriced)} in the benchmark file"
     check = _unknown("max_cost", ceiling, f"The answers' cost is unknown: {why}.")
-    cost = answer_cost(record)
-    if cost is None:
-        return check
-    reason = f"The answers' cost of {_against(cost, ceiling, ' USD')}."
-    return _decided(check, cost <= ceiling, reason, cost)
+    return _under(check, "The answers' cost", answer_cost(record), " USD")
 
 
 def _unknown(rule: Rule, limit: float, reason: str, metric: str | None = None) -> Check:
@@ -191,6 +179,12 @@ def _decided(
     return check.model_copy(update={"reason": reason, "value": value, **outcome})
 
 
-def _against(value: float, ceiling: float, unit: str = "") -> str:
-    relation = "within" if value <= ceiling else "above"
-    return f"{apart(value, ceiling)}{unit} is {relation} the ceiling of {ceiling:g}{unit}"
+def _under(
+    check: Check, figure: str, value: float | None, unit: str, worst: list[str] | None = None
+) -> Check:
+    """Holds a figure to the check's ceiling. An unknown one leaves the check incomplete."""
+    if value is None or (ceiling := check.limit) is None:
+        return check
+    relation = f"{'within' if value <= ceiling else 'above'} the ceiling of {ceiling:g}{unit}"
+    reason = f"{figure} of {apart(value, ceiling)}{unit} is {relation}."
+    return _decided(check, value <= ceiling, reason, value, worst)

@@ -30,22 +30,11 @@ def check_run(run: RunScores, max_error_rate: float) -> Iterator[Check]:
             continue
         rate = _rate(run, scores, scores.scoring_errors + scores.target_errors)
         if rate > max_error_rate:
-            yield Check(
-                rule="target_errors",
-                verdict="incomplete",
-                metric=name,
-                value=rate,
-                limit=max_error_rate,
-                reason=f"{name}: with the target's failures, {rate:.1%} of the cases are errors, "
-                f"above max_error_rate ({max_error_rate:.1%}).",
-            )
+            found = f"with the target's failures, {rate:.1%} of the cases are errors"
+            yield _too_many("target_errors", name, rate, max_error_rate, found)
         elif not _mostly_scored(scores):
-            yield Check(
-                rule="tested",
-                verdict="incomplete",
-                metric=name,
-                reason=_too_few_scores(run.record, name, scores),
-            )
+            reason = _too_few_scores(run.record, name, scores)
+            yield Check(rule="tested", verdict="incomplete", metric=name, reason=reason)
 
 
 def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
@@ -96,15 +85,13 @@ def _scoring_errors(run: RunScores, name: str, max_error_rate: float) -> Check |
     fix = f"Try `evalq resume {run_id} --retry-errors`."
     if name in run.record.steps_to_fix:
         fix = f"Fix the metric's code, then `evalq rescore {run_id}`."
-    return Check(
-        rule="errors",
-        verdict="incomplete",
-        metric=name,
-        value=rate,
-        limit=max_error_rate,
-        reason=f"{name}: the scoring failed for {rate:.1%} of the cases in run {run_id}, above "
-        f"max_error_rate ({max_error_rate:.1%}). {fix}",
-    )
+    found = f"the scoring failed for {rate:.1%} of the cases in run {run_id}"
+    return _too_many("errors", name, rate, max_error_rate, found, f" {fix}")
+
+
+def _too_many(rule: Rule, name: str, rate: float, most: float, found: str, fix: str = "") -> Check:
+    why = f"{name}: {found}, above max_error_rate ({most:.1%}).{fix}"
+    return Check(rule=rule, verdict="incomplete", metric=name, value=rate, limit=most, reason=why)
 
 
 def _rate(run: RunScores, scores: MetricScores, failed_repeats: Floats) -> float:

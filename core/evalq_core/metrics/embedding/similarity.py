@@ -23,10 +23,8 @@ class SimilarityOptions(Options):
 
 
 class Similarity(BuiltIn[SimilarityOptions]):
-    version = "1"
     queue = "embed"
     needs = frozenset({"expected"})
-    options_type = SimilarityOptions
 
     def __init__(self, options: SimilarityOptions, settings: RunSettings) -> None:
         super().__init__(options, settings)

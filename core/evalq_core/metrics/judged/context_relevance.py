@@ -5,11 +5,10 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.errors import ContextTooLong
 from evalq_core.metrics.base import NO_CONTEXT, NO_INPUT, Score, Skip
 from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, one_of, record
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
-from evalq_core.metrics.judged.sections import sections, smaller_sections
+from evalq_core.metrics.judged.sections import in_parts, sections, smaller_sections
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.judge import judge_prompt
 from evalq_core.providers.prompt import Prompt
@@ -36,9 +35,7 @@ class Excerpt(NamedTuple):
 
 
 class ContextRelevance(Judged[JudgeOptions]):
-    version = "1"
     needs = frozenset({"input", "context"})
-    options_type = JudgeOptions
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         if not case.input:
@@ -80,21 +77,14 @@ class ContextRelevance(Judged[JudgeOptions]):
     ) -> list[dict[str, str]]:
         """A passage is relevant when any of its sections is."""
         best = [_BLANK] * len(passages)
-        waiting = list(self._batches(case, passages))[::-1]
-        while waiting:
-            batch = waiting.pop()
-            prompt = _prompt(case, batch)
-            try:
-                reply = self.ask(prompt, call_context, vote)
-            except ContextTooLong:
-                smaller = _split(batch)
-                if len(smaller) == 1:
-                    raise
-                waiting += reversed(smaller)
-                continue
-            for excerpt, key in zip(batch, prompt.schema["required"], strict=True):
+        for batch, reply in in_parts(
+            self._batches(case, passages),
+            lambda batch: self.ask(_prompt(case, batch), call_context, vote),
+            _split,
+        ):
+            for number, excerpt in enumerate(batch, 1):
                 if best[excerpt.passage]["verdict"] != "relevant":
-                    best[excerpt.passage] = reply[key]
+                    best[excerpt.passage] = reply[f"passage_{number}"]
         return best
 
 

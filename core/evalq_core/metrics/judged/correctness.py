@@ -29,9 +29,7 @@ SCHEMA = record(reason=TEXT, verdict=one_of(*_VALUES))
 
 
 class Correctness(Judged[JudgeOptions]):
-    version = "1"
     needs = frozenset({"expected"})
-    options_type = JudgeOptions
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         if not acceptable(case):

@@ -8,11 +8,13 @@ from pydantic import Field, field_validator, model_validator
 
 from evalq_core.metrics.base import Score
 from evalq_core.metrics.judged.base import TEXT, record
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
 from evalq_core.providers.verdict import Schema
 from evalq_core.spec.base import Spec
 from evalq_core.spec.metric import safe_name
 
-TOKENS_PER_RATING = 60
+_TOKENS_PER_RATING = 60
 _KEYS_OF_DETAILS = {"reasons", "votes", "disagreement"}
 
 
@@ -68,6 +70,13 @@ def ratings_schema(criteria: Sequence[Criterion]) -> Schema:
         score = {"type": "integer", "minimum": low, "maximum": high}
         ratings[criterion.name] = record(reason=TEXT, score=score)
     return record(**ratings)
+
+
+def rating_prompt(
+    name: str, instructions: str, blocks: list[str], criteria: Sequence[Criterion]
+) -> Prompt:
+    reply_tokens = _TOKENS_PER_RATING * len(criteria)
+    return judge_prompt(name, instructions, blocks, ratings_schema(criteria), reply_tokens)
 
 
 def tally(criteria: Sequence[Criterion], replies: Sequence[dict[str, Any]]) -> Score:

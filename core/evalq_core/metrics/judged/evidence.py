@@ -1,4 +1,4 @@
-"""ClaimVerdict a judge's quote in the context that it claims to come from."""
+"""Finds a judge's quote in the context that it claims to come from."""
 
 from bisect import bisect_right
 from functools import cached_property

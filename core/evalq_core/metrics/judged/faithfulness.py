@@ -12,7 +12,7 @@ from evalq_core.metrics.judged import claim_prompts
 from evalq_core.metrics.judged.base import Judged, JudgeOptions
 from evalq_core.metrics.judged.evidence import QuoteFinder
 from evalq_core.metrics.judged.quoting import joined
-from evalq_core.metrics.judged.sections import sections, smaller_sections
+from evalq_core.metrics.judged.sections import in_parts, sections, smaller_sections
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.model import ModelSpec
@@ -41,9 +41,7 @@ class ClaimVerdict:
 
 
 class Faithfulness(Judged[JudgeOptions]):
-    version = "1"
     needs = frozenset({"context"})
-    options_type = JudgeOptions
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         if answer.context is None:
@@ -92,21 +90,16 @@ class Faithfulness(Judged[JudgeOptions]):
                 finder = QuoteFinder(context)
                 findings = [ClaimVerdict.read(claim, finder) for claim in found["claims"]]
                 return [claim["text"] for claim in found["claims"]], [findings]
-        return list(self._extract(case, self._pieces(case, answer), call_context)), []
+        replies = in_parts(
+            self._pieces(case, answer),
+            lambda piece: self.ask(claim_prompts.extract(case, piece), call_context),
+            lambda piece: smaller_sections(piece, overlap=False),
+        )
+        return [claim for _, reply in replies for claim in reply["claims"]], []
 
     def _pieces(self, case: Case, answer: str) -> list[str]:
         # A third of the room is for the piece, and the rest for its claims in the reply.
         return sections(answer, self.room(claim_prompts.extract(case, "")) // 3, overlap=False)
-
-    def _extract(self, case: Case, pieces: list[str], call_context: CallContext) -> Iterator[str]:
-        for piece in pieces:
-            try:
-                yield from self.ask(claim_prompts.extract(case, piece), call_context)["claims"]
-            except ContextTooLong:
-                smaller = smaller_sections(piece, overlap=False)
-                if len(smaller) == 1:
-                    raise
-                yield from self._extract(case, smaller, call_context)
 
     def _plan(self, claims: list[str], context: str) -> Iterator[tuple[slice, str]]:
         """Batches of claims and sections of the context, such that each pair fits the judge."""
@@ -122,21 +115,16 @@ class Faithfulness(Judged[JudgeOptions]):
         self, claims: list[str], context: str, call_context: CallContext, vote: int
     ) -> list[ClaimVerdict]:
         best = [ClaimVerdict()] * len(claims)
-        waiting = list(self._plan(claims, context))[::-1]
-        while waiting:
-            batch, section = waiting.pop()
-            prompt = claim_prompts.check(claims[batch], section)
-            try:
-                reply = self.ask(prompt, call_context, vote)
-            except ContextTooLong:
-                smaller = _split(claims, batch, section)
-                if len(smaller) == 1:
-                    raise
-                waiting += reversed(smaller)
-                continue
+        for (batch, section), reply in in_parts(
+            self._plan(claims, context),
+            lambda part: self.ask(
+                claim_prompts.check(claims[part[0]], part[1]), call_context, vote
+            ),
+            lambda part: _split(claims, *part),
+        ):
             finder = QuoteFinder(section)
-            for index, key in enumerate(prompt.schema["required"], batch.start):
-                finding = ClaimVerdict.read(reply[key], finder)
+            for number, index in enumerate(range(batch.start, batch.stop), 1):
+                finding = ClaimVerdict.read(reply[f"claim_{number}"], finder)
                 best[index] = max(best[index], finding, key=lambda each: each.weight)
         return best
 

@@ -6,16 +6,9 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
 from evalq_core.metrics.base import NO_INPUT, Score, Skip
 from evalq_core.metrics.judged.base import Judged, JudgeOptions
-from evalq_core.metrics.judged.criteria import (
-    TOKENS_PER_RATING,
-    Criterion,
-    describe,
-    ratings_schema,
-    tally,
-)
+from evalq_core.metrics.judged.criteria import Criterion, describe, rating_prompt, tally
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, joined, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
-from evalq_core.providers.judge import judge_prompt
 from evalq_core.providers.prompt import Prompt
 from evalq_core.spec.model import ModelSpec
 
@@ -36,13 +29,10 @@ Rate how relevant the answer is to the question, on each criterion separately:
 Do not rate truth or style, and do not reward length. A context, if given, only shows what the \
 answer could draw on. For each criterion give a one-sentence reason, then a whole-number score.
 {QUOTING_RULE}"""
-SCHEMA = ratings_schema(CRITERIA)
 
 
 class Relevance(Judged[JudgeOptions]):
-    version = "1"
     needs = frozenset({"input"})
-    options_type = JudgeOptions
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         if not case.input:
@@ -73,6 +63,4 @@ class Relevance(Judged[JudgeOptions]):
 def _prompt(case: Case, answer: Answer) -> Prompt:
     context = [quoted("context", joined(answer.context))] if answer.context else []
     blocks = [*context, *quoted_input(case), quoted("answer", answer.text)]
-    return judge_prompt(
-        "relevance", INSTRUCTIONS, blocks, SCHEMA, TOKENS_PER_RATING * len(CRITERIA)
-    )
+    return rating_prompt("relevance", INSTRUCTIONS, blocks, CRITERIA)

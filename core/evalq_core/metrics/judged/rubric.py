@@ -9,16 +9,9 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import NO_CONTEXT, NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.judged.base import Judged, JudgeOptions
-from evalq_core.metrics.judged.criteria import (
-    TOKENS_PER_RATING,
-    Criterion,
-    describe,
-    ratings_schema,
-    tally,
-)
+from evalq_core.metrics.judged.criteria import Criterion, describe, rating_prompt, tally
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, joined, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
-from evalq_core.providers.judge import judge_prompt
 from evalq_core.providers.prompt import Prompt
 from evalq_core.spec.model import ModelSpec
 
@@ -56,9 +49,6 @@ class RubricOptions(JudgeOptions):
 
 
 class Rubric(Judged[RubricOptions]):
-    version = "1"
-    options_type = RubricOptions
-
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         return [column for column in self.options.show if column not in columns]
 
@@ -85,10 +75,6 @@ class Rubric(Judged[RubricOptions]):
                 return NO_CONTEXT
             blocks.insert(0, quoted("context", joined(answer.context)))
         criteria = self.options.criteria
-        return judge_prompt(
-            "rubric",
-            INSTRUCTIONS.format(criteria=describe(criteria), rule=QUOTING_RULE),
-            [*blocks, quoted("answer", answer.text)],
-            ratings_schema(criteria),
-            TOKENS_PER_RATING * len(criteria),
-        )
+        instructions = INSTRUCTIONS.format(criteria=describe(criteria), rule=QUOTING_RULE)
+        blocks.append(quoted("answer", answer.text))
+        return rating_prompt("rubric", instructions, blocks, criteria)

@@ -2,8 +2,13 @@
 
 import re
 from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
+from evalq_core.errors import ContextTooLong
 from evalq_core.providers.tokens import estimate_tokens
+
+Part = TypeVar("Part")
 
 # Less than this says too little to judge, however small the judge's window is said to be.
 SMALLEST_SECTION = 128
@@ -29,6 +34,19 @@ def sections(text: str, tokens: int, *, overlap: bool = True) -> list[str]:
 def smaller_sections(text: str, *, overlap: bool = True) -> list[str]:
     """Splits a text that a judge refused. One section means that it can be split no further."""
     return sections(text, estimate_tokens(text) * 2 // 3, overlap=overlap)
+
+
+def in_parts(
+    parts: Iterable[Part], ask: Callable[[Part], Any], split: Callable[[Part], list[Part]]
+) -> Iterator[tuple[Part, Any]]:
+    """Each part with its reply. One that is refused as too long is split, while it can be."""
+    for part in parts:
+        try:
+            yield part, ask(part)
+        except ContextTooLong:
+            if len(smaller := split(part)) == 1:
+                raise
+            yield from in_parts(smaller, ask, split)
 
 
 def _furthest_end(text: str, start: int, tokens: int) -> int:

@@ -24,9 +24,6 @@ class ExactMatchOptions(Options):
 
 
 class ExactMatch(ReferenceMetric[ExactMatchOptions]):
-    version = "1"
-    options_type = ExactMatchOptions
-
     def compare(self, output: str, expected: str) -> Score:
         if not self.options.normalize:
             return Score(float(output.strip() == expected.strip()))
@@ -48,9 +45,6 @@ class ContainsOptions(Options):
 
 
 class Contains(BuiltIn[ContainsOptions]):
-    version = "1"
-    options_type = ContainsOptions
-
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         return [] if self.options.text or "expected" in columns else ["expected"]
 
@@ -85,9 +79,6 @@ class RegexOptions(Options):
 
 
 class Regex(BuiltIn[RegexOptions]):
-    version = "1"
-    options_type = RegexOptions
-
     def __init__(self, options: RegexOptions, settings: RunSettings) -> None:
         super().__init__(options, settings)
         self._pattern = regex.compile(options.pattern)

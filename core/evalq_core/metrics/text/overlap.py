@@ -11,9 +11,6 @@ from evalq_core.metrics.text.words import essence, tokens
 
 
 class TokenF1(ReferenceMetric[Options]):
-    version = "1"
-    options_type = Options
-
     def compare(self, output: str, expected: str) -> Score:
         given, wanted = tokens(output), tokens(expected)
         if not given or not wanted:
@@ -30,9 +27,6 @@ class ChrfOptions(Options):
 
 
 class Chrf(ReferenceMetric[ChrfOptions]):
-    version = "1"
-    options_type = ChrfOptions
-
     def compare(self, output: str, expected: str) -> Score:
         from sacrebleu.metrics.chrf import CHRF
 

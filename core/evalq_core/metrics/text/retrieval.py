@@ -31,7 +31,6 @@ class RetrievalOptions(Options):
 
 class Retrieval(BuiltIn[RetrievalOptions]):
     needs = frozenset({"context"})
-    options_type = RetrievalOptions
 
     @abstractmethod
     def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
@@ -75,23 +74,17 @@ class Retrieval(BuiltIn[RetrievalOptions]):
 
 
 class RetrievalPrecision(Retrieval):
-    version = "1"
-
     def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
         # As in trec_eval, precision at k divides by k even when fewer came back.
         return sum(map(bool, hits)) / (self.options.k or len(hits) or 1)
 
 
 class RetrievalRecall(Retrieval):
-    version = "1"
-
     def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
         return len(set().union(*hits)) / len(wanted)
 
 
 class RetrievalMrr(Retrieval):
-    version = "1"
-
     def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
         return next((1 / rank for rank, found in enumerate(hits, 1) if found), 0.0)
 

@@ -50,9 +50,6 @@ class JsonValidOptions(Options):
 
 
 class JsonValid(BuiltIn[JsonValidOptions]):
-    version = "1"
-    options_type = JsonValidOptions
-
     def __init__(self, options: JsonValidOptions, settings: RunSettings) -> None:
         super().__init__(options, settings)
         self._validator = None
@@ -96,9 +93,6 @@ class JsonMatchOptions(Options):
 
 
 class JsonMatch(ReferenceMetric[JsonMatchOptions]):
-    version = "1"
-    options_type = JsonMatchOptions
-
     def compare(self, output: str, expected: str) -> Score | Skip:
         try:
             return self._compare(output, expected)

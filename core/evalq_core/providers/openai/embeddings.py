@@ -23,11 +23,8 @@ class OpenAIEmbeddings(OpenAIApi):
 
     @property
     def context_tokens(self) -> int | None:
-        return (
-            8191
-            if self.spec.model.startswith(("text-embedding-3-", "text-embedding-ada-"))
-            else None
-        )
+        is_known = self.spec.model.startswith(("text-embedding-3-", "text-embedding-ada-"))
+        return 8191 if is_known else None
 
     def encode(self, texts: list[str]) -> Request:
         return Request("/embeddings", {"model": self.spec.model, "input": texts, **self._format})

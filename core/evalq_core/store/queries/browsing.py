@@ -41,8 +41,7 @@ class CaseQuery:
 
 def ranked_cases(database: Database, run: Run, query: CaseQuery) -> Sequence[int]:
     """The positions of all the cases that match, in the order asked for."""
-    with database.read() as connection:
-        return connection.scalars(_ranked(run, query, database.is_sqlite)).all()
+    return database.scalars(_ranked(run, query, database.is_sqlite))
 
 
 def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
@@ -52,8 +51,7 @@ def score_histogram(database: Database, run: Run, metric: str) -> list[int]:
     edges = [(means.c.value >= edge / BINS - 1e-9, edge) for edge in range(BINS - 1, 0, -1)]
     query = select(case(*edges, else_=0).label("bin"), func.count()).group_by("bin")
     query = query.where(means.c.value.is_not(None), means.c.wanted == 0)
-    with database.read() as connection:
-        counts = dict(connection.execute(query).all())
+    counts = dict(database.rows(query))
     return [counts.get(index, 0) for index in range(BINS)]
 
 
@@ -67,8 +65,7 @@ def commonest_errors(database: Database, run: Run, limit: int = 5) -> list[tuple
         .group_by(TASKS.c.step, TASKS.c.reason)
         .order_by(count.desc(), TASKS.c.step, TASKS.c.reason)
     )
-    with database.read() as connection:
-        return [(row[0], row[1], row[2]) for row in connection.execute(query.limit(limit))]
+    return [(row[0], row[1], row[2]) for row in database.rows(query.limit(limit))]
 
 
 def _ranked(run: Run, query: CaseQuery, is_sqlite: bool) -> Select[*tuple[Any, ...]]:

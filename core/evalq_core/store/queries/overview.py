@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sqlalchemy import func, select
 from sqlmodel import select as select_rows
 
-from evalq_core.store.database import Database, session_on
+from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import BENCHMARKS, RUNS, Run
 
 
@@ -22,9 +22,8 @@ def known_benchmarks(database: Database) -> list[KnownBenchmark]:
         .group_by(RUNS.c.benchmark)
         .order_by(func.max(RUNS.c.created_at).desc(), func.max(RUNS.c.number).desc())
     )
-    with database.read() as connection:
-        runs = dict(connection.execute(by_latest).all())
-        added = set(connection.scalars(select(BENCHMARKS.c.name)))
+    runs = dict(database.rows(by_latest))
+    added = set(database.scalars(select(BENCHMARKS.c.name)))
     names = [*runs, *sorted(added - runs.keys())]
     return [KnownBenchmark(name, runs.get(name, 0), name in added) for name in names]
 
@@ -39,7 +38,6 @@ def latest_by_environment(
     ranked = (wanted.where(RUNS.c.status == status) if status else wanted).subquery()
     query = select_rows(Run).where(RUNS.c.id.in_(select(ranked.c.id).where(ranked.c.place == 1)))
     latest: dict[str, Run] = {}
-    with database.read() as connection, session_on(connection) as session:
-        for run in session.exec(query.order_by(*newest_first)):
-            latest.setdefault((run.environment or "").casefold(), run)
+    for run in database.objects(query.order_by(*newest_first)):
+        latest.setdefault((run.environment or "").casefold(), run)
     return latest

@@ -1,7 +1,8 @@
 """Reads a run's rows, a page at a time so that memory stays flat."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, func, select
@@ -11,7 +12,7 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import NotFound, UserFault
 from evalq_core.store.answers import ANSWER_COLUMNS, answer_from
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import CASE_COLUMNS, PAGE, case_from
+from evalq_core.store.datasets import CASE_COLUMNS, PAGE, case_from, pages
 from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
 
 _NUMBERS_PAGE = 5000
@@ -85,34 +86,28 @@ def case_results(database: Database, run: Run) -> Iterator[CaseResult]:
 
 def results_for(database: Database, run: Run, case_id: str) -> list[CaseResult]:
     """One case's repeats."""
-    with database.read() as connection:
-        position = connection.scalar(
-            select(CASES.c.position).where(
-                CASES.c.dataset_id == run.dataset_id, CASES.c.id == case_id
-            )
-        )
-    if position is None:
+    wanted = CASES.c.dataset_id == run.dataset_id, CASES.c.id == case_id
+    if not (positions := database.scalars(select(CASES.c.position).where(*wanted))):
         raise NotFound(f"Run {run.id} has no case {case_id!r}.")
-    return results_at(database, run, [position])
+    return results_at(database, run, positions)
 
 
 def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[CaseResult]:
     """The repeats of the cases at up to a few hundred positions, in the order given."""
     config = run.config
     steps = [ANSWER, *(metric.name for metric in config.metrics)]
-    with database.read() as connection:
-        cases = connection.execute(
-            select(CASES.c.position, *CASE_COLUMNS).where(
-                CASES.c.dataset_id == run.dataset_id, _among(CASES.c.position, positions)
-            )
-        ).all()
-        tasks = connection.execute(
-            select(*(TASKS.c[name] for name in (*_RESULT_COLUMNS, *ANSWER_COLUMNS))).where(
-                TASKS.c.run_id == run.id,
-                TASKS.c.step.in_(steps),
-                _among(TASKS.c.position, positions),
-            )
-        ).all()
+    cases = database.rows(
+        select(CASES.c.position, *CASE_COLUMNS).where(
+            CASES.c.dataset_id == run.dataset_id, _among(CASES.c.position, positions)
+        )
+    )
+    tasks = database.rows(
+        select(*(TASKS.c[name] for name in (*_RESULT_COLUMNS, *ANSWER_COLUMNS))).where(
+            TASKS.c.run_id == run.id,
+            TASKS.c.step.in_(steps),
+            _among(TASKS.c.position, positions),
+        )
+    )
     found = {row.position: case_from(row) for row in cases}
     results = {
         (position, repeat): CaseResult(
@@ -143,24 +138,24 @@ def case_keys(database: Database, run: Run, *, metadata: bool = False) -> Iterat
         .where(CASES.c.dataset_id == run.dataset_id)
         .order_by(CASES.c.position)
     )
-    for page in _pages(run, _NUMBERS_PAGE):
-        with database.read() as connection:
-            rows = connection.execute(query.where(_among(CASES.c.position, page))).all()
+    for rows in pages(database, query, CASES.c.position, run.cases, _NUMBERS_PAGE):
         for row in rows:
             yield CaseKey(row[0], row[1], row[2], row[3] if metadata else None)
 
 
 def step_rows(database: Database, run: Run, step: str) -> Iterator[StepRow]:
     """One metric's rows, or with `ANSWER` the target's, by position and then repeat."""
-    query = (
-        select(*(TASKS.c[name] for name in StepRow._fields))
-        .where(TASKS.c.run_id == run.id, TASKS.c.step == step)
-        .order_by(TASKS.c.position, TASKS.c.repeat)
-    )
-    for page in _pages(run, max(1, _NUMBERS_PAGE // run.config.repeats)):
-        with database.read() as connection:
-            rows = connection.execute(query.where(_among(TASKS.c.position, page))).all()
-        yield from map(StepRow._make, rows)
+    return map(StepRow._make, step_columns(database, run, step, StepRow._fields))
+
+
+def step_columns(
+    database: Database, run: Run, step: str, names: Iterable[str], *wanted: ColumnElement[bool]
+) -> Iterator[Any]:
+    """Some columns of a step's tasks, by position and then repeat. Fewer columns are quicker."""
+    query = select(*(TASKS.c[name] for name in names)).order_by(TASKS.c.position, TASKS.c.repeat)
+    query = query.where(TASKS.c.run_id == run.id, TASKS.c.step == step, *wanted)
+    size = max(1, _NUMBERS_PAGE // run.config.repeats)
+    return chain.from_iterable(pages(database, query, TASKS.c.position, run.cases, size))
 
 
 def steps_to_fix(database: Database, run: Run) -> list[str]:
@@ -174,16 +169,11 @@ def steps_to_fix(database: Database, run: Run) -> list[str]:
         .group_by(TASKS.c.step)
         .having(func.count().filter(TASKS.c.cause == UserFault.cause) * 2 > func.count())
     )
-    with database.read() as connection:
-        return sorted(connection.scalars(query))
+    return sorted(database.scalars(query))
 
 
 _PENDING = MetricResult("pending")
 _RESULT_COLUMNS = ("step", "position", "repeat", "status", "value", "reason", "details", "cause")
-
-
-def _pages(run: Run, size: int) -> Iterator[range]:
-    return (range(start, start + size) for start in range(0, run.cases, size))
 
 
 def _among(column: ColumnElement[int], positions: Sequence[int]) -> ColumnElement[bool]:

@@ -3,7 +3,7 @@
 from sqlalchemy import func, select
 from sqlmodel import select as select_rows
 
-from evalq_core.store.database import Database, session_on
+from evalq_core.store.database import Database
 from evalq_core.store.schema.columns import AnyRow
 from evalq_core.store.schema.service_tables import NOTICES
 from evalq_core.store.schema.tables import ACTIVE, RUNS, TASKS, Run
@@ -15,10 +15,7 @@ def run_totals(database: Database) -> list[AnyRow]:
     """For each `benchmark` and `status`: the number of `runs`, and the sum of each counter."""
     keys = RUNS.c.benchmark, RUNS.c.status
     sums = (func.sum(RUNS.c[name]).label(name) for name in _SUMMED)
-    with database.read() as connection:
-        return list(
-            connection.execute(select(*keys, func.count().label("runs"), *sums).group_by(*keys))
-        )
+    return list(database.rows(select(*keys, func.count().label("runs"), *sums).group_by(*keys)))
 
 
 def queue_depths(database: Database) -> dict[str, int]:
@@ -29,8 +26,7 @@ def queue_depths(database: Database) -> dict[str, int]:
         .where(TASKS.c.run_id.in_(active), TASKS.c.status.in_(("ready", "suspect", "queued")))
         .group_by(TASKS.c.queue)
     )
-    with database.read() as connection:
-        return dict(connection.execute(query).all())
+    return dict(database.rows(query))
 
 
 def latest_runs(database: Database) -> list[Run]:
@@ -45,10 +41,8 @@ def latest_runs(database: Database) -> list[Run]:
     ranked = select(RUNS.c.group_id, rank.label("place")).where(complete).subquery()
     groups = select(ranked.c.group_id).where(ranked.c.place == 1)
     query = select_rows(Run).where(complete, RUNS.c.group_id.in_(groups)).order_by(RUNS.c.number)
-    with database.read() as connection, session_on(connection) as session:
-        return list(session.exec(query))
+    return database.objects(query)
 
 
 def unsent_notices(database: Database) -> int:
-    with database.read() as connection:
-        return connection.execute(select(func.count()).select_from(NOTICES)).scalar_one()
+    return int(database.scalars(select(func.count()).select_from(NOTICES))[0])

@@ -22,8 +22,7 @@ LOST_CALLS = (
 def take_sweep(database: Database, run_id: str, interval: float) -> bool:
     """Whether this worker sweeps the run. One does in each interval, however many there are."""
     due = RUNS.c.id == run_id, ~RUNS.c.swept_at.between(Now() - interval, Now())
-    with database.write() as connection:
-        return connection.execute(RUNS.update().where(*due).values(swept_at=Now())).rowcount > 0
+    return database.change(RUNS.update().where(*due).values(swept_at=Now())) > 0
 
 
 def holders(database: Database, run_id: str) -> set[str]:
@@ -32,8 +31,7 @@ def holders(database: Database, run_id: str) -> set[str]:
         select(TASKS.c.worker_id).where(TASKS.c.run_id == run_id, TASKS.c.status == "running"),
         select(RESERVATIONS.c.worker_id).where(RESERVATIONS.c.run_id == run_id),
     )
-    with database.read() as connection:
-        return set(connection.scalars(query))
+    return set(database.scalars(query))
 
 
 def free_leases(database: Database, run_id: str, dead: Collection[str]) -> int:

@@ -8,19 +8,14 @@ from sqlalchemy import select as select_columns
 from sqlmodel import select
 
 from evalq_core.store.database import Database, session_on
-from evalq_core.store.schema.columns import Now, upsert
+from evalq_core.store.schema.columns import Now
 from evalq_core.store.schema.tables import WORKERS, StoredWorker
 
 _FORGOTTEN_AFTER_SECONDS = 3600
 
 
 def beat(database: Database, worker: StoredWorker) -> None:
-    with database.write() as connection:
-        connection.execute(
-            upsert(connection, WORKERS)
-            .values(worker.model_dump() | {"seen_at": Now()})
-            .on_conflict_do_update(index_elements=["id"], set_={"seen_at": Now()})
-        )
+    database.put(WORKERS, worker.model_dump() | {"seen_at": Now()}, "seen_at")
 
 
 def retire(database: Database, worker_id: str) -> None:

@@ -15,7 +15,7 @@ from sqlalchemy import (
     select,
 )
 from sqlalchemy.dialects.sqlite import Insert
-from sqlalchemy.engine import Dialect
+from sqlalchemy.engine import Dialect, Engine
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
@@ -74,7 +74,7 @@ def in_any_case(
     return column.in_([name, *(s for s in stored if s and s.casefold() == name.casefold())])
 
 
-def upsert(connection: Connection, table: Table) -> Insert:
+def upsert(connection: Connection | Engine, table: Table) -> Insert:
     """An INSERT with the ON CONFLICT clauses, which both databases spell alike."""
     if connection.dialect.name == "sqlite":
         return Insert(table)

@@ -53,8 +53,7 @@ def list_benchmarks(
     database: Database, *, limit: int | None = None, offset: int = 0
 ) -> list[StoredBenchmark]:
     query = select(StoredBenchmark).order_by(BENCHMARKS.c.name).limit(limit).offset(offset)
-    with database.read() as connection, session_on(connection) as session:
-        return list(session.exec(query))
+    return database.objects(query)
 
 
 def spec_of(stored: StoredBenchmark) -> BenchmarkSpec:
@@ -71,12 +70,10 @@ def schedules(database: Database) -> list[tuple[str, str, float]]:
     query = select_columns(BENCHMARKS.c.name, BENCHMARKS.c.spec, TICKS.c.at).join_from(
         BENCHMARKS, TICKS, TICKS.c.benchmark == BENCHMARKS.c.name
     )
-    with database.read() as connection:
-        return [(name, spec["schedule"], at) for name, spec, at in connection.execute(query)]
+    return [(name, spec["schedule"], at) for name, spec, at in database.rows(query)]
 
 
 def pass_tick(database: Database, name: str, tick: float) -> None:
-    with database.write() as connection:
-        connection.execute(
-            TICKS.update().where(TICKS.c.benchmark == name, TICKS.c.at < tick).values(at=tick)
-        )
+    database.change(
+        TICKS.update().where(TICKS.c.benchmark == name, TICKS.c.at < tick).values(at=tick)
+    )

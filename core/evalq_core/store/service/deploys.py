@@ -41,7 +41,7 @@ def accept_deploy(database: Database, benchmark: str, event: DeployEvent) -> tup
     """The deploy, and whether it is new. The newest in an environment cancels the one before."""
     key = digest([benchmark, event.environment.casefold(), event.commit, event.delivery])
     with database.write() as connection:
-        _take_permit(connection, benchmark)
+        _lock_benchmark(connection, benchmark)
         here = _in_environment(connection, benchmark, event.environment)
         delivered = select(DELIVERIES.c.deploy).where(DELIVERIES.c.key == key)
         if seen := _latest(connection, DEPLOYS.c.number.in_(delivered)):
@@ -60,15 +60,14 @@ def settle_deploy(database: Database, deploy: Deploy, problem: str | None = None
     """Ends a deploy's wait. If a newer one came meanwhile, this one's runs are cancelled."""
     this = DEPLOYS.c.number == deploy.number
     with database.write() as connection:
-        _take_permit(connection, deploy.benchmark)
+        _lock_benchmark(connection, deploy.benchmark)
         connection.execute(DEPLOYS.update().where(this).values(waiting=False, problem=problem))
         _cancel_runs(connection, this & DEPLOYS.c.superseded)
 
 
 def waiting_deploys(database: Database) -> list[Deploy]:
     query = select_rows(Deploy).where(DEPLOYS.c.waiting == true()).order_by(DEPLOYS.c.number)
-    with database.read() as connection, session_on(connection) as session:
-        return list(session.exec(query))
+    return database.objects(query)
 
 
 def get_deploy(database: Database, number: int) -> Deploy:
@@ -116,8 +115,7 @@ def places_of(
             )
         place = select(table.c.commit, func.coalesce(table.c.environment, ""))
         queries.append(place.where(table.c.benchmark == benchmark, matches, wanted))
-    with database.read() as connection:
-        return sorted((found, where) for found, where in connection.execute(union(*queries)))
+    return sorted((found, where) for found, where in database.rows(union(*queries)))
 
 
 def _given_another_try(connection: Connection, deploy: Deploy) -> Deploy:
@@ -180,7 +178,7 @@ def _cancel_runs(connection: Connection, deploys: ColumnElement[bool]) -> None:
     )
 
 
-def _take_permit(connection: Connection, benchmark: str) -> None:
+def _lock_benchmark(connection: Connection, benchmark: str) -> None:
     """Servers deal with one benchmark's deploys one at a time."""
     row = select(BENCHMARKS.c.name).where(BENCHMARKS.c.name == benchmark)
     connection.execute(row.with_for_update())

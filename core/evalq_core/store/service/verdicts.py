@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from sqlalchemy import select
 
 from evalq_core.store.database import Database
-from evalq_core.store.schema.columns import upsert
 from evalq_core.store.schema.service_tables import VERDICTS
 
 
@@ -18,31 +17,21 @@ class Kept(NamedTuple):
 
 def kept_verdict(database: Database, run_id: str) -> Kept | None:
     query = select(*(VERDICTS.c[name] for name in Kept._fields)).where(VERDICTS.c.run_id == run_id)
-    with database.read() as connection:
-        row = connection.execute(query).first()
-    return Kept(*row) if row else None
+    return next(map(Kept._make, database.rows(query)), None)
 
 
 def kept_result(database: Database, run_id: str, kept: Kept) -> dict[str, Any] | None:
     """The stored gate result, or None if it has been replaced since `kept` was read."""
     unchanged = (VERDICTS.c[name] == value for name, value in kept._asdict().items())
     query = select(VERDICTS.c.result).where(VERDICTS.c.run_id == run_id, *unchanged)
-    with database.read() as connection:
-        return connection.execute(query).scalar_one_or_none()
+    return next(iter(database.scalars(query)), None)
 
 
 def keep_verdict(database: Database, run_id: str, kept: Kept, result: dict[str, Any]) -> None:
     values = kept._asdict() | {"result": result}
-    with database.write() as connection:
-        connection.execute(
-            upsert(connection, VERDICTS)
-            .values(run_id=run_id, **values)
-            .on_conflict_do_update(index_elements=["run_id"], set_=values)
-        )
+    database.put(VERDICTS, {"run_id": run_id, **values}, *values)
 
 
 def note_baseline(database: Database, run_id: str, baseline_id: str) -> None:
     """Records a run's baseline, so that it still has one if it is pinned before it is gated."""
-    with database.write() as connection:
-        row = upsert(connection, VERDICTS).values(run_id=run_id, baseline_id=baseline_id)
-        connection.execute(row.on_conflict_do_nothing())
+    database.put(VERDICTS, {"run_id": run_id, "baseline_id": baseline_id})
