@@ -7,29 +7,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from evalq.api.benchmark import Benchmark
-    from evalq.api.one_off import (
-        Measurement,
-        detect_hallucinations,
-        score_relevance,
-        semantic_similarity,
-    )
-    from evalq_core.analysis.comparison_result import Comparison
-    from evalq_core.analysis.gate.result import GateResult
-    from evalq_core.cases.case import Answer, Case
-    from evalq_core.errors import (
-        CaseFailed,
-        EvalqError,
-        InputError,
-        NotFound,
-        PassingFailure,
-        RunBlocked,
-        TransientError,
-        Unavailable,
-    )
-    from evalq_core.metrics.base import Score, Skip
-    from evalq_core.metrics.embedding.cosine import cosine_similarity
-    from evalq_core.record import RunRecord
+    from evalq.api.benchmark import Benchmark as Benchmark
+    from evalq.api.one_off import Measurement as Measurement
+    from evalq.api.one_off import detect_hallucinations as detect_hallucinations
+    from evalq.api.one_off import score_relevance as score_relevance
+    from evalq.api.one_off import semantic_similarity as semantic_similarity
+    from evalq_core.analysis.comparison_result import Comparison as Comparison
+    from evalq_core.analysis.gate.result import GateResult as GateResult
+    from evalq_core.cases.case import Answer as Answer
+    from evalq_core.cases.case import Case as Case
+    from evalq_core.errors import CaseFailed as CaseFailed
+    from evalq_core.errors import EvalqError as EvalqError
+    from evalq_core.errors import InputError as InputError
+    from evalq_core.errors import NotFound as NotFound
+    from evalq_core.errors import PassingFailure as PassingFailure
+    from evalq_core.errors import RunBlocked as RunBlocked
+    from evalq_core.errors import TransientError as TransientError
+    from evalq_core.errors import Unavailable as Unavailable
+    from evalq_core.metrics.base import Score as Score
+    from evalq_core.metrics.base import Skip as Skip
+    from evalq_core.metrics.embedding.cosine import cosine_similarity as cosine_similarity
+    from evalq_core.record import RunRecord as RunRecord
 
 _HOMES = {
     "evalq.api.benchmark": ("Benchmark",),
@@ -57,32 +55,9 @@ _HOMES = {
     "evalq_core.record": ("RunRecord",),
 }
 
-__all__ = [
-    "Answer",
-    "Benchmark",
-    "Case",
-    "CaseFailed",
-    "Comparison",
-    "EvalqError",
-    "GateResult",
-    "InputError",
-    "Measurement",
-    "NotFound",
-    "PassingFailure",
-    "RunBlocked",
-    "RunRecord",
-    "Score",
-    "Skip",
-    "TransientError",
-    "Unavailable",
-    "cosine_similarity",
-    "detect_hallucinations",
-    "score_relevance",
-    "semantic_similarity",
-]
-
 # Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name):
         for home, names in _HOMES.items():

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Self
+from contextlib import AbstractContextManager, suppress
 
+from evalq.workspace import keep_out_of_git
 from evalq_core.analysis.records import is_orphaned
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.planning.checks import require_portable_code, require_prices
@@ -31,9 +32,10 @@ INTERRUPTED = "It was interrupted."
 _POLL_SECONDS, _LAST_POLLS_SECONDS = 0.2, 0.04
 _NEARLY_DONE = 200
 _ORPHAN_CHECK_SECONDS = 1.0
+_WORKER_CHECK_SECONDS = 2.0
 
 
-class Engine:
+class Engine(AbstractContextManager["Engine"]):
     """Starts, follows and stops runs.
 
     With no broker, it starts a worker of its own when there is first work to do. That worker has
@@ -43,7 +45,10 @@ class Engine:
     def __init__(self, settings: Settings, concurrency: int | None = None) -> None:
         self.settings = settings
         self.database = Database(settings.database_url)
+        keep_out_of_git(settings)
         self._concurrency = concurrency
+        self._unserved: list[str] = []
+        self._workers_checked_at = time.monotonic()
         self._worker: EmbeddedWorker | None = None
         self._producer: Producer | None = None
 
@@ -166,11 +171,20 @@ class Engine:
             self._stop_worker()
         return [get_run(self.database, run.id) for run in runs]
 
-    def unserved_queues(self, runs: Sequence[Run]) -> list[str]:
-        """The queues that a cluster's active runs need and no live worker takes."""
-        waiting = [run for run in runs if run.owner is None and run.is_active]
-        workers = live_workers(self.database) if waiting else []
-        return sorted({q for r in waiting for q in queues_of(r) if not workers_for(r, workers, q)})
+    def newly_unserved(self, runs: Sequence[Run], *, at_once: bool = False) -> list[str]:
+        """The queues that a cluster's active runs need and no live worker takes.
+
+        They are looked up every few seconds or `at_once`, and given only when they have changed.
+        """
+        before = self._unserved
+        if at_once or time.monotonic() - self._workers_checked_at >= _WORKER_CHECK_SECONDS:
+            self._workers_checked_at = time.monotonic()
+            waiting = [run for run in runs if run.owner is None and run.is_active]
+            with suppress(Unavailable):
+                workers = live_workers(self.database) if waiting else []
+                idle = {q for r in waiting for q in queues_of(r) if not workers_for(r, workers, q)}
+                self._unserved = sorted(idle)
+        return [] if self._unserved == before else self._unserved
 
     def close(self) -> None:
         self._stop_worker()
@@ -178,9 +192,6 @@ class Engine:
             self._producer.app.close()
             self._producer.app.broker.close()
         self.database.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

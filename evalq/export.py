@@ -8,7 +8,6 @@ from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import Run
 
-FORMATS = ("jsonl", "csv", "junit", "markdown", "html", "archive")
 _BY_SUFFIX = {
     ".jsonl": "jsonl",
     ".csv": "csv",
@@ -17,6 +16,7 @@ _BY_SUFFIX = {
     ".html": "html",
     ".evalq": "archive",
 }
+FORMATS = tuple(_BY_SUFFIX.values())
 
 
 def format_of(output: Path | None) -> str:

@@ -5,9 +5,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from evalq.api.execution import existing_database, finish, new_engine, printed_record
+from evalq.api.execution import existing_database, finish, printed_record
 from evalq.api.printed import PrintedComparison, PrintedGate, PrintedGroupGate
 from evalq.api.targets import Target, target_entries
+from evalq.engine import Engine
 from evalq.reports.json_lines import line_of
 from evalq.workspace import has_database
 from evalq_core.analysis.comparison import compare_runs
@@ -92,13 +93,13 @@ class Benchmark:
                 f"{self.name} has {len(plan.runs)} targets. Call `run_all()`, or pick one with "
                 "`model` and `prompt_version`."
             )
-        with new_engine() as engine:
+        with Engine(load_settings()) as engine:
             return finish(engine, engine.start(plan))[0]
 
     def run_all(self, **options: Unpack[RunOptions]) -> list[RunRecord]:
         """Runs every target at once, and returns a record for each."""
         plan = self._plan(options)
-        with new_engine() as engine:
+        with Engine(load_settings()) as engine:
             return finish(engine, engine.start(plan))
 
     def resume(
@@ -112,7 +113,7 @@ class Benchmark:
         limits = apply_overrides(
             BenchmarkSpec(name=self.name), Overrides(max_cost=max_cost, concurrency=concurrency)
         )
-        with existing_database() as database, new_engine() as engine:
+        with existing_database() as database, Engine(load_settings()) as engine:
             resumed = engine.resume(
                 self._find(database, run),
                 max_cost=limits.max_cost,
@@ -124,7 +125,7 @@ class Benchmark:
     def rescore(self, run: RunName = "latest", **options: Unpack[ScoringOptions]) -> RunRecord:
         """A new run that scores the same answers again."""
         _check_options(options, ScoringOptions.__optional_keys__)
-        with existing_database() as database, new_engine() as engine:
+        with existing_database() as database, Engine(load_settings()) as engine:
             plan = plan_rescore(database, self._find(database, run), Overrides(**options))
             return finish(engine, engine.start(plan))[0]
 

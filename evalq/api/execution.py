@@ -1,30 +1,19 @@
-"""Opens an engine or a database for one call of the API, so that nothing is left running."""
+"""Opens the database for one call of the API, and waits for the runs that it starts."""
 
-import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from evalq.api.printed import PrintedRecord
 from evalq.engine import Engine
-from evalq.workspace import has_database, keep_out_of_git
+from evalq.workspace import has_database
 from evalq_core.analysis.records import record_of
-from evalq_core.errors import NotFound, Unavailable
+from evalq_core.errors import NotFound
 from evalq_core.record import RunRecord
 from evalq_core.settings import load_settings
 from evalq_core.store.database import Database
 from evalq_core.store.runs import Run
-
-_WORKER_CHECK_SECONDS = 2.0
-
-
-@contextmanager
-def new_engine() -> Iterator[Engine]:
-    settings = load_settings()
-    with Engine(settings) as engine:
-        keep_out_of_git(settings)
-        yield engine
 
 
 @contextmanager
@@ -38,7 +27,7 @@ def existing_database() -> Iterator[Database]:
 
 def finish(engine: Engine, runs: list[Run]) -> list[RunRecord]:
     """Waits for runs. One that cannot be trusted was paid for, so it comes with a warning."""
-    finished = engine.finish(runs, _lookout(engine))
+    finished = engine.finish(runs, lambda going: _warn_of_missing_workers(engine, going))
     records = [printed_record(engine.database, run) for run in finished]
     for record in records:
         if not record.trustworthy:
@@ -51,23 +40,10 @@ def printed_record(database: Database, run: Run) -> RunRecord:
     return PrintedRecord(**dict(record_of(database, run)))
 
 
-def _lookout(engine: Engine) -> Callable[[list[Run]], None]:
-    checked_at = time.monotonic()
-    warned: set[str] = set()
-
-    def warn_of_missing_workers(runs: list[Run]) -> None:
-        nonlocal checked_at
-        if engine.is_embedded or time.monotonic() - checked_at < _WORKER_CHECK_SECONDS:
-            return
-        checked_at = time.monotonic()
-        with suppress(Unavailable):
-            unserved = set(engine.unserved_queues(runs))
-            if unserved - warned:
-                warned.update(unserved)
-                warnings.warn(
-                    f"No worker is listening on {', '.join(sorted(unserved))}. "
-                    "The run waits for one: start `evalq worker`.",
-                    stacklevel=1,
-                )
-
-    return warn_of_missing_workers
+def _warn_of_missing_workers(engine: Engine, runs: list[Run]) -> None:
+    if unserved := engine.newly_unserved(runs):
+        warnings.warn(
+            f"No worker is listening on {', '.join(unserved)}. "
+            "The run waits for one: start `evalq worker`.",
+            stacklevel=1,
+        )

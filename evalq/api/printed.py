@@ -28,8 +28,7 @@ class _Printed(ABC):
 
 
 class PrintedRecord(_Printed, RunRecord):
-    def _page(self) -> Page:
-        return summary_page(self)
+    _page = summary_page
 
     def __repr__(self) -> str:
         means = {name: summary.mean for name, summary in self.scores.items()}
@@ -38,16 +37,12 @@ class PrintedRecord(_Printed, RunRecord):
 
 class PrintedComparison(_Printed, Comparison):
     __repr__ = _Printed.__str__
-
-    def _page(self) -> Page:
-        return comparison_page(self)
+    _page = comparison_page
 
 
 class PrintedGate(_Printed, GateResult):
     __repr__ = _Printed.__str__
-
-    def _page(self) -> Page:
-        return gate_page(self)
+    _page = gate_page
 
     def __bool__(self) -> bool:
         """So that `assert benchmark.gate()` is a check that can fail."""

@@ -83,13 +83,10 @@ def execute(arguments: Sequence[str], console: Console) -> int:
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except EvalqError as error:
+    except (EvalqError, OSError) as error:
         console.say(f"Error: {_without_secrets(str(error))}", "red")
         is_bad_input = isinstance(error, InputError) or not session.may_have_spent
         return BAD_INPUT if is_bad_input else UNTRUSTWORTHY
-    except OSError as error:
-        console.say(f"Error: {_without_secrets(str(error))}", "red")
-        return UNTRUSTWORTHY if session.may_have_spent else BAD_INPUT
     except Exception:
         # Python's own status for a crash is 1, which would read as a failed gate.
         console.say(_without_secrets(traceback.format_exc()))

@@ -33,10 +33,8 @@ def add(
     add_benchmark(session.database, spec, dataset)
     for warning in warnings:
         session.console.warn(warning)
-    if as_json:
-        session.console.show_json({"benchmark": spec.name, "cases": len(dataset)})
-    else:
-        session.console.show(sentence(f"Stored {spec.name}, with {count(len(dataset), 'case')}."))
+    stored = sentence(f"Stored {spec.name}, with {count(len(dataset), 'case')}.")
+    session.report({"benchmark": spec.name, "cases": len(dataset)}, lambda _: stored)
 
 
 def remove(
@@ -55,7 +53,4 @@ def remove(
     if not session.has_database:
         raise InputError("No benchmark is stored, since there is no database yet.")
     remove_benchmark(session.database, name)
-    if as_json:
-        session.console.show_json({"benchmark": name})
-    else:
-        session.console.show(sentence(f"Removed {name}. Its runs stay."))
+    session.report({"benchmark": name}, lambda _: sentence(f"Removed {name}. Its runs stay."))

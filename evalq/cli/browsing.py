@@ -1,15 +1,12 @@
 """Commands that read stored runs."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Context, Option
 
 from evalq.cli import options
 from evalq.cli.session import Session
 from evalq_core.errors import InputError
-
-if TYPE_CHECKING:
-    from evalq_core.store.runs import Run
 
 
 def list_(
@@ -54,7 +51,12 @@ def show(
         raise InputError("Give --case or --slice, not both.")
     run = session.find(name)
     if case is not None:
-        _show_case(session, run, case)
+        from evalq.reports.json_lines import line_of
+        from evalq.views.case import case_page
+        from evalq_core.store.queries.results import results_for
+
+        repeats = results_for(session.database, run, case)
+        session.report(list(map(line_of, repeats)), lambda _: case_page(run.id, repeats))
     elif slices:
         from evalq.slicing import sliced_record
         from evalq.views.scores import slices_page
@@ -65,15 +67,3 @@ def show(
         from evalq_core.analysis.records import record_of
 
         session.report(record_of(session.database, run), summary_page)
-
-
-def _show_case(session: Session, run: "Run", case_id: str) -> None:
-    from evalq.reports.json_lines import line_of
-    from evalq.views.case import case_page
-    from evalq_core.store.queries.results import results_for
-
-    repeats = results_for(session.database, run, case_id)
-    if session.as_json:
-        session.console.show_json([line_of(result) for result in repeats])
-    else:
-        session.console.show(case_page(run.id, repeats))

@@ -35,22 +35,10 @@ def calibrate(
     """
     from evalq.cli.calibration_runs import calibrate_source
     from evalq.views.calibration import calibrations_page
-    from evalq_core.loading.overrides import Overrides
 
     session = Session.of(context, as_json)
     named: list[str | None] = list(dict.fromkeys(judges or ()))
-    scorings = [
-        Overrides(
-            metrics=[metric],
-            judge=judge,
-            embedder=embedder,
-            nli=nli,
-            concurrency=concurrency,
-            max_cost=max_cost,
-            cache=False if no_cache else None,
-        )
-        for judge in named or [None]
-    ]
+    scorings = [options.overrides_of(context, metrics=[metric], judge=j) for j in named or [None]]
     calibrations = calibrate_source(session, source, metric, scorings, limit)
     session.report_each(calibrations, calibrations_page)
     if not all(calibration.trustworthy for calibration in calibrations):

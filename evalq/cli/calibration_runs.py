@@ -63,8 +63,7 @@ def _of_run(
         check_labels(StoredCases(session.database, run.dataset_id))
     else:
         require_variety(labels)
-    has_metric = any(frozen.name == metric for frozen in run.config.metrics)
-    if has_metric and not any(each.models for each in scorings):
+    if metric in run.config.metric_names and not any(each.models for each in scorings):
         return [calibrate_run(session.database, run, metric, labels)]
     plans = [plan_rescore(session.database, run, scoring) for scoring in scorings]
     return _calibrated(session, plans, scorings, labels)

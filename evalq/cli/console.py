@@ -67,7 +67,8 @@ class Console:
         self._print(self._out, page)
 
     def show_json(self, value: Any) -> None:
-        self._write(self._out, json.dumps(value, indent=2, allow_nan=False) + "\n")
+        text = json.dumps(value, indent=2, allow_nan=False, default=lambda each: each.to_dict())
+        self._write(self._out, text + "\n")
 
     def say(self, message: str, style: str | None = None) -> None:
         """Writes a message, unwrapped so that it can be searched for in a log."""

@@ -23,7 +23,10 @@ Start = Callable[[], list[Run]]
 
 def carry_out(session: Session, start: Start, detach: bool) -> None:
     if detach:
-        report_runs(session, _queue(session, start))
+        runs = start()
+        session.may_have_spent = True
+        Watcher(session.console, session.engine).warn_of_missing_workers(runs)
+        report_runs(session, runs)
     else:
         _conclude(session, complete(session, start))
 
@@ -32,11 +35,21 @@ def complete(session: Session, start: Start) -> list[Run]:
     """Starts runs and waits. Ctrl-C or SIGTERM pauses them, reports them and ends the command."""
     engine = session.engine
     watcher = Watcher(session.console, engine)
-    stop = _Stop(watcher)
+    runs: list[Run] = []
+    is_stopping = False
+
+    def stop(number: int, _: FrameType | None) -> None:
+        nonlocal is_stopping
+        if is_stopping and number == signal.SIGINT:
+            commands = "".join(f"  evalq resume {run.id}\n" for run in runs)
+            with suppress(OSError):
+                os.write(2, f"\nStopped.{' Continue with:' * bool(commands)}\n{commands}".encode())
+            os._exit(INTERRUPTED)
+        is_stopping = True
 
     def look(runs: list[Run]) -> None:
         # Raised here and not by the handler, so that it never lands inside a transaction.
-        if stop.is_asked:
+        if is_stopping:
             session.console.say(
                 "Interrupted. Waiting for the calls in flight, so that none is lost. "
                 "Ctrl-C again stops at once."
@@ -47,7 +60,7 @@ def complete(session: Session, start: Start) -> list[Run]:
             raise KeyboardInterrupt
         watcher.see(runs)
 
-    with _handling_signals(stop.ask):
+    with _handling_signals(stop):
         runs = start()
         session.may_have_spent = True
         watcher.begin(runs)
@@ -73,20 +86,6 @@ def watch(session: Session, run: Run) -> None:
     _conclude(session, runs)
 
 
-class _Stop:
-    def __init__(self, watcher: Watcher) -> None:
-        self.is_asked = False
-        self._watcher = watcher
-
-    def ask(self, number: int, _: FrameType | None) -> None:
-        if self.is_asked and number == signal.SIGINT:
-            commands = "".join(f"  evalq resume {run_id}\n" for run_id in self._watcher.run_ids)
-            with suppress(OSError):
-                os.write(2, f"\nStopped.{' Continue with:' * bool(commands)}\n{commands}".encode())
-            os._exit(INTERRUPTED)
-        self.is_asked = True
-
-
 @contextmanager
 def _handling_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
     before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
@@ -95,13 +94,6 @@ def _handling_signals(handler: Callable[[int, FrameType | None], object]) -> Ite
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier)
-
-
-def _queue(session: Session, start: Start) -> list[Run]:
-    runs = start()
-    session.may_have_spent = True
-    Watcher(session.console, session.engine).warn_of_missing_workers(runs)
-    return runs
 
 
 def _conclude(session: Session, runs: Sequence[Run]) -> None:

@@ -1,9 +1,13 @@
 """Arguments and options that several commands take."""
 
 import math
-from typing import Annotated
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, BadParameter, Context, Option
+
+if TYPE_CHECKING:
+    from evalq_core.loading.overrides import Overrides
 
 RUN_HELP = "A run's id, a unique prefix of one, `latest`, or `latest~1` for the one before."
 
@@ -45,3 +49,12 @@ Port = Annotated[int, Option("--port", metavar="PORT", min=0, max=65535, help="I
 Baseline = Annotated[
     str | None, Option(metavar="RUN", help="The run to compare with, in place of the pinned one.")
 ]
+
+
+def overrides_of(context: Context, **others: Any) -> "Overrides":
+    """The command's options that have the name of a benchmark's setting, and `--no-cache`."""
+    from evalq_core.loading.overrides import Overrides
+
+    given = context.params | others
+    given["cache"] = False if given["no_cache"] else None
+    return Overrides(**{field.name: given.get(field.name) for field in fields(Overrides)})

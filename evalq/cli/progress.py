@@ -3,22 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 from math import ceil
 
 from evalq.cli.console import Console
 from evalq.engine import Engine
 from evalq.reports.wording import money, seconds
 from evalq.views.labels import title_of
-from evalq_core.errors import Unavailable
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.runs import Run
 from evalq_core.wording import count
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10.0
-_WORKER_CHECK_SECONDS = 2.0
-_PACE_WINDOW_SECONDS = 30.0
+_RECENT_SECONDS = 30.0
 _BAR_CELLS = 20
 _OTHER_DATABASE = (
     " If workers are running, they may use another database, since this run is in SQLite: "
@@ -28,17 +25,14 @@ _OTHER_DATABASE = (
 
 class Watcher:
     def __init__(self, console: Console, engine: Engine) -> None:
-        self.run_ids: list[str] = []
         self._console = console
         self._engine = engine
         self._interval = _REDRAW_SECONDS if console.is_live else _LOG_SECONDS
-        self._shown_at = self._checked_at = time.monotonic()
+        self._shown_at = time.monotonic()
         self._readings: deque[tuple[float, int]] = deque()
         self._notes: set[str] = set()
-        self._unserved: list[str] = []
 
     def begin(self, runs: Sequence[Run]) -> None:
-        self.run_ids = [run.id for run in runs]
         self._readings.append((time.monotonic(), sum(run.tasks_done for run in runs)))
         active = [run for run in runs if run.is_active]
         for run in active:
@@ -53,25 +47,19 @@ class Watcher:
         for note in (note for run in active for note in run.notes if note not in self._notes):
             self._notes.add(note)
             self._console.say(f"Note: {note}", "yellow")
+        self.warn_of_missing_workers(active, at_once=False)
         now = time.monotonic()
-        if now - self._checked_at >= _WORKER_CHECK_SECONDS:
-            self._checked_at = now
-            self.warn_of_missing_workers(active)
         if now - self._shown_at >= self._interval:
             self._shown_at = now
             self._show(runs, now)
 
-    def warn_of_missing_workers(self, runs: Sequence[Run]) -> None:
-        with suppress(Unavailable):
-            unserved = self._engine.unserved_queues(runs)
-            if unserved and unserved != self._unserved:
-                self._console.warn(
-                    f"no worker is listening on {', '.join(unserved)}. "
-                    "The run waits for one: start `evalq worker`."
-                    + _OTHER_DATABASE
-                    * self._engine.database.is_sqlite
-                )
-            self._unserved = unserved
+    def warn_of_missing_workers(self, runs: Sequence[Run], *, at_once: bool = True) -> None:
+        if unserved := self._engine.newly_unserved(runs, at_once=at_once):
+            hint = _OTHER_DATABASE if self._engine.database.is_sqlite else ""
+            self._console.warn(
+                f"no worker is listening on {', '.join(unserved)}. "
+                f"The run waits for one: start `evalq worker`.{hint}"
+            )
 
     def _show(self, runs: Sequence[Run], now: float) -> None:
         done, total = sum(r.tasks_done for r in runs), sum(r.tasks_total for r in runs)
@@ -97,7 +85,7 @@ class Watcher:
     def _seconds_left(self, now: float, done: int, total: int) -> float | None:
         """At the recent pace, which follows a rate limit or a new worker."""
         self._readings.append((now, done))
-        while now - self._readings[1][0] > _PACE_WINDOW_SECONDS:
+        while now - self._readings[1][0] > _RECENT_SECONDS:
             self._readings.popleft()
         then, done_then = self._readings[0]
         return (total - done) * (now - then) / (done - done_then) if done > done_then else None

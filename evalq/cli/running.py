@@ -58,30 +58,15 @@ def run(
     from evalq.cli.following import carry_out
     from evalq_core.cases.dataset import read_dataset
     from evalq_core.loading.loader import load_benchmark
-    from evalq_core.loading.overrides import Overrides
     from evalq_core.planning.plan import in_groups, plan_benchmark
 
     session = Session.of(context, as_json)
-    overrides = Overrides(
-        model=model,
-        system=system,
-        prompt_version=prompt_version,
-        metrics=metrics,
-        judge=judge,
-        embedder=embedder,
-        nli=nli,
-        slices=slices,
-        concurrency=concurrency,
-        repeats=repeats,
-        max_cost=max_cost,
-        cache=False if no_cache else None,
-    )
     _check_detach(session, detach)
     plans = in_groups(
         plan_benchmark(
             spec,
             read_dataset(path, encoding or spec.encoding),
-            overrides,
+            options.overrides_of(context),
             limit=limit,
             commit=commit,
             environment=environment,
@@ -157,22 +142,12 @@ def rescore(
     The target is not called. Metrics and models that are not named stay as they were.
     """
     from evalq.cli.following import carry_out
-    from evalq_core.loading.overrides import Overrides
     from evalq_core.planning.rescoring import plan_rescore
 
     session = Session.of(context, as_json)
-    overrides = Overrides(
-        metrics=metrics,
-        judge=judge,
-        embedder=embedder,
-        nli=nli,
-        concurrency=concurrency,
-        max_cost=max_cost,
-        cache=False if no_cache else None,
-    )
     _check_detach(session, detach)
     source = session.find(name)
-    plan = plan_rescore(session.database, source, overrides)
+    plan = plan_rescore(session.database, source, options.overrides_of(context))
     carry_out(session, lambda: session.engine.start(plan), detach)
 
 

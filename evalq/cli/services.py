@@ -30,18 +30,9 @@ def worker(
 
     Needs EVALQ_BROKER_URL. SIGTERM or Ctrl-C stops it once its calls in flight are stored.
     """
-    from evalq_core.settings import DEFAULT_CONCURRENCY
     from evalq_workers.cluster import run_worker
 
-    settings = Session.of(context).settings
-    raise Exit(
-        run_worker(
-            settings,
-            concurrency=concurrency or DEFAULT_CONCURRENCY,
-            queues=queues or (),
-            log_level=log_level,
-        )
-    )
+    raise Exit(run_worker(Session.of(context).settings, concurrency, queues or (), log_level))
 
 
 def serve(
@@ -55,11 +46,8 @@ def serve(
     With no broker it runs a worker of its own. Any address but loopback needs EVALQ_API_TOKEN.
     """
     from evalq.web import server
-    from evalq.workspace import keep_out_of_git
 
-    settings = Session.of(context).settings
-    keep_out_of_git(settings)
-    server.serve(settings, host, port, concurrency)
+    server.serve(Session.of(context).settings, host, port, concurrency)
 
 
 def flower(context: Context, host: options.Host = "127.0.0.1", port: options.Port = 5555) -> None:

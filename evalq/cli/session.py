@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from evalq_core.store.database import Database
     from evalq_core.store.runs import Run
 
-Result = TypeVar("Result", bound="Figures | Sequence[Figures]")
+Result = TypeVar("Result")
 Item = TypeVar("Item", bound="Figures")
 
 
@@ -54,11 +54,8 @@ class Session(ExitStack):
     @cached_property
     def engine(self) -> "Engine":
         from evalq.engine import Engine
-        from evalq.workspace import keep_out_of_git
 
-        engine = self.enter_context(Engine(self.settings))
-        keep_out_of_git(self.settings)
-        return engine
+        return self.enter_context(Engine(self.settings))
 
     @property
     def has_database(self) -> bool:
@@ -77,12 +74,10 @@ class Session(ExitStack):
         return find_run(self.database, name)
 
     def report(self, result: Result, view: Callable[[Result], Page]) -> None:
-        if not self.as_json:
-            self.console.show(view(result))
-        elif isinstance(result, Sequence):
-            self.console.show_json([item.to_dict() for item in result])
+        if self.as_json:
+            self.console.show_json(result)
         else:
-            self.console.show_json(result.to_dict())
+            self.console.show(view(result))
 
     def report_each(self, items: Sequence[Item], view: Callable[[Sequence[Item]], Page]) -> None:
         """Reports several results. The JSON is an array only when there is more than one."""

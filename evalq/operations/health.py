@@ -2,6 +2,7 @@
 
 import socket
 import sys
+from contextlib import closing
 
 from evalq_core.errors import EvalqError
 from evalq_core.settings import Settings, load_settings
@@ -14,11 +15,8 @@ def problem_with_worker(settings: Settings) -> str | None:
     """What is wrong, or None if the broker answers and a worker on this host has a heartbeat."""
     if settings.broker_url is None:
         return "EVALQ_BROKER_URL is not set, so no worker can run here."
-    broker = RedisBroker(settings.broker_url)
-    try:
+    with closing(RedisBroker(settings.broker_url)) as broker:
         broker.ping()
-    finally:
-        broker.close()
     host = socket.gethostname()
     with Database(settings.database_url) as database:
         if any(worker.host == host and not worker.embedded for worker in live_workers(database)):

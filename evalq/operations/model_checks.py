@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from evalq.operations.diagnosis import SetupCheck, Status, from_message
 from evalq_core.errors import EvalqError
@@ -26,48 +26,47 @@ _ON_A_WORKER = (
 )
 
 
-class _Use(NamedTuple):
-    role: str
-    model: ModelSpec
-
-
 def check_models(configs: list[RunConfig] | None, place: Place) -> list[SetupCheck]:
     """Checks each model of a benchmark or, with none, the default judge and embedder."""
     defaults = RunSettings()
-    uses = [_Use("judge", defaults.judge), _Use("embedder", defaults.embedder)]
-    if configs is not None:
-        uses = _uses(configs)
+    usual = [("judge", defaults.judge), ("embedder", defaults.embedder)]
+    uses = usual if configs is None else _uses(configs)
     with ThreadPoolExecutor(8) as pool:
-        checks = list(pool.map(lambda use: _check(use, place, configs is not None), uses))
+        checks = list(
+            pool.map(lambda use: _check(use[0], use[1], place, configs is not None), uses)
+        )
     for config in configs or ():
         if config.target and not isinstance(config.target, ModelTarget):
             checks.append(_application(config.target, place))
     return checks
 
 
-def _uses(configs: list[RunConfig]) -> list[_Use]:
-    uses = [_Use("target", p.target) for p in configs if isinstance(p.target, ModelTarget)]
+def _uses(configs: list[RunConfig]) -> list[tuple[str, ModelSpec]]:
+    """Each model with its role."""
+    uses: list[tuple[str, ModelSpec]] = [
+        ("target", p.target) for p in configs if isinstance(p.target, ModelTarget)
+    ]
     for config in configs[:1]:
         for metric in config.metrics:
             for model in build_metric(metric.spec, config).models:
                 local_role = "nli" if model.is_local else "judge"
                 is_embedder = metric.queue != "judge"
-                uses.append(_Use("embedder" if is_embedder else local_role, model))
+                uses.append(("embedder" if is_embedder else local_role, model))
     # Targets that differ only in their prompt are one model to check.
-    return list({(r, m.model, m.base_url, m.api_key_env): _Use(r, m) for r, m in uses}.values())
+    return list({(r, m.model, m.base_url, m.api_key_env): (r, m) for r, m in uses}.values())
 
 
-def _check(use: _Use, place: Place, is_needed: bool) -> SetupCheck:
-    name = f"{use.role} {use.model.model}"
-    if use.model.is_local:
-        return _local(name, use, place)
-    if problem := endpoint_of(use.model).problem():
+def _check(role: str, model: ModelSpec, place: Place, is_needed: bool) -> SetupCheck:
+    name = f"{role} {model.model}"
+    if model.is_local:
+        return _local(name, role, model, place)
+    if problem := endpoint_of(model).problem():
         # Even beside a worker, this shell's variables may not be the worker's.
         if place != "laptop":
             return _trouble(name, problem, "producer")
         status: Status = "failed" if is_needed else "warning"
         return from_message(name, status, problem, "Set it anew.")
-    found = probe(use.model)
+    found = probe(model)
     if found.ok is None:
         return from_message(name, "warning", found.message, "Check the model's name and address.")
     if not found.ok:
@@ -75,8 +74,8 @@ def _check(use: _Use, place: Place, is_needed: bool) -> SetupCheck:
     return SetupCheck(name=name, status="ok", detail=found.message)
 
 
-def _local(name: str, use: _Use, place: Place) -> SetupCheck:
-    if _must_be_downloaded(use.model):
+def _local(name: str, role: str, model: ModelSpec, place: Place) -> SetupCheck:
+    if _must_be_downloaded(model):
         return SetupCheck(
             name=name,
             status="warning",
@@ -85,7 +84,7 @@ def _local(name: str, use: _Use, place: Place) -> SetupCheck:
             "to a folder and name that.",
         )
     try:
-        check_model(use.model, "embedder" if use.role == "embedder" else "nli")
+        check_model(model, "embedder" if role == "embedder" else "nli")
     except EvalqError as error:
         return _trouble(name, str(error), place)
     return SetupCheck(name=name, status="ok", detail="It loads on this machine, and needs no key.")

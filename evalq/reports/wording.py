@@ -95,17 +95,13 @@ def run_label(run: RunRecord) -> str:
 
 def printable(text: str) -> str:
     """Text with its control characters spelt out, as `\x1b`. Line breaks and tabs stay."""
-    return _UNPRINTABLE.sub(_spelled_out, text.replace("\r\n", "\n"))
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def excerpt(text: str, limit: int = 80) -> str:
     """One printable line of at most `limit` characters, ending in an ellipsis if it was cut."""
     line = printable(" ".join(text.split(maxsplit=limit)[: limit + 1])[: limit + 1])
     return line if len(line) <= limit else f"{line[: limit - 1]}…"
-
-
-def _spelled_out(found: re.Match[str]) -> str:
-    return found[0].encode("unicode_escape").decode()
 
 
 def _decimals(value: float, digits: int) -> int:

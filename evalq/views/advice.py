@@ -1,14 +1,15 @@
-"""The command to type next."""
+"""What to look at next: the worst cases, and the command to type."""
 
 import shlex
+from operator import attrgetter
 
-from evalq.views.worst import worst_cases
 from evalq_core.analysis.records import can_resume
-from evalq_core.record import RunRecord
+from evalq_core.record import RunRecord, WorstCase
 from evalq_core.store.schema.tables import ANSWER, CAP_REACHED
 
 # Cheap tasks tend to end first, so the spending so far understates what is left.
 _HEADROOM = 2
+_WORST_SHOWN = 3
 
 
 def next_command(record: RunRecord) -> str | None:
@@ -26,6 +27,19 @@ def next_command(record: RunRecord) -> str | None:
     if record.progress.errors:
         command += " --retry-errors"
     return command
+
+
+def worst_cases(record: RunRecord) -> list[WorstCase]:
+    """Each metric's lowest first, since their scales differ. Then other cases, if there is room."""
+    ascending = sorted(record.worst, key=attrgetter("value"))
+    lowest: dict[str, WorstCase] = {}
+    for case in ascending:
+        lowest.setdefault(case.metric, case)
+    chosen = list(lowest.values())
+    for case in ascending:
+        if all(case.id != other.id for other in chosen):
+            chosen.append(case)
+    return chosen[:_WORST_SHOWN]
 
 
 def _own_fix(record: RunRecord) -> str | None:

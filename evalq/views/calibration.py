@@ -74,11 +74,8 @@ def _add_disagreements(page: Page, found: Calibration) -> None:
     for case in found.disagreements[:_DISAGREEMENTS_SHOWN]:
         page.text(f"{case.id}: labelled {case.label}, scored {score(case.score)}", "yellow")
         expected = " | ".join(case.expected) if isinstance(case.expected, list) else case.expected
-        for name, text in {
-            "input": case.input,
-            "expected": expected,
-            "answer": case.output,
-        }.items():
+        texts = {"input": case.input, "expected": expected, "answer": case.output}
+        for name, text in texts.items():
             if text:
                 page.excerpt(text, label=f"  {name:<10}", lines=2)
 

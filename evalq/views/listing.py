@@ -54,7 +54,7 @@ def add_standings(
             record.id[:SHORT_ID],
             target_of(record),
             *_means(record, metrics),
-            *([_p95(record), _answers_cost(record)] if has_target else []),
+            *(_speed_and_cost(record) if has_target else []),
             total_cost(record.cost),
         ]
         for record in records
@@ -111,9 +111,6 @@ def _mark(record: RunRecord) -> StyledText:
     return StyledText("" if record.trustworthy else "!", "red")
 
 
-def _p95(record: RunRecord) -> str:
-    return seconds(record.latency.p95 if record.latency else None)
-
-
-def _answers_cost(record: RunRecord) -> str:
-    return MISSING if record.model is None else money(record.cost.answers)
+def _speed_and_cost(record: RunRecord) -> list[str]:
+    cost = MISSING if record.model is None else money(record.cost.answers)
+    return [seconds(record.latency.p95 if record.latency else None), cost]

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import excerpt, money, score, seconds, unmetered
-from evalq.views.advice import next_command
+from evalq.views.advice import next_command, worst_cases
 from evalq.views.labels import margin, title_of
 from evalq.views.listing import add_standings
 from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
-from evalq.views.worst import worst_cases
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
 from evalq_core.wording import count

@@ -85,8 +85,5 @@ class Table:
 
 
 def _cell(given: str | StyledText) -> StyledText:
-    return (
-        StyledText(flat(given))
-        if isinstance(given, str)
-        else StyledText(flat(given.text), given.style)
-    )
+    text, style = (given, None) if isinstance(given, str) else given
+    return StyledText(flat(text), style)

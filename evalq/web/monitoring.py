@@ -1,6 +1,7 @@
 """/healthz and /metrics. The figures come from the database, so every server gives the same."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -9,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from evalq.web.access import is_signed_in
+from evalq_core.record import RunStatus
 from evalq_core.store.database import Database
 from evalq_core.store.queries.totals import latest_runs, queue_depths, run_totals, unsent_notices
 from evalq_core.store.queue.workers import live_workers
@@ -16,7 +18,6 @@ from evalq_core.store.records import stored_results
 from evalq_core.store.schema.columns import AnyRow
 from evalq_scheduler.names import QUEUES
 
-_STATUSES = ("queued", "running", "paused", "complete", "cancelled")
 _RUN_LABELS = ("benchmark", "environment", "model", "prompt_version")
 # Gauges, because deleting runs lowers them, which Prometheus would read as a burst in a counter.
 _SUMS = {
@@ -69,7 +70,7 @@ def _operations(database: Database, totals: list[AnyRow]) -> Iterator[Gauge]:
         depth.add_metric([queue], depths.get(queue, 0))
         serving.add_metric([queue], sum(queue in worker.queues for worker in workers))
     runs = Gauge("evalq_runs", "Stored runs.", labels=["status"])
-    for status in _STATUSES:
+    for status in get_args(RunStatus):
         runs.add_metric([status], sum(row.runs for row in totals if row.status == status))
     yield from (depth, serving, runs)
     for name, (column, meaning) in _SUMS.items():

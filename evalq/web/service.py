@@ -1,12 +1,10 @@
 """What the routes and the pages ask of evalq."""
 
-import time
-from collections.abc import Sequence
-from typing import Self
+from contextlib import ExitStack
 
 from evalq.engine import Engine
 from evalq.web.verdicts import Verdicts
-from evalq_core.analysis.gate.result import GateResult, Verdict
+from evalq_core.analysis.gate.result import Verdict
 from evalq_core.errors import InputError, NotFound
 from evalq_core.jsontext import digest
 from evalq_core.planning.stored_benchmarks import Trigger, plan_trigger
@@ -17,25 +15,26 @@ from evalq_core.store.schema.tables import Run, StoredBenchmark
 from evalq_core.store.service.benchmarks import get_benchmark, spec_of
 from evalq_core.store.service.deploys import is_outdated
 
-# A list of runs may spend this long on the missing verdicts of runs up to this size.
-_LIST_SECONDS = 0.5
-_SMALL_RUN_TASKS = 20_000
-
 
 class Conflict(InputError):
     """An error for a well-formed request that does not fit what has already happened."""
 
 
-class Service:
-    """The server's engine and verdicts, shared by threads. With no broker, it has a worker."""
+class Service(ExitStack):
+    """The server's engine and verdicts, shared by threads. With no broker, it has a worker.
+
+    Closing it waits for the calls in flight. Unfinished runs stay as they are, to be taken up.
+    """
 
     def __init__(self, settings: Settings, concurrency: int | None = None) -> None:
+        super().__init__()
         self.settings = settings
-        self.engine = Engine(settings, concurrency)
+        self.engine = self.enter_context(Engine(settings, concurrency))
         self.database = self.engine.database
         # Made now, since threads may not share an engine that has no producer yet.
         self.producer = self.engine.producer()
-        self._verdicts = Verdicts(self.database)
+        verdicts = Verdicts(self.database)
+        self.gate, self.verdicts = verdicts.gate, verdicts.listed
 
     def benchmark(self, name: str) -> StoredBenchmark:
         return get_benchmark(self.database, name)
@@ -84,31 +83,5 @@ class Service:
                 raise Conflict(str(error)) from None
             raise
 
-    def gate(self, run: Run) -> GateResult:
-        """Gates the run as it is now, however long ago `run` was read."""
-        return self._verdicts.gate(run.id)
-
     def verdict(self, run: Run) -> Verdict | None:
         return self.verdicts([run]).get(run.id)
-
-    def verdicts(self, runs: Sequence[Run]) -> dict[str, Verdict]:
-        """Verdicts by run id, for lists: none for unfinished runs, or where it would be slow."""
-        deadline = time.monotonic() + _LIST_SECONDS
-        found: dict[str, Verdict] = {}
-        for run in runs:
-            is_cheap = run.status == "complete" and run.tasks_total <= _SMALL_RUN_TASKS
-            if verdict := self._verdicts.known(run):
-                found[run.id] = verdict
-            elif is_cheap and time.monotonic() < deadline:
-                found[run.id] = self.gate(run).verdict
-        return found
-
-    def close(self) -> None:
-        """Waits for the calls in flight. Unfinished runs stay as they are, to be taken up."""
-        self.engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -1,6 +1,8 @@
 """Each run's gate, worked out once and kept for as long as it holds."""
 
 import threading
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import cast
 
@@ -12,6 +14,10 @@ from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service.verdicts import Kept, keep_verdict, kept_result, kept_verdict
+
+# A list of runs may spend this long on the missing verdicts of runs up to this size.
+_LIST_SECONDS = 0.5
+_SMALL_RUN_TASKS = 20_000
 
 
 class Verdicts:
@@ -25,16 +31,21 @@ class Verdicts:
         self._database = database
         self._working = threading.Lock()
 
-    def known(self, run: Run) -> Verdict | None:
-        """The stored verdict, if there is one that still holds."""
-        kept = kept_verdict(self._database, run.id) if run.status == "complete" else None
-        if kept and _holds(kept, run, *self._baseline(run, kept)):
-            return cast(Verdict, kept.verdict)
-        return None
+    def listed(self, runs: Sequence[Run]) -> dict[str, Verdict]:
+        """Verdicts by run id, for lists: none for unfinished runs, or where it would be slow."""
+        deadline = time.monotonic() + _LIST_SECONDS
+        found: dict[str, Verdict] = {}
+        for run in (run for run in runs if run.status == "complete"):
+            if kept := self._valid(run):
+                found[run.id] = cast(Verdict, kept.verdict)
+            elif run.tasks_total <= _SMALL_RUN_TASKS and time.monotonic() < deadline:
+                found[run.id] = self.gate(run).verdict
+        return found
 
-    def gate(self, run_id: str) -> GateResult:
+    def gate(self, run: Run) -> GateResult:
+        """Gates the run as it is now, however long ago `run` was read."""
         while True:
-            run = get_run(self._database, run_id)
+            run = get_run(self._database, run.id)
             if run.status != "complete":
                 baseline, _ = self._baseline(run, kept_verdict(self._database, run.id))
                 return gate_run(self._database, run, baseline)
@@ -45,11 +56,19 @@ class Verdicts:
                 if result := self._recall(run) or self._work_out(run):
                     return result
 
-    def _recall(self, run: Run) -> GateResult | None:
+    def _valid(self, run: Run) -> Kept | None:
+        """What was kept of the run's gate, unless either run has changed since."""
         kept = kept_verdict(self._database, run.id)
-        if kept is None or not _holds(kept, run, *self._baseline(run, kept)):
+        if kept is None:
             return None
-        result = kept_result(self._database, run.id, kept)
+        baseline, baseline_is_deleted = self._baseline(run, kept)
+        if baseline_is_deleted:
+            return kept if kept.run_state == _state(run) else None
+        return kept if kept._replace(verdict=None) == _basis(run, baseline) else None
+
+    def _recall(self, run: Run) -> GateResult | None:
+        kept = self._valid(run)
+        result = kept and kept_result(self._database, run.id, kept)
         return GateResult.model_validate(result) if result else None
 
     def _work_out(self, run: Run) -> GateResult | None:
@@ -84,12 +103,6 @@ class Verdicts:
             while run.rescored_from is not None:
                 run = get_run(self._database, run.rescored_from)
         return run.created_at
-
-
-def _holds(kept: Kept, run: Run, baseline: Run | None, baseline_is_deleted: bool) -> bool:
-    if baseline_is_deleted:
-        return kept.run_state == _state(run)
-    return kept._replace(verdict=None) == _basis(run, baseline)
 
 
 def _basis(run: Run, baseline: Run | None) -> Kept:

@@ -28,7 +28,7 @@ class MemoryBroker(Broker):
         self._lock = threading.Lock()
 
     def connection(self) -> Connection:
-        return Connection(transport=_Transport, transport_options={"broker": self})
+        return Connection(transport=_MemoryTransport, transport_options={"broker": self})
 
     def ping(self) -> None:
         """Does nothing, as this broker is always there."""
@@ -57,7 +57,7 @@ class MemoryBroker(Broker):
         return sum(len(self.queues[broker_queue(queue), priority]) for priority in (URGENT, NORMAL))
 
     def forget(self, run_id: str) -> None:
-        """Does nothing: the worker gets the run's messages and finds nothing to claim."""
+        """Drops the run's chords. The worker still gets its messages, and claims nothing."""
         with self._lock:
             for chord_id in [key for key in self._chords if key.startswith(run_id)]:
                 del self._chords[chord_id]
@@ -68,7 +68,7 @@ class MemoryBroker(Broker):
         self.stirred.set()
 
 
-class _Channel(virtual.Channel):  # type: ignore[misc]
+class _MemoryChannel(virtual.Channel):  # type: ignore[misc]
     do_restore = False
     body_encoding = None
     _next_delivery_tag = staticmethod(new_tag)
@@ -104,8 +104,8 @@ class _Channel(virtual.Channel):  # type: ignore[misc]
         raise Empty
 
 
-class _Transport(virtual.Transport):  # type: ignore[misc]
-    Channel = _Channel
+class _MemoryTransport(virtual.Transport):  # type: ignore[misc]
+    Channel = _MemoryChannel
     driver_type = driver_name = "memory"
 
     def __init__(self, client: Any, **options: Any) -> None:

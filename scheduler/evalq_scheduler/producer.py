@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from typing import Any
 
 from evalq_core.analysis.summary import summarise
 from evalq_core.errors import Unavailable
@@ -61,22 +62,9 @@ class Producer:
         for chunk in chunks:
             send_chunk(self.app, run, chunk)
 
-    def resume(
-        self,
-        run: Run,
-        *,
-        max_cost: float | None = None,
-        concurrency: int | None = None,
-        retry_errors: bool = False,
-    ) -> Run:
-        run = control.reopen_run(
-            self.database,
-            run,
-            self.owner,
-            max_cost=max_cost,
-            concurrency=concurrency,
-            retry_errors=retry_errors,
-        )
+    def resume(self, run: Run, **changes: Any) -> Run:
+        """Reopens a run with the `changes` that `reopen_run` takes, and sends its tasks."""
+        run = control.reopen_run(self.database, run, self.owner, **changes)
         holders = recovery.holders(self.database, run.id)
         if dead := holders - {worker.id for worker in live_workers(self.database)}:
             recovery.free_leases(self.database, run.id, dead)

@@ -51,7 +51,7 @@ class RedisBroker(Broker):
         parts = self._parts
         return Connection(
             # By name, since a worker reports it to Flower as JSON.
-            transport=f"{__name__}:{_Transport.__name__}",
+            transport=f"{__name__}:{_RedisTransport.__name__}",
             hostname=parts["host"],
             port=parts.get("port"),
             userid=parts.get("username"),
@@ -139,7 +139,9 @@ def _keys_of(chord_id: str) -> tuple[str, str]:
 
 
 def _list_of(queue: str, priority: int) -> str:
-    return f"{broker_queue(queue)}{_Channel.sep}{priority}" if priority else broker_queue(queue)
+    return (
+        f"{broker_queue(queue)}{_RedisChannel.sep}{priority}" if priority else broker_queue(queue)
+    )
 
 
 class _QoS(virtual.QoS):  # type: ignore[misc]
@@ -154,7 +156,7 @@ class _QoS(virtual.QoS):  # type: ignore[misc]
         """Does nothing, as no copy of a message is kept."""
 
 
-class _Channel(kombu_redis.Channel):  # type: ignore[misc]
+class _RedisChannel(kombu_redis.Channel):  # type: ignore[misc]
     QoS = _QoS
     ack_emulation = True
     _next_delivery_tag = staticmethod(new_tag)
@@ -167,5 +169,5 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
         return super()._connparams(*args, **options)
 
 
-class _Transport(kombu_redis.Transport):  # type: ignore[misc]
-    Channel = _Channel
+class _RedisTransport(kombu_redis.Transport):  # type: ignore[misc]
+    Channel = _RedisChannel

@@ -1,3 +1,6 @@
+import inspect
+import re
+
 import pytest
 
 import evalq
@@ -6,7 +9,8 @@ from tests.support.provider import error, in_turn, no_credit
 
 
 def test_every_exported_name_exists():
-    assert sorted(name for names in evalq._HOMES.values() for name in names) == sorted(dir(evalq))
+    for_type_checkers = re.findall(r" as (\w+)$", inspect.getsource(evalq), re.MULTILINE)
+    assert sorted(for_type_checkers) == sorted(dir(evalq))
     assert all(getattr(evalq, name).__name__ == name for name in evalq.__all__)
     assert not hasattr(evalq, "Benchmarks")
 

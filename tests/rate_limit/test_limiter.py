@@ -124,7 +124,7 @@ def test_waiters_go_in_order_and_one_that_gives_up_blocks_nobody():
             if checks > 1 and number in (0, 2):
                 raise Interrupted
 
-        order.append((limiter.wait_for_permit(request, check)._ticket.number, number))
+        order.append((limiter.wait_for_permit(request, check)._sent.number, number))
 
     with ThreadPoolExecutor(5) as pool:
         for number in range(5):

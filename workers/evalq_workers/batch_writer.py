@@ -25,7 +25,7 @@ _PRICED_A_COMMIT = 8
 Price = Callable[[], Write[Any]]
 
 
-class _Entry:
+class _PendingWrite:
     def __init__(self, write: Write[Any], price: Price | None) -> None:
         self.write = write
         self.price = price
@@ -44,7 +44,7 @@ class BatchWriter:
     def __init__(self, committer: Committer, stopping: threading.Event) -> None:
         self._committer = committer
         self._stopping = stopping
-        self._inbox: SimpleQueue[_Entry | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_PendingWrite | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._write, name="evalq-writer", daemon=True)
         self._thread.start()
 
@@ -53,7 +53,7 @@ class BatchWriter:
 
         `price` makes the reservation anew while it waits, as replies teach what a call costs.
         """
-        entry = _Entry(write, price)
+        entry = _PendingWrite(write, price)
         self._inbox.put(entry)
         entry.done.acquire()
         if isinstance(entry.outcome, Exception):
@@ -66,7 +66,7 @@ class BatchWriter:
         self._thread.join()
 
     def _write(self) -> None:
-        waiting: list[_Entry] = []
+        waiting: list[_PendingWrite] = []
         next_commit = 0.0
         while True:
             try:
@@ -85,7 +85,7 @@ class BatchWriter:
             if None in arrived:
                 return
 
-    def _commit(self, batch: list[_Entry]) -> list[_Entry]:
+    def _commit(self, batch: list[_PendingWrite]) -> list[_PendingWrite]:
         """Stores the batch, and returns the reservations that must wait."""
         try:
             results = self._commit_when_possible([entry.write for entry in batch])
@@ -115,7 +115,7 @@ class BatchWriter:
                 time.sleep(_RETRY_SECONDS)
 
 
-def _price_the_first(batch: list[_Entry]) -> None:
+def _price_the_first(batch: list[_PendingWrite]) -> None:
     """Reservations are granted in order, and pricing them all for each commit would be dear."""
     asking = ((entry, entry.price) for entry in batch if entry.price)
     for entry, price in islice(asking, _PRICED_A_COMMIT):

@@ -1,15 +1,14 @@
 """The call context that a worker gives a target or a metric."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 
 from evalq_core.errors import Interrupted, RunBlocked
-from evalq_core.providers.call_context import AnnouncedLimits, Call, Charge
+from evalq_core.providers.call_context import Call, Charge
 from evalq_core.settings import address_of
-from evalq_core.store.queue.writes import Claimed, Spending
+from evalq_core.store.queue.writes import Claimed
 from evalq_core.tags import new_tag
 from evalq_workers.account import Account
 from evalq_workers.admission import Admission
@@ -69,7 +68,7 @@ class TaskCallContext:
             raise Interrupted
 
     @contextmanager
-    def permit(self, call: Call) -> Iterator["_CountedPermit"]:
+    def permit(self, call: Call) -> Iterator[RatePermit]:
         # A refused call keeps its slot and its reservation, and so its place ahead of newer calls.
         if not (self._was_refused and self._admission.has_slot):
             self.settle()
@@ -84,10 +83,13 @@ class TaskCallContext:
         self.account.spending.calls += 1
         self._note_server(call)
         try:
-            yield _CountedPermit(permit, self.account.spending, partial(self._presume_billed, call))
+            yield permit
         finally:
             self._current = None
             self._was_refused = permit.retry_at is not None
+            self.account.spending.refusals += self._was_refused
+            if permit.got_no_reply:
+                self._presume_billed(call)
         if call.model is None:
             self._loaded.forecasts[self._task.step].observe_application()
         if permit.refused_for > REFUSED_SECONDS_TO_PAUSE:
@@ -122,17 +124,3 @@ class TaskCallContext:
             f"Some calls to {call.model.model if call.model else 'the target'} got no reply. "
             "If they were billed, that is not in the cost."
         )
-
-
-@dataclass(frozen=True, slots=True)
-class _CountedPermit:
-    permit: RatePermit
-    spending: Spending
-    unanswered: Callable[[], None]
-
-    def accepted(self, limits: AnnouncedLimits) -> None:
-        self.permit.accepted(limits)
-
-    def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
-        self.spending.refusals += 1
-        self.permit.refused(limits, retry_after)

@@ -11,7 +11,7 @@ from celery.worker import state
 from kombu.transport.virtual.base import W_NO_CONSUMERS
 
 from evalq_core.errors import InputError, Unavailable
-from evalq_core.settings import Settings
+from evalq_core.settings import DEFAULT_CONCURRENCY, Settings
 from evalq_core.store.database import Database
 from evalq_scheduler.names import QUEUES
 from evalq_scheduler.redis_broker import RedisBroker
@@ -25,7 +25,7 @@ STARTUP_PATIENCE_SECONDS = 30
 
 
 def run_worker(
-    settings: Settings, *, concurrency: int, queues: Sequence[str] = (), log_level: str = "info"
+    settings: Settings, concurrency: int | None, queues: Sequence[str], log_level: str
 ) -> int:
     """Works until SIGTERM or Ctrl-C, finishes the calls in flight, and gives the exit status."""
     if settings.broker_url is None:
@@ -41,7 +41,7 @@ def run_worker(
         worker = Worker(
             database,
             broker,
-            concurrency=concurrency,
+            concurrency=concurrency or DEFAULT_CONCURRENCY,
             lease=settings.lease_seconds,
             queues=queues or QUEUES,
         )

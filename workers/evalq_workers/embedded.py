@@ -7,12 +7,11 @@ from evalq_scheduler.memory_broker import MemoryBroker
 from evalq_workers.worker import Worker
 
 
-class EmbeddedWorker:
+class EmbeddedWorker(Worker):
     def __init__(self, database: Database, *, concurrency: int, lease: float) -> None:
         self._broker = MemoryBroker()
-        self._worker = Worker(database, self._broker, concurrency=concurrency, lease=lease)
-        self.producer = self._worker.producer
-        self._thread = threading.Thread(target=self._worker.run, name="evalq-worker", daemon=True)
+        super().__init__(database, self._broker, concurrency=concurrency, lease=lease)
+        self._thread = threading.Thread(target=self.run, name="evalq-worker", daemon=True)
         self._thread.start()
 
     @property
@@ -21,6 +20,6 @@ class EmbeddedWorker:
 
     def stop(self) -> None:
         """Starts no more calls, and waits until those in flight are stored."""
-        self._worker.stopping.set()
+        self.stopping.set()
         self._broker.close()
         self._thread.join()

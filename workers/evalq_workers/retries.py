@@ -1,4 +1,4 @@
-"""How long a task waits after a passing failure."""
+"""How long a task waits after a transient error."""
 
 import random
 

@@ -11,7 +11,6 @@ class Slots:
     """A first-come, first-served semaphore, in which a small run's calls go ahead."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
         self._free = count
         self._lock = threading.Lock()
         self._urgent: deque[threading.Lock] = deque()

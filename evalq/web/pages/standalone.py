@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from dataclasses import dataclass
 from typing import BinaryIO
 
 from markupsafe import Markup
@@ -23,20 +22,13 @@ MOST_FAILED_CASES = 20
 MOST_CASE_BYTES = 2_000_000
 
 
-@dataclass(frozen=True, slots=True)
-class _Cases:
-    """The cases of a report. `too_large` counts those that were chosen, and had no room."""
-
-    shown: list[Markup]
-    too_large: int
-
-
 def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None = None) -> None:
     stylesheet = (STATIC / "evalq.css").read_text(encoding="utf-8")
     style_hash = base64.b64encode(hashlib.sha256(stylesheet.encode()).digest()).decode()
     compared = None
     if baseline is not None and baseline.id != run.id:
         compared = comparison_view(database, baseline, run)
+    cases, too_large = _cases(database, run)
     page = render(
         "standalone.html",
         standalone=True,
@@ -45,12 +37,14 @@ def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None
         view=run_view(database, run),
         gate=gate_run(database, run, baseline),
         compared=compared,
-        cases=_cases(database, run),
+        cases=cases,
+        too_large=too_large,
     )
     out.write(page.encode())
 
 
-def _cases(database: Database, run: Run) -> _Cases:
+def _cases(database: Database, run: Run) -> tuple[list[Markup], int]:
+    """The cases of a report, and the number that were chosen and had no room."""
     lists = CaseLists(database)
     worst, _ = lists.page(run, CaseQuery(), 1, MOST_CASES)
     failed, _ = lists.page(run, CaseQuery(status="error"), 1, MOST_FAILED_CASES)
@@ -62,7 +56,7 @@ def _cases(database: Database, run: Run) -> _Cases:
             rendered[position] = Markup(html)
             room -= size
     chosen = _by_position([*worst, *failed])
-    return _Cases([rendered[at] for at in chosen if at in rendered], len(chosen) - len(rendered))
+    return [rendered[at] for at in chosen if at in rendered], len(chosen) - len(rendered)
 
 
 def _by_position(rows: list[CaseRow]) -> dict[int, CaseRow]:

@@ -39,9 +39,10 @@ class RatePermit:
     def __init__(self, replica: Replica, sent: SentCall, refusals: int = 0) -> None:
         self.refusals = refusals  # Of this call, before this permit.
         self._replica = replica
-        self._ticket = sent
+        self._sent = sent
         self._refusing_since = replica.pace.refusing_since
         self.retry_at: float | None = None
+        self.got_no_reply = False
 
     @property
     def refused_for(self) -> float:
@@ -63,24 +64,27 @@ class RatePermit:
         now = self._replica.now()
         refusal = partial(
             Pace.refused,
-            sent=self._ticket,
+            sent=self._sent,
             now=now,
             retry_after=retry_after,
             refusals=self.refusals,
         )
         self._replica.report(refusal, urgent=True)
 
+    def unanswered(self) -> None:
+        self.got_no_reply = True
+
     def used(self, usage: Usage) -> None:
         """Corrects the estimate of this call's tokens, and of those to come."""
         now = self._replica.now()
-        self._replica.report(partial(Pace.used, sent=self._ticket, now=now, usage=usage))
+        self._replica.report(partial(Pace.used, sent=self._sent, now=now, usage=usage))
 
     def _hear(self, limits: AnnouncedLimits) -> None:
         requests, tokens = limits.get("requests"), limits.get("tokens")
         if requests or tokens:
             now = self._replica.now()
             self._replica.report(
-                partial(Pace.hear, sent=self._ticket, now=now, requests=requests, tokens=tokens)
+                partial(Pace.hear, sent=self._sent, now=now, requests=requests, tokens=tokens)
             )
 
 

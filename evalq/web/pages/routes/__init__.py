@@ -2,21 +2,20 @@
 
 from fastapi import APIRouter, FastAPI
 
+from evalq.web.pages.routes import login, static
 from evalq.web.pages.routes.benchmarks import benchmark_routes
 from evalq.web.pages.routes.cases import case_routes
 from evalq.web.pages.routes.comparisons import comparison_routes
-from evalq.web.pages.routes.login import login_routes
 from evalq.web.pages.routes.problems import ProblemPages
 from evalq.web.pages.routes.runs import run_routes
-from evalq.web.pages.routes.static import static_routes
 from evalq.web.service import Service
 
 
 def add_pages(app: FastAPI, service: Service) -> None:
     """Adds the pages. Call it after adding the guard, so that its refusals are pages too."""
     routers: list[APIRouter] = [
-        static_routes(),
-        login_routes(),
+        static.router,
+        login.router,
         benchmark_routes(service),
         run_routes(service),
         case_routes(service.database),

@@ -18,7 +18,7 @@ class _Finding(BaseModel):
     votes: list[str] = []
 
 
-class Claim(_Finding):
+class ClaimView(_Finding):
     text: Any
     verdict: Literal["supported", "unsupported", "contradicted"]
     evidence: Any = None
@@ -36,7 +36,7 @@ class PassageVerdict(_Finding):
     reason: Any
 
 
-_CLAIMS = TypeAdapter(list[Claim])
+_CLAIMS = TypeAdapter(list[ClaimView])
 _PASSAGES = TypeAdapter(list[PassageVerdict])
 
 
@@ -46,7 +46,7 @@ class ScoreView:
 
     metric: str
     result: MetricResult
-    claims: dict[int, Claim]
+    claims: dict[int, ClaimView]
     criteria: list[tuple[str, Any, Any]]
     passages: list[PassageVerdict]
     rest: dict[str, Any]
@@ -58,7 +58,7 @@ class CaseView:
 
     result: CaseResult
     scores: list[ScoreView]
-    claims: dict[int, Claim]
+    claims: dict[int, ClaimView]
     context: list[list[Stretch]]
     located: set[int]
 
@@ -70,7 +70,7 @@ class CaseView:
 
 def case_view(result: CaseResult) -> CaseView:
     scores = []
-    claims: dict[int, Claim] = {}
+    claims: dict[int, ClaimView] = {}
     for metric, score in result.scores.items():
         scores.append(_score_view(metric, score, first_claim=len(claims) + 1))
         claims |= scores[-1].claims

@@ -28,7 +28,7 @@ class CaseFilters(BaseModel):
         return self.model_dump(include=set(CaseFilters.model_fields), exclude_defaults=True)
 
     def query(self, run: Run) -> CaseQuery:
-        metrics = [metric.name for metric in run.config.metrics]
+        metrics = run.config.metric_names
         if self.metric and self.metric not in metrics:
             raise InputError(
                 f"Run {run.id} was not scored for {self.metric!r}. It has {', '.join(metrics)}."

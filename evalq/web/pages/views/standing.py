@@ -7,6 +7,7 @@ from evalq_core.analysis.gate.group import worst_of
 from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.records import records_of
 from evalq_core.record import RunRecord
+from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
 from evalq_core.store.queries.overview import latest_by_environment
 from evalq_core.store.runs import Run, list_runs
@@ -21,6 +22,7 @@ class Standing:
 
     newest: RunRecord
     gate: GateResult | None
+    is_baseline: bool
 
 
 def standings(
@@ -30,18 +32,19 @@ def standings(
     newest = latest_by_environment(database, benchmark)
     complete = latest_by_environment(database, benchmark, "complete")
 
-    def gate_in(place: str) -> GateResult | None:
+    def standing_in(place: str, record: RunRecord) -> Standing:
         if place not in complete:
-            return None
+            return Standing(record, None, False)
         group = list_runs(database, group=complete[place].group_id, status="complete")
         gates = [gate(run) for run in group if run.benchmark == benchmark]
         # The baseline may be one of the group.
-        return worst_of([each for each in gates if not had_nothing_to_test(each)] or gates)
+        worst = worst_of([each for each in gates if not had_nothing_to_test(each)] or gates)
+        baseline = baseline_for(database, complete[place])
+        return Standing(record, worst, baseline is not None and baseline.id == worst.run.id)
 
     shown = sorted(list(newest)[:_ENVIRONMENTS_SHOWN])
     records = records_of(database, [newest[place] for place in shown])
-    found = [Standing(run, gate_in(place)) for place, run in zip(shown, records, strict=True)]
-    return found, len(newest) - len(shown)
+    return list(map(standing_in, shown, records)), len(newest) - len(shown)
 
 
 def had_nothing_to_test(gate: GateResult) -> bool:
