@@ -1,0 +1,238 @@
+"""The one parser of messages: OpenAI's Chat and Responses forms, Anthropic's and Gemini's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalq_core.cases.transcript import ChatToolCall, Message
+from evalq_core.jsontext import to_json
+
+_ROLES = {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}
+_ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use", "tool_call")
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_GEMINI_MEDIA = ("inlineData", "inline_data", "fileData", "file_data")
+
+Fields = Mapping[str, Any]
+
+
+class NotMessages(ValueError):
+    """A value that is no conversation. The message says why, as a clause."""
+
+
+@dataclass(slots=True)
+class Conversation:
+    """Parsed messages, and the kinds of part in them that are not supported, such as "image".
+
+    Each such part is left in its message as `unsupported_mark(kind)`.
+    """
+
+    messages: list[Message] = field(default_factory=list)
+    unsupported: set[str] = field(default_factory=set)
+
+
+def unsupported_mark(kind: str) -> str:
+    return f"[unsupported: {kind}]"
+
+
+def parse_messages(items: Any) -> Conversation:
+    """Reads a list of messages, as mappings or as an SDK's objects. Raises NotMessages."""
+    parser = _Parser()
+    for number, item in enumerate(_listed(items), 1):
+        try:
+            parser.item(_fields(item))
+        except NotMessages as problem:
+            raise NotMessages(f"message {number} {problem}") from None
+        except RecursionError:
+            raise NotMessages(f"message {number} is nested too deeply") from None
+    return parser.conversation
+
+
+def parse_tool_calls(items: Any) -> Conversation:
+    """Reads a list of calls, each perhaps with its `result`, as messages. Raises NotMessages."""
+    parser = _Parser()
+    for number, item in enumerate(_listed(items), 1):
+        try:
+            fields = {"name": item} if isinstance(item, str) else _fields(item)
+            call = parser.call(fields)
+            parser.add({"role": "assistant", "content": "", "tool_calls": [call]})
+            result = _first(fields, "result", "output", "error")
+            if result is not None:
+                parser.result({**fields, "call_id": call["id"]}, result)
+        except NotMessages as problem:
+            raise NotMessages(f"call {number} {problem}") from None
+        except RecursionError:
+            raise NotMessages(f"call {number} is nested too deeply") from None
+    return parser.conversation
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self.conversation = Conversation()
+        self.add = self.conversation.messages.append
+        self._calls = 0
+        # The latest calls that came with no id, as (tool, the id that each was given).
+        self._nameless: list[tuple[str, str]] = []
+
+    def item(self, item: Fields) -> None:
+        kind = str(item.get("type") or "")
+        role = item.get("role") or _ROLES.get(kind) or ("parts" in item and "user")
+        if isinstance(role, str):
+            self._message(_ROLES.get(role.lower(), role.lower()), item)
+        elif kind.endswith("_call_output"):
+            self.result(item, item.get("output"))
+        elif kind.endswith("_call"):
+            call = self.call({"name": kind.removesuffix("_call"), **item})
+            self.add({"role": "assistant", "content": "", "tool_calls": [call]})
+            if item.get("output") is not None:
+                self.result({**item, "call_id": call["id"]}, item["output"])
+        elif kind == "reasoning":
+            self._message("assistant", {"content": [item]})
+        else:
+            raise NotMessages("has no `role`")
+
+    def _message(self, role: str, item: Fields) -> None:
+        if not item.keys() & {"content", "parts", "tool_calls", "function_call", "refusal"}:
+            raise NotMessages("has no `content`")
+        content = _first(item, "content", "parts", "refusal")
+        if role == "tool" and "parts" not in item:
+            self.result(item, content)
+            return
+        if role == "assistant":
+            self._nameless = []
+        message: Message = {"role": role, "content": ""}
+        before = len(self.conversation.messages)
+        parts = content if isinstance(content, list | tuple) else [_text(content)]
+        texts = [self._part(part, message) for part in parts]
+        if item.get("audio"):
+            texts.append(self._unsupported("audio"))
+        message["content"] = "\n".join(text for text in texts if text)
+        # LangChain lists a call here as well as among the parts.
+        if "tool_calls" not in message:
+            legacy = [item["function_call"]] if item.get("function_call") else []
+            if calls := _listed(item.get("tool_calls") or legacy):
+                message["tool_calls"] = [self.call(_fields(call)) for call in calls]
+        if isinstance(item.get("name"), str):
+            message["name"] = item["name"]
+        if isinstance(thought := _first(item, "reasoning_content", "reasoning"), str):
+            message["reasoning_content"] = thought
+        messages = self.conversation.messages
+        if "tool_calls" in message:  # A provider's own tools are answered within the message.
+            messages.insert(before, message)
+        elif message["content"] or len(messages) == before:
+            messages.append(message)
+
+    def _part(self, part: Any, message: Message) -> str:
+        """A part's text. A call or a thought goes to the message, and a result becomes its own."""
+        if isinstance(part, str):
+            return part
+        part = _fields(part)
+        kind = str(part.get("type") or "")
+        call = part if kind in _CALLS else _first(part, "functionCall", "function_call")
+        if call is not None:
+            message.setdefault("tool_calls", []).append(self.call(_fields(call)))
+        elif kind.endswith("tool_result"):
+            self.result(part, part.get("content"))
+        elif (reply := _first(part, "functionResponse", "function_response")) is not None:
+            response = _fields(reply).get("response")
+            failed = isinstance(response, Mapping) and bool(response.get("error"))
+            if isinstance(response, Mapping) and set(response) in ({"output"}, {"error"}):
+                (response,) = response.values()
+            self.result({**_fields(reply), "is_error": failed}, response)
+        elif kind in _THOUGHTS or part.get("thought") is True:
+            if thought := self._result_text(_first(part, "thinking", "text", "summary") or ""):
+                message["reasoning_content"] = message.get("reasoning_content", "") + thought
+        elif isinstance(text := _first(part, "text", "refusal"), str):
+            return text
+        elif not part.keys() <= {"thoughtSignature", "thought_signature"}:
+            return self._unsupported(_media(part) or kind or "part")
+        return ""
+
+    def call(self, item: Fields) -> ChatToolCall:
+        nested = _first(item, "function", "custom", "functionCall", "function_call")
+        body = item if nested is None else _fields(nested)
+        name = _first(body, "name", "tool", "tool_name")
+        if not isinstance(name, str) or not name:
+            raise NotMessages("calls a tool with no `name`")
+        arguments = _first(
+            body, "arguments", "args", "input", "kwargs", "input_parameters", "parameters", "action"
+        )
+        self._calls += 1
+        id = _text(_first({**body, **item}, "call_id", "id"))
+        if not id:
+            id = f"evalq_{self._calls}"
+            self._nameless.append((name, id))
+        raw = "{}" if arguments is None else _text(arguments)
+        return {"id": id, "type": "function", "function": {"name": name, "arguments": raw}}
+
+    def result(self, item: Fields, content: Any) -> None:
+        id, name = _first(item, "tool_call_id", "tool_use_id", "call_id", "id"), item.get("name")
+        if not id:
+            open_call = next((call for call in self._nameless if name in (call[0], None)), None)
+            if open_call:
+                self._nameless.remove(open_call)
+                id = open_call[1]
+        text = self._result_text(content)
+        message: Message = {"role": "tool", "content": text, "tool_call_id": _text(id)}
+        if isinstance(name, str):
+            message["name"] = name
+        if item.get("is_error") or item.get("error") or item.get("status") == "error":
+            message["is_error"] = True
+        self.add(message)
+
+    def _result_text(self, content: Any) -> str:
+        """A list is either the parts of a message or a tool's own data, which stays JSON."""
+        if not (isinstance(content, list | tuple) and content and all(map(_is_part, content))):
+            return _text(content)
+        return "\n".join(
+            self._unsupported(media) if (media := _media(part)) else _text(part.get("text"))
+            for part in content
+        )
+
+    def _unsupported(self, kind: str) -> str:
+        self.conversation.unsupported.add(kind[:40])
+        return unsupported_mark(kind[:40])
+
+
+def _is_part(item: Any) -> bool:
+    if not isinstance(item, Mapping):
+        return False
+    if str(item.get("type")).endswith("text"):
+        return "text" in item
+    holds = {"source", "image_url", "input_audio", "file_id", "file_data", "data", *_GEMINI_MEDIA}
+    return bool(item.keys() & holds and _media(item))
+
+
+def _media(part: Fields) -> str | None:
+    described = part.get("type")
+    if isinstance(blob := _first(part, *_GEMINI_MEDIA), Mapping):
+        described = f"{_first(blob, 'mimeType', 'mime_type')} file"
+    kinds = ("image", "audio", "video", "file", "document")
+    return next((kind for kind in kinds if kind in str(described)), None)
+
+
+def _listed(items: Any) -> list[Any]:
+    if not isinstance(items, list | tuple):
+        raise NotMessages(f"holds a value of type {type(items).__name__} where a list belongs")
+    return list(items)
+
+
+def _fields(item: Any) -> Fields:
+    if hasattr(item, "model_dump"):
+        item = item.model_dump(exclude_none=True)
+    if not isinstance(item, Mapping):
+        raise NotMessages(f"holds a value of type {type(item).__name__} where a mapping belongs")
+    return item
+
+
+def _first(item: Fields, *keys: str) -> Any:
+    return next((item[key] for key in keys if item.get(key) is not None), None)
+
+
+def _text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    try:
+        return to_json(value)
+    except (TypeError, ValueError):
+        raise NotMessages("holds a value that cannot be written as JSON") from None

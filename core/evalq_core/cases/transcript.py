@@ -1,0 +1,120 @@
+"""A transcript: messages in OpenAI's Chat form, with the tool calls and documents of an answer."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn, NotRequired, TypedDict
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: str  # JSON as the agent wrote it, so it may be invalid.
+
+
+class ChatToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(TypedDict):
+    """A chat message. `is_error` marks a tool's failed result, and is not OpenAI's."""
+
+    role: str
+    content: str
+    name: NotRequired[str]
+    tool_calls: NotRequired[list[ChatToolCall]]
+    tool_call_id: NotRequired[str]
+    is_error: NotRequired[bool]
+    reasoning_content: NotRequired[str]
+
+
+class Document(TypedDict):
+    """A retrieved passage. Its text is empty when the retriever gave only the id."""
+
+    id: str | None
+    text: str
+    score: NotRequired[float]
+
+
+class ExpectedCall(TypedDict):
+    """A call that a case expects. Without `arguments`, only the tool is named."""
+
+    name: str
+    arguments: NotRequired[dict[str, Any]]
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """A call with its result, which is None if none came.
+
+    `arguments` is None when `raw_arguments` is not a JSON object, which is the agent's fault.
+    `asked_at` and `answered_at` are the positions of its two messages.
+    """
+
+    id: str
+    name: str
+    arguments: dict[str, Any] | None
+    raw_arguments: str
+    asked_at: int
+    result: str | None = None
+    is_error: bool = False
+    answered_at: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = ("id", "name", "arguments", "raw_arguments", "result", "is_error")
+        return {key: getattr(self, key) for key in keys}
+
+
+def tool_calls_of(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls, in order. Agents reuse ids, so a result answers the latest open call of its id."""
+    calls: list[ToolCall] = []
+    unanswered: defaultdict[str, list[ToolCall]] = defaultdict(list)
+    for position, message in enumerate(messages):
+        asked = [_tool_call(call, position) for call in message.get("tool_calls", ())]
+        calls += asked
+        for call in reversed(asked):  # Those of one message are answered in their order.
+            unanswered[call.id].append(call)
+        if message["role"] == "tool" and (waiting := unanswered[message.get("tool_call_id", "")]):
+            call = waiting.pop()
+            call.result, call.answered_at = message["content"], position
+            call.is_error = message.get("is_error", False)
+    return calls
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """None unless the text is a JSON object. Models write nothing for a tool with no arguments."""
+    try:
+        arguments = json.loads(text.strip() or "{}", parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def split_at_answer(messages: Sequence[Message]) -> tuple[list[Message], str | None]:
+    """The conversation up to the user's message that the assistant's last text answers, and that
+    text. It is empty if the assistant only called tools, and None if it has had no turn."""
+    turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+    if not turns:
+        return list(messages), None
+    last = next((n for n in reversed(turns) if messages[n]["content"].strip()), turns[-1])
+    asked = next((n for n in reversed(range(last)) if messages[n]["role"] == "user"), None)
+    end = turns[0] if asked is None else asked + 1
+    return list(messages[:end]), messages[last]["content"]
+
+
+def as_messages(input: str | Sequence[Message] | None) -> list[Message]:
+    """A case's input as a conversation."""
+    if isinstance(input, str):
+        return [{"role": "user", "content": input}]
+    return list(input or ())
+
+
+def _tool_call(call: Mapping[str, Any], position: int) -> ToolCall:
+    name, raw = call["function"]["name"], call["function"]["arguments"]
+    return ToolCall(call["id"], name, parse_arguments(raw), raw, position)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

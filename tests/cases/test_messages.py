@@ -1,0 +1,150 @@
+import random
+
+import pytest
+
+from evalq_core.cases.messages import NotMessages, parse_messages, parse_tool_calls
+from evalq_core.cases.transcript import split_at_answer, tool_calls_of
+
+
+def calling(*calls):
+    listed = [
+        {"id": id, "type": "function", "function": {"name": "stock", "arguments": arguments}}
+        for id, arguments in calls
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": listed}
+
+
+def result(id, text):
+    return {"role": "tool", "content": text, "tool_call_id": id}
+
+
+ASKED, SAID = {"role": "user", "content": "Any left?"}, {"role": "assistant", "content": "Three."}
+CHAT = [ASKED, calling(("c1", '{"sku":7}')), result("c1", "3"), SAID]
+FORMS = {
+    "chat": [ASKED, CHAT[1] | {"content": None}, *CHAT[2:]],
+    "responses": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Any left?"}]},
+        {
+            "type": "function_call",
+            "id": "f",
+            "call_id": "c1",
+            "name": "stock",
+            "arguments": '{"sku":7}',
+        },
+        {"type": "function_call_output", "call_id": "c1", "output": "3"},
+        {
+            "type": "message",
+            "role": "assistant",
+            "content": [{"type": "output_text", "text": "Three."}],
+        },
+    ],
+    "anthropic": [
+        ASKED,
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "c1", "name": "stock", "input": {"sku": 7}}],
+        },
+        {
+            "role": "user",
+            "content": [
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "c1",
+                    "content": [{"type": "text", "text": "3"}],
+                }
+            ],
+        },
+        {"role": "assistant", "content": [{"type": "text", "text": "Three."}]},
+    ],
+}
+GEMINI = [
+    {"role": "user", "parts": [{"text": "Any left?"}]},
+    {
+        "role": "model",
+        "parts": [{"functionCall": {"name": "stock", "args": {"sku": n}}} for n in (7, 8)],
+    },
+    {
+        "role": "user",
+        "parts": [
+            {"functionResponse": {"name": "stock", "response": r}}
+            for r in ({"output": 3}, {"error": "no"})
+        ],
+    },
+    {"role": "model", "parts": [{"text": "Hm.", "thought": True}, {"text": "Three."}]},
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_becomes_openais_chat_form(form):
+    assert parse_messages(FORMS[form]).messages == CHAT
+
+
+def test_geminis_calls_without_ids_are_answered_in_order():
+    messages = parse_messages(GEMINI).messages
+    calls = [(c.arguments, c.result, c.is_error) for c in tool_calls_of(messages)]
+    assert calls == [({"sku": 7}, "3", False), ({"sku": 8}, "no", True)]
+    assert messages[-1] == SAID | {"reasoning_content": "Hm."}
+
+
+def test_a_result_answers_the_latest_open_call_of_its_id():
+    messages = [calling(("a", "{}")), calling(("a", "{}")), result("a", "1")]
+    messages += [calling(("a", "{}"), ("a", "{}")), result("a", "2"), result("a", "3")]
+    assert [call.result for call in tool_calls_of(messages)] == [None, "1", "2", "3"]
+
+
+@pytest.mark.parametrize("raw", ['{"sku": ', "[7]", '{"sku": NaN}', "[" * 100_000], ids=len)
+def test_arguments_that_are_no_json_object_are_kept(raw):
+    [call] = tool_calls_of(parse_messages([calling(("a", raw))]).messages)
+    assert (call.arguments, call.raw_arguments) == (None, raw)
+
+
+@pytest.mark.parametrize(
+    ("part", "kind"),
+    [
+        ({"type": "image_url", "image_url": {"url": "data:"}}, "image"),
+        ({"type": "input_audio", "input_audio": {}}, "audio"),
+        ({"inlineData": {"mimeType": "image/png", "data": ""}}, "image"),
+        ({"type": "tool_result", "content": [{"type": "image", "source": {}}]}, "image"),
+    ],
+)
+def test_media_are_named(part, kind):
+    parsed = parse_messages([{"role": "user", "content": [part]}])
+    assert parsed.unsupported == {kind}
+    assert [message["content"] for message in parsed.messages] == [f"[unsupported: {kind}]"]
+
+
+def test_plain_calls_keep_their_results():
+    given = [{"name": "stock", "args": {"sku": 7}, "result": [{"left": 3}]}, "ping"]
+    calls = [
+        (c.name, c.arguments, c.result) for c in tool_calls_of(parse_tool_calls(given).messages)
+    ]
+    assert calls == [("stock", {"sku": 7}, '[{"left":3}]'), ("ping", {}, None)]
+
+
+def test_the_answer_is_the_assistants_last_text():
+    assert split_at_answer([*CHAT, {"role": "user", "content": "Bye"}]) == ([ASKED], "Three.")
+    assert split_at_answer(CHAT[:3]) == ([ASKED], "")
+    assert split_at_answer([ASKED]) == ([ASKED], None)
+
+
+def test_damaged_messages_are_refused_or_read_to_a_stable_form():
+    chance = random.Random(13)
+
+    def damaged(value):
+        if chance.random() < 0.06:
+            return chance.choice([None, 7, "x", [], {}, [[]], {"type": []}, True])
+        if isinstance(value, dict):
+            return {key: damaged(item) for key, item in value.items() if chance.random() > 0.03}
+        return [damaged(item) for item in value] if isinstance(value, list) else value
+
+    read = 0
+    for _ in range(2000):
+        try:
+            messages = parse_messages(damaged(chance.choice([*FORMS.values(), GEMINI]))).messages
+        except NotMessages:
+            continue
+        read += 1
+        again = parse_messages(messages).messages
+        assert [m["content"] for m in again] == [m["content"] for m in messages]
+        assert len(tool_calls_of(again)) == len(tool_calls_of(messages))
+    assert 200 < read < 1800
