@@ -5,6 +5,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from evalq_core.cases.case import Case
@@ -51,7 +52,7 @@ SELECT id, place FROM cases WHERE id = (
 ) ORDER BY position LIMIT 2
 """
 _DERIVED_ID_LENGTH = 16
-_PAGE = 32
+_PAGE_CHARACTERS = 500_000
 
 
 def _traits(body: str) -> str:
@@ -106,8 +107,18 @@ class Spool:
 
     def _pages(self, select: str, count: int) -> Iterator[Any]:
         query = f"{select} WHERE position >= ? AND position < ? ORDER BY position"
-        for start in range(0, count, _PAGE):
-            yield from self._select(query, start, min(start + _PAGE, count))
+        start = 0
+        while page := self._page(query, start, count):
+            start += len(page)
+            yield from page
+
+    def _page(self, query: str, start: int, end: int) -> list[tuple[str, str]]:
+        page, size = [], 0
+        with self._lock, closing(self._db.execute(query, (start, end))) as rows:
+            while size < _PAGE_CHARACTERS and (row := rows.fetchone()):
+                page.append(row)
+                size += sum(map(len, row))
+        return page
 
     def _select(self, query: str, *parameters: int) -> list[Any]:
         with self._lock:

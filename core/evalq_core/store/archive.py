@@ -1,7 +1,6 @@
 """Takes a complete run's rows out of a database, and puts them into another."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 from sqlalchemy import Connection, Table, Text, func, select, text, type_coerce
@@ -11,7 +10,7 @@ from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
 from evalq_core.store.creation import recount
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import PAGE, pages
+from evalq_core.store.paging import PAGE, batches, pages
 from evalq_core.store.records import insert_record, refresh_cost
 from evalq_core.store.schema.columns import JsonText, upsert
 from evalq_core.store.schema.search import search_text
@@ -94,5 +93,5 @@ def restore_run(
 
 
 def _insert(connection: Connection, table: Table, rows: Iterator[dict[str, Any]]) -> None:
-    while page := list(islice(rows, PAGE)):
-        connection.execute(table.insert(), page)
+    for batch in batches(rows):
+        connection.execute(table.insert(), batch)

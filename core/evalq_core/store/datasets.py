@@ -1,20 +1,18 @@
 """Frozen datasets: workers read cases from here, and need no shared files."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
-from sqlalchemy import ColumnElement, Select, select
+from sqlalchemy import select
 
 from evalq_core.cases.case import Case
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database, session_on
+from evalq_core.store.paging import PAGE, batches, pages
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
 from evalq_core.store.schema.search import case_search_columns
 from evalq_core.store.schema.tables import CASES, DATASETS, StoredDataset
 
-AnySelect = Select[*tuple[Any, ...]]
-PAGE = 500
 CASE_COLUMNS = (CASES.c.id.label("case_id"), CASES.c.body, CASES.c.extra)
 
 
@@ -49,8 +47,8 @@ def freeze_dataset(database: Database, dataset: Freezable) -> StoredDataset:
         first = select(CASES.c.position).where(CASES.c.dataset_id == dataset.digest).limit(1)
         if connection.scalar(first) is None:
             rows = (_row(dataset.digest, position, case) for position, case in enumerate(dataset))
-            while page := list(islice(rows, PAGE)):
-                connection.execute(CASES.insert(), page)
+            for batch in batches(rows):
+                connection.execute(CASES.insert(), batch)
     return get_dataset(database, dataset.digest)
 
 
@@ -73,14 +71,6 @@ class StoredCases:
         query = query.order_by(CASES.c.position)
         for page in pages(self._database, query, CASES.c.position, self.dataset.size, PAGE):
             yield from map(case_from, page)
-
-
-def pages(
-    database: Database, query: AnySelect, position: ColumnElement[int], cases: int, size: int
-) -> Iterator[Sequence[Any]]:
-    """A query's rows, `size` cases at a time so that memory stays flat."""
-    for start in range(0, cases, size):
-        yield database.rows(query.where(position.between(start, start + size - 1)))
 
 
 def case_from(row: AnyRow) -> Case:

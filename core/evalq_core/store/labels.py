@@ -5,7 +5,6 @@ that has the same answer to the same case, such as a rescored one, and it outliv
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from statistics import fmean
 
 from sqlalchemy import Double, select
@@ -13,8 +12,7 @@ from sqlalchemy import Double, select
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import PAGE
-from evalq_core.store.queries.results import CaseResult, results_at
+from evalq_core.store.queries.results import CaseResult, case_results
 from evalq_core.store.schema.columns import Label, Now
 from evalq_core.store.schema.tables import CASES, Run, Stored, column, table_of
 
@@ -69,18 +67,13 @@ def labels_of(database: Database, run: Run, metric: str) -> dict[str, bool | flo
     rows = database.rows(query)
     given = {row.answer_hash: row.value for row in rows}
     found = defaultdict(list)
-    for result in _results(database, run, sorted({row.position for row in rows})):
+    for result in case_results(database, run, sorted({row.position for row in rows})):
         if (value := given.get(_answer_hash(result))) is not None:
             found[result.case.id].append(value)
     return {
         case_id: bool(values[0]) if len(set(values)) == 1 else fmean(values)
         for case_id, values in found.items()
     }
-
-
-def _results(database: Database, run: Run, positions: list[int]) -> Iterable[CaseResult]:
-    for start in range(0, len(positions), PAGE):
-        yield from results_at(database, run, positions[start : start + PAGE])
 
 
 def _answer_hash(result: CaseResult) -> str:

@@ -2,6 +2,7 @@
 
 from sqlalchemy import func, select
 
+from evalq_core.errors import Unavailable
 from evalq_core.record import Figures
 from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import ACTIVE, BASELINES, BENCHMARKS, CACHE, DATASETS, RUNS
@@ -43,7 +44,23 @@ def prune(
             DATASETS.c.id.not_in(select(BENCHMARKS.c.dataset_id)),
         )
         database.change(DATASETS.delete().where(*unused))
+    if database.is_sqlite and not dry_run:
+        _shrink_file(database)
     return Pruned(runs=run_ids, cache_entries=entries, dry_run=dry_run)
+
+
+def _shrink_file(database: Database) -> None:
+    """SQLite keeps the space of deleted rows, in its file and in its log, until it is asked."""
+    try:
+        with database.read() as connection:
+            if connection.exec_driver_sql("PRAGMA freelist_count").scalar():
+                connection.exec_driver_sql("VACUUM")
+                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    except Unavailable as error:
+        raise Unavailable(
+            "The old data is deleted, and new runs will use its space. But the file was not "
+            f"shrunk, which needs room for a copy of what is kept. {error}"
+        ) from None
 
 
 def _prune_runs(database: Database, before: float, dry_run: bool) -> list[str]:

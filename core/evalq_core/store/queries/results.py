@@ -12,7 +12,8 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import NotFound, UserFault
 from evalq_core.store.answers import ANSWER_COLUMNS, answer_from
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import CASE_COLUMNS, PAGE, case_from, pages
+from evalq_core.store.datasets import CASE_COLUMNS, case_from
+from evalq_core.store.paging import PAGE, Read, among, pages, spans
 from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
 
 _NUMBERS_PAGE = 5000
@@ -77,11 +78,13 @@ class StepRow(NamedTuple):
     cut_off: bool
 
 
-def case_results(database: Database, run: Run) -> Iterator[CaseResult]:
-    """Every case and repeat, in the dataset's order."""
-    page = max(1, PAGE // run.config.repeats)
-    for start in range(0, run.cases, page):
-        yield from results_at(database, run, range(start, start + page))
+def case_results(
+    database: Database, run: Run, positions: Sequence[int] | None = None
+) -> Iterator[CaseResult]:
+    """Every repeat of the cases at `positions`, or of all cases in the dataset's order."""
+    wanted = range(run.cases) if positions is None else positions
+    for span in spans(database, wanted, max(1, PAGE // run.config.repeats), *_reads(run)):
+        yield from results_at(database, run, span)
 
 
 def results_for(database: Database, run: Run, case_id: str) -> list[CaseResult]:
@@ -93,20 +96,11 @@ def results_for(database: Database, run: Run, case_id: str) -> list[CaseResult]:
 
 
 def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[CaseResult]:
-    """The repeats of the cases at up to a few hundred positions, in the order given."""
+    """The repeats of a few cases, all at once and in the order given."""
     config = run.config
     steps = [ANSWER, *(metric.name for metric in config.metrics)]
-    cases = database.rows(
-        select(CASES.c.position, *CASE_COLUMNS).where(
-            CASES.c.dataset_id == run.dataset_id, _among(CASES.c.position, positions)
-        )
-    )
-    tasks = database.rows(
-        select(*(TASKS.c[name] for name in (*_RESULT_COLUMNS, *ANSWER_COLUMNS))).where(
-            TASKS.c.run_id == run.id,
-            TASKS.c.step.in_(steps),
-            _among(TASKS.c.position, positions),
-        )
+    cases, tasks = (
+        database.rows(query.where(among(position, positions))) for query, position in _reads(run)
     )
     found = {row.position: case_from(row) for row in cases}
     results = {
@@ -176,7 +170,10 @@ _PENDING = MetricResult("pending")
 _RESULT_COLUMNS = ("step", "position", "repeat", "status", "value", "reason", "details", "cause")
 
 
-def _among(column: ColumnElement[int], positions: Sequence[int]) -> ColumnElement[bool]:
-    if isinstance(positions, range):
-        return column.between(positions.start, positions.stop - 1)
-    return column.in_(positions)
+def _reads(run: Run) -> tuple[Read, Read]:
+    """The queries for a run's cases, and for its tasks."""
+    steps = [ANSWER, *(metric.name for metric in run.config.metrics)]
+    cases = select(CASES.c.position, *CASE_COLUMNS).where(CASES.c.dataset_id == run.dataset_id)
+    tasks = select(*(TASKS.c[name] for name in (*_RESULT_COLUMNS, *ANSWER_COLUMNS)))
+    tasks = tasks.where(TASKS.c.run_id == run.id, TASKS.c.step.in_(steps))
+    return (cases, CASES.c.position), (tasks, TASKS.c.position)

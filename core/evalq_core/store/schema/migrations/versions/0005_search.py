@@ -13,7 +13,8 @@ from evalq_core.store.schema.search import case_search_columns, search_text
 revision = "0005"
 down_revision = "0004"
 
-_PAGE = 500
+# Few, as a case may be large.
+_PAGE = 50
 
 
 def upgrade() -> None:
