@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from evalq.api.one_off import semantic_similarity as semantic_similarity
     from evalq_core.analysis.comparison_result import Comparison as Comparison
     from evalq_core.analysis.gate.result import GateResult as GateResult
+    from evalq_core.analysis.ranking import Ranking as Ranking
     from evalq_core.cases.case import Answer as Answer
     from evalq_core.cases.case import Case as Case
     from evalq_core.errors import CaseFailed as CaseFailed
@@ -39,6 +40,7 @@ _HOMES = {
     ),
     "evalq_core.analysis.comparison_result": ("Comparison",),
     "evalq_core.analysis.gate.result": ("GateResult",),
+    "evalq_core.analysis.ranking": ("Ranking",),
     "evalq_core.cases.case": ("Answer", "Case"),
     "evalq_core.errors": (
         "CaseFailed",

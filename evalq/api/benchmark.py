@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from evalq.api.execution import existing_database, finish, printed_record
-from evalq.api.printed import PrintedComparison, PrintedGate, PrintedGroupGate
+from evalq.api.printed import PrintedComparison, PrintedGate, PrintedGroupGate, PrintedRanking
 from evalq.api.targets import Target, target_entries
 from evalq.engine import Engine
 from evalq.reports.json_lines import line_of
@@ -16,6 +16,7 @@ from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import gate_group, noting_ungated
 from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.gate.verdict import gate_run
+from evalq_core.analysis.ranking import Ranking, rank_runs, runs_to_rank
 from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError, NotFound
 from evalq_core.loading.loader import load_benchmark, spec_from_mapping
@@ -32,7 +33,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.queries.results import case_results
 from evalq_core.store.runs import Run, find_run, list_runs
 
-# A record, or what the command line takes: an id, a prefix of one, `latest` or `latest~1`.
+# A record, or what the command line takes: an id, a prefix of one, a label, `latest` or `latest~1`.
 RunName = RunRecord | str
 
 
@@ -150,6 +151,12 @@ class Benchmark:
             if not chosen:
                 raise NotFound(f"{self.name} has no runs yet. Start one with `run()`.")
             return PrintedComparison(**dict(compare_runs(database, chosen)))
+
+    def rank(self, *runs: RunName, metric: str | None = None) -> Ranking:
+        """Ranks runs. One stands for its group, and none for the newest run of each label."""
+        with existing_database() as database:
+            chosen = runs_to_rank(database, [self._find(database, run) for run in runs], self.name)
+            return PrintedRanking(**dict(rank_runs(database, chosen, metric)))
 
     def pin_baseline(self, run: RunName = "latest", environment: str | None = None) -> None:
         with existing_database() as database:

@@ -6,10 +6,12 @@ from html import escape
 from evalq.views.comparison import comparison_page
 from evalq.views.gate import gate_page
 from evalq.views.page import Page
+from evalq.views.ranking import ranking_page
 from evalq.views.summary import summary_page
 from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import GroupGate
 from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.ranking import Ranking
 from evalq_core.record import RunRecord
 
 _WIDTH = 100
@@ -38,6 +40,11 @@ class PrintedRecord(_Printed, RunRecord):
 class PrintedComparison(_Printed, Comparison):
     __repr__ = _Printed.__str__
     _page = comparison_page
+
+
+class PrintedRanking(_Printed, Ranking):
+    __repr__ = _Printed.__str__
+    _page = ranking_page
 
 
 class PrintedGate(_Printed, GateResult):

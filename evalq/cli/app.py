@@ -14,6 +14,7 @@ from evalq.cli import (
     exporting,
     gating,
     pruning,
+    ranking,
     running,
     services,
 )
@@ -31,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "cancel": running.cancel,
     "rescore": running.rescore,
     "compare": comparing.compare,
+    "rank": ranking.rank,
     "baseline": gating.baseline,
     "gate": gating.gate,
     "calibrate": calibrating.calibrate,

@@ -39,7 +39,7 @@ def export(
     against = None if baseline is None else session.find(baseline)
     write = partial(write_export, session.database, run, format, baseline=against)
     if output is not None and output not in (Path("-"), Path("/dev/stdout")):
-        _write_whole(output, write)
+        write_whole(output, write)
         session.console.say(f"Wrote {output}", "dim")
     elif format == "archive" and session.console.writes_to_screen:
         raise InputError("An archive is not for reading. Write it to a file with -o FILE.")
@@ -64,7 +64,7 @@ def import_(
     report_run(session, run, f"Imported run {run.id} of {run.benchmark}.{pinned}")
 
 
-def _write_whole(path: Path, write: Callable[[BinaryIO], None]) -> None:
+def write_whole(path: Path, write: Callable[[BinaryIO], None]) -> None:
     """A failure leaves the file as it was."""
     try:
         if path.exists() and not path.is_file():

@@ -15,6 +15,7 @@ from evalq.views.advice import next_command
 from evalq.views.page import Page
 from evalq.views.summary import summaries_page
 from evalq_core.analysis.records import record_of
+from evalq_core.errors import InputError
 from evalq_core.record import RunRecord
 from evalq_core.store.runs import Run, get_run
 
@@ -114,7 +115,14 @@ def report_runs(session: Session, runs: Sequence[Run]) -> list[RunRecord]:
 
 def _page(session: Session, runs: Sequence[Run], records: Sequence[RunRecord]) -> Page:
     """Sound runs of the same cases share a screen. Any others have a summary each."""
-    if len(runs) > 1 and all(record.trustworthy for record in records):
+    are_sound = all(record.trustworthy for record in records)
+    if len(runs) > 2 and are_sound:
+        from evalq.views.group import ranked_group_page
+        from evalq_core.analysis.ranking import rank_runs
+
+        with suppress(InputError):
+            return ranked_group_page(rank_runs(session.engine.database, runs), records)
+    if len(runs) > 1 and are_sound:
         from evalq.views.group import group_page
         from evalq_core.analysis.comparison import compare_runs
 

@@ -9,7 +9,7 @@ from typer import Argument, BadParameter, Context, Option
 if TYPE_CHECKING:
     from evalq_core.loading.overrides import Overrides
 
-RUN_HELP = "A run's id, a unique prefix of one, `latest`, or `latest~1` for the one before."
+RUN_HELP = "A run's id or a prefix of it, its label, `latest`, or `latest~1` for the one before."
 
 
 def _dollars(amount: float | None) -> float | None:

@@ -1,15 +1,17 @@
 """Runs that were started together, as one summary: their scores, and what changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from evalq.reports.wording import SHORT_ID
+from evalq.reports.wording import SHORT_ID, money
 from evalq.views.comparison import add_case, add_changes, fell_most
 from evalq.views.labels import margin
 from evalq.views.listing import add_standings
 from evalq.views.page import Page
+from evalq.views.ranking import ranking_page
 from evalq.views.scores import add_scores_of_each
 from evalq.views.summary import target_trouble, uncounted
 from evalq_core.analysis.comparison_result import Comparison
+from evalq_core.analysis.ranking import Ranking
 from evalq_core.record import RunRecord
 from evalq_core.wording import count
 
@@ -28,6 +30,22 @@ def group_page(comparison: Comparison) -> Page:
     page.gap()
     if len(others) == 1 and (fell := fell_most(comparison.comparisons[0])):
         add_case(page, fell[0], "Fell most: ")
+    _add_ending(page, runs)
+    return page
+
+
+def ranked_group_page(ranking: Ranking, runs: Sequence[RunRecord]) -> Page:
+    page = ranking_page(ranking)
+    spent = [record.cost.spent for record in runs if record.cost.spent is not None]
+    page.text(
+        f"{money(sum(spent) if len(spent) == len(runs) else None)} in all", label=margin("Cost")
+    )
+    _add_ending(page, runs)
+    return page
+
+
+def _add_ending(page: Page, runs: Sequence[RunRecord]) -> None:
+    reference = runs[0]
     whose: dict[str, list[str]] = {}
     for record in runs:
         for caveat in _caveats(record):
@@ -37,7 +55,6 @@ def group_page(comparison: Comparison) -> Page:
         page.text(f"{subject}: {caveat}", "yellow", margin("Note"))
     named = [reference] if all(record.group == reference.group for record in runs) else runs
     page.verbatim(f"evalq compare {' '.join(r.id for r in named)}", "cyan", margin("Next"))
-    return page
 
 
 def _named(record: RunRecord) -> RunRecord:

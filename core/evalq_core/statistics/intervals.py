@@ -5,7 +5,7 @@ import math
 Z95 = 1.959963984540054
 
 
-def bounded_interval(n: int, mean: float, variance: float) -> tuple[float, float]:
+def bounded_interval(n: float, mean: float, variance: float) -> tuple[float, float]:
     """Wilson's interval, extended from binary scores to any score in [0, 1].
 
     `variance` is the sample variance, and 0 for a single score.
@@ -17,7 +17,7 @@ def bounded_interval(n: int, mean: float, variance: float) -> tuple[float, float
     return max(low, 0.0), min(high, 1.0)
 
 
-def margin_towards_bound(n: int, room: float, spread: float) -> float:
+def margin_towards_bound(n: float, room: float, spread: float) -> float:
     """How far the true mean may lie from the sample's, towards a bound that is `room` away.
 
     A sample can miss rare extreme values altogether, so its own variance (`spread`, divided by n)

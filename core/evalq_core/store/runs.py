@@ -2,7 +2,7 @@
 
 import re
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, func
 from sqlmodel import select
 from sqlmodel.sql.expression import SelectOfScalar
 
@@ -11,9 +11,11 @@ from evalq_core.store.database import Database, session_on
 from evalq_core.store.schema.columns import in_any_case
 from evalq_core.store.schema.tables import ACTIVE, RUNS, Run
 
-__all__ = ["Run", "active_runs", "find_run", "get_run", "list_runs", "lock_run"]
+__all__ = ["Run", "active_runs", "find_run", "get_run", "label_of", "list_runs", "lock_run"]
 
 _LATEST = re.compile(r"latest(?:~(\d{1,9}))?")
+# A label wins over a prefix shorter than the ids that evalq prints, which may fit by chance.
+_PRINTED_ID = 8
 _NEWEST_FIRST = (RUNS.c.created_at.desc(), RUNS.c.number.desc())
 
 
@@ -23,15 +25,18 @@ def get_run(database: Database, run_id: str) -> Run:
 
 
 def find_run(database: Database, reference: str, benchmark: str | None = None) -> Run:
-    """The run that an id, a unique prefix of one, `latest` or `latest~N` names.
+    """The run that an id, a unique prefix of one, a label, `latest` or `latest~N` names.
 
-    The last two count back among one benchmark's runs, if one is given.
+    All but ids are looked for among one benchmark's runs, if one is given.
     """
     if counted := _LATEST.fullmatch(reference):
         return _before_latest(database, int(counted[1] or 0), benchmark)
     starts_so = RUNS.c.id.startswith(reference.lower(), autoescape=True)
     query = select(Run).where(starts_so).order_by(*_NEWEST_FIRST).limit(5)
     found = database.objects(query) if reference else []
+    is_id = found and len(reference) >= _PRINTED_ID
+    if reference and not is_id and (labelled := _labelled(database, reference, benchmark)):
+        return labelled
     if len(found) > 1:
         ids = ", ".join(run.id for run in found)
         raise InputError(f"Several runs start with {reference!r}: {ids}. Give more of the id.")
@@ -40,6 +45,29 @@ def find_run(database: Database, reference: str, benchmark: str | None = None) -
     raise NotFound(
         f"There is no run {reference!r} in {database.address}. `evalq list` shows the runs."
     )
+
+
+def label_of(run: Run) -> str:
+    """A run's model and prompt version, as `gpt-5.6-terra v2`."""
+    return " ".join(filter(None, (run.model, run.prompt_version))) or "recorded"
+
+
+def _labelled(database: Database, label: str, benchmark: str | None) -> Run | None:
+    """The newest run with this label, or else with this model or prompt version."""
+    model, version = RUNS.c.model, RUNS.c.prompt_version
+    fits = (model == label) | (version == label) | (model + " " + version == label)
+    place = func.row_number().over(
+        partition_by=(RUNS.c.benchmark, model, version), order_by=_NEWEST_FIRST
+    )
+    wanted = select(RUNS.c.id, place.label("place")).where(fits)
+    ranked = (wanted.where(RUNS.c.benchmark == benchmark) if benchmark else wanted).subquery()
+    newest = RUNS.c.id.in_(select(ranked.c.id).where(ranked.c.place == 1))
+    found = database.objects(select(Run).where(newest).order_by(*_NEWEST_FIRST))
+    found = [run for run in found if label_of(run) == label] or found
+    if len(found) > 1:
+        named = "; ".join(f"{run.id} ({run.benchmark}, {label_of(run)})" for run in found[:5])
+        raise InputError(f"Several runs have the label {label!r}: {named}. Give an id.")
+    return found[0] if found else None
 
 
 def _before_latest(database: Database, back: int, benchmark: str | None) -> Run:

@@ -32,3 +32,8 @@ def case(run_id: str, case_id: str, **query: str | int | None) -> str:
 
 def comparison(before: str, after: str, **query: str | int | None) -> str:
     return to("/compare", before=before, after=after, **query)
+
+
+def ranking(run_ids: list[str], **query: str | int | None) -> str:
+    runs = urlencode({"run": run_ids}, doseq=True)
+    return f"{to('/rank', **query)}{'&' if any(query.values()) else '?'}{runs}"

@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from markupsafe import Markup
 
@@ -22,18 +22,21 @@ MOST_FAILED_CASES = 20
 MOST_CASE_BYTES = 2_000_000
 
 
-def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None = None) -> None:
+def render_standalone(template: str, **context: Any) -> str:
     stylesheet = (STATIC / "evalq.css").read_text(encoding="utf-8")
     style_hash = base64.b64encode(hashlib.sha256(stylesheet.encode()).digest()).decode()
+    return render(
+        template, standalone=True, stylesheet=Markup(stylesheet), style_hash=style_hash, **context
+    )
+
+
+def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None = None) -> None:
     compared = None
     if baseline is not None and baseline.id != run.id:
         compared = comparison_view(database, baseline, run)
     cases, too_large = _cases(database, run)
-    page = render(
+    page = render_standalone(
         "standalone.html",
-        standalone=True,
-        stylesheet=Markup(stylesheet),
-        style_hash=style_hash,
         view=run_view(database, run),
         gate=gate_run(database, run, baseline),
         compared=compared,

@@ -7,6 +7,7 @@ from evalq.web.pages.routes.benchmarks import benchmark_routes
 from evalq.web.pages.routes.cases import case_routes
 from evalq.web.pages.routes.comparisons import comparison_routes
 from evalq.web.pages.routes.problems import ProblemPages
+from evalq.web.pages.routes.rankings import ranking_routes
 from evalq.web.pages.routes.runs import run_routes
 from evalq.web.service import Service
 
@@ -20,6 +21,7 @@ def add_pages(app: FastAPI, service: Service) -> None:
         run_routes(service),
         case_routes(service.database),
         comparison_routes(service),
+        ranking_routes(service.database),
     ]
     for router in routers:
         app.include_router(router, include_in_schema=False)

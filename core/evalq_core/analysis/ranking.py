@@ -1,0 +1,186 @@
+"""Many runs in order of one metric, with how sure that order is."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+
+from evalq_core.analysis.case_scores import RunScores, load_scores
+from evalq_core.analysis.pairing import Pairing, cases
+from evalq_core.analysis.pareto import answer_cost
+from evalq_core.analysis.records import record_of
+from evalq_core.errors import InputError
+from evalq_core.record import Figures, Latency, RunRecord
+from evalq_core.statistics.ranks import PairTest, Place, places
+from evalq_core.store.database import Database
+from evalq_core.store.runs import label_of, list_runs
+from evalq_core.store.schema.tables import Run
+
+# Every pair is tested, so the work grows with the square of this.
+MOST_RUNS = 100
+
+
+class RankedRun(Figures):
+    """One run's place. `rank` is the best and the worst that it may truly have."""
+
+    id: str
+    label: str
+    mean: float
+    ci95: tuple[float, float]
+    rank: tuple[int, int]
+    may_be_best: bool
+    scored: int
+    skipped: int
+    errors: int
+    cost_per_1000_answers: float | None
+    latency: Latency | None
+
+
+class Ranking(Figures):
+    """Runs by one metric, best mean first. `metrics` are those that all the runs have.
+
+    `cheapest` is the id of the cheapest run that may be the best: None unless each of those has
+    a known cost. `problems` says why the order cannot be trusted, and is empty when it can.
+    """
+
+    metric: str
+    metrics: list[str]
+    benchmarks: list[str]
+    ranking: list[RankedRun]
+    cheapest: str | None
+    notes: list[str]
+    problems: list[str]
+
+    @property
+    def trustworthy(self) -> bool:
+        return not self.problems
+
+    @property
+    def contenders(self) -> list[RankedRun]:
+        return [run for run in self.ranking if run.may_be_best]
+
+    @property
+    def cheapest_known(self) -> RankedRun | None:
+        """The cheapest contender of known cost. Of two that cost the same, the better."""
+        priced = [run for run in self.contenders if run.cost_per_1000_answers is not None]
+        return min(priced, key=lambda run: run.cost_per_1000_answers or 0.0, default=None)
+
+
+def runs_to_rank(database: Database, named: Sequence[Run], benchmark: str = "") -> list[Run]:
+    """One run stands for its group, and none for the newest complete run of each label."""
+    if len(named) == 1:
+        return list_runs(database, group=named[0].group_id)[::-1]
+    if named or not benchmark:
+        return list(named)
+    oldest_first = list_runs(database, benchmark=benchmark, status="complete")[::-1]
+    return list({label_of(run): run for run in oldest_first}.values())
+
+
+def rank_runs(database: Database, runs: Sequence[Run], metric: str | None = None) -> Ranking:
+    """Ranks runs by `metric`, or else the first that they all have."""
+    runs = list({run.id: run for run in runs}.values())
+    if not 2 <= len(runs) <= MOST_RUNS:
+        raise InputError(
+            f"A ranking takes from 2 to {MOST_RUNS} different runs, not {len(runs):,}. "
+            "`evalq list` shows the runs."
+        )
+    records = [record_of(database, run) for run in runs]
+    shared = [name for name in records[0].scorers if all(name in r.scorers for r in records)]
+    metric = metric or next(iter(shared or records[0].scorers), "")
+    for record in records:
+        _require_scores(record, metric)
+    scores = [load_scores(database, *pair) for pair in zip(runs, records, strict=True)]
+    tests, fewest_pairs = _test_pairs(scores, metric)
+    labels = _labels(runs)
+    ranked = [
+        _ranked(record, metric, label, place)
+        for record, label, place in zip(records, labels, places(len(runs), tests), strict=True)
+    ]
+    ranking = Ranking(
+        metric=metric,
+        metrics=shared,
+        benchmarks=list(dict.fromkeys(run.benchmark for run in runs)),
+        ranking=sorted(ranked, key=lambda run: -run.mean),
+        cheapest=None,
+        notes=list(_notes(ranked, fewest_pairs)),
+        problems=[
+            f"{label}: {problem}"
+            for label, record in zip(labels, records, strict=True)
+            for problem in record.problems
+        ],
+    )
+    all_priced = all(run.cost_per_1000_answers is not None for run in ranking.contenders)
+    cheapest = ranking.cheapest_known if all_priced else None
+    return ranking.model_copy(update={"cheapest": cheapest and cheapest.id})
+
+
+def _require_scores(record: RunRecord, metric: str) -> None:
+    if metric not in record.scores:
+        raise InputError(
+            f"Run {record.id} was not scored for {metric!r}. It has "
+            f"{', '.join(record.scores) or 'no metric'}. `evalq rescore` scores it for another."
+        )
+    if not record.scores[metric].scored:
+        raise InputError(
+            f"No case of run {record.id} has a score for {metric}, so it has no rank. "
+            f"Leave it out, or see why with `evalq show {record.id}`."
+        )
+
+
+def _test_pairs(
+    scores: Sequence[RunScores], metric: str
+) -> tuple[dict[tuple[int, int], PairTest], int]:
+    """A test of each pair of runs, and the fewest cases that any of them rests on."""
+    tests, sizes = {}, []
+    for first, second in combinations(range(len(scores)), 2):
+        pairing = Pairing.of(scores[first], scores[second])
+        if pairing.shares_too_few:
+            raise InputError(
+                f"Runs {pairing.before.record.id} and {pairing.after.record.id} share only "
+                f"{cases(pairing.counts.shared)}. Rank runs of the same dataset."
+            )
+        if mismatch := pairing.mismatch(metric):
+            raise InputError(mismatch)
+        change = pairing.scores(metric).change
+        tests[first, second] = PairTest.of(change)
+        sizes.append(change.size)
+    return tests, min(sizes)
+
+
+def _labels(runs: Sequence[Run]) -> list[str]:
+    """A different name for each run."""
+    labels = [label_of(run) for run in runs]
+    if len({run.benchmark for run in runs}) > 1:
+        labels = [
+            f"{run.benchmark} {label}" if run.model or run.prompt_version else run.benchmark
+            for run, label in zip(runs, labels, strict=True)
+        ]
+    uses = Counter(labels)
+    return [
+        label if uses[label] == 1 else f"{label} ({run.id[:8]})"
+        for run, label in zip(runs, labels, strict=True)
+    ]
+
+
+def _ranked(record: RunRecord, metric: str, label: str, place: Place) -> RankedRun:
+    cost = answer_cost(record)
+    # Failed calls are seldom billed, and must not make a run look cheap.
+    answers = record.target.answers - record.target.failures if record.target else 0
+    return RankedRun(
+        id=record.id,
+        label=label,
+        **record.scores[metric].model_dump(include={"mean", "ci95", "scored", "skipped", "errors"}),
+        **place._asdict(),
+        cost_per_1000_answers=round(1000 * cost / answers, 9)
+        if cost is not None and answers
+        else None,
+        latency=record.latency,
+    )
+
+
+def _notes(ranked: Sequence[RankedRun], fewest_pairs: int) -> Iterator[str]:
+    most = max(run.scored for run in ranked)
+    if fewest_pairs < most:
+        yield (
+            "The means are not all of the same cases. Each pair of runs is tested on the cases "
+            f"that both scored: as few as {fewest_pairs:,} of {most:,}."
+        )
