@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Message
 from evalq_core.errors import InputError, TransientError
 from evalq_core.loading.loader import spec_from_mapping
@@ -75,7 +76,11 @@ def _measure(kind: str, case: Case, answer: str, **models: Model | None) -> Meas
             check_key(model)
     call_context = DirectCallContext()
     outcome = _with_retries(
-        metric, case, Answer(answer, case.context), call_context, spec.max_attempts
+        metric,
+        case,
+        replace(parse_answer(answer), context=case.context),
+        call_context,
+        spec.max_attempts,
     )
     if isinstance(outcome, Skip):
         return Measurement(None, dict(outcome.details), outcome.reason, call_context.cost)

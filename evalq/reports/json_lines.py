@@ -29,6 +29,8 @@ def line_of(result: CaseResult) -> dict[str, Any]:
     }
     if result.error_details:
         line["error_details"] = result.error_details
+    if result.answer and result.answer.raw is not None:
+        line["raw_output"] = result.answer.raw
     if result.answer and result.answer.cut_off:
         line["cut_off"] = True
     return line

@@ -50,6 +50,8 @@ def _add_answer(page: Page, result: CaseResult) -> None:
         page.text("(none)", "dim", margin("Answer"))
     else:
         page.text(result.output or "(empty)", label=margin("Answer"))
+    if result.answer and result.answer.raw is not None:
+        page.text(result.answer.raw, "dim", margin("Raw text"))
     if result.answer and result.answer.cut_off:
         page.text("The model's limit on output cut it off.", "yellow", margin())
     if result.answer and result.answer.latency is not None:

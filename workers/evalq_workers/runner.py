@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 
+from evalq_core.cases import reasoning
 from evalq_core.errors import (
     CaseFailed,
     EvalqError,
@@ -100,7 +101,10 @@ class Runner:
             if isinstance(step, Metric):
                 result = _score(step, task, call_context)
             else:
-                result = TaskResult("answered", answer=step.answer(task.case, call_context))
+                answer = step.answer(task.case, call_context)
+                if answer.raw is not None:
+                    call_context.note(reasoning.LEFT_OUT)
+                result = TaskResult("answered", answer=answer)
         except Postponed as postponed:
             return Requeue(postponed.delay), None, None
         except Interrupted:
@@ -117,6 +121,10 @@ class Runner:
 def _score(metric: Metric, task: Claimed, call_context: TaskCallContext) -> TaskResult:
     if task.answer is None:
         return TaskResult("error", cause="target", reason="the case has no recorded output")
+    if task.answer.is_only_reasoning:
+        return TaskResult("error", cause="target", reason=reasoning.NO_ANSWER)
+    if task.answer.raw is not None:
+        call_context.note(reasoning.LEFT_OUT)
     outcome = metric.score(task.case, task.answer, call_context)
     if isinstance(outcome, Skip):
         cause, details = cause_of(outcome), outcome.details or None

@@ -64,6 +64,7 @@ class Answer:
     A metric gets the target's `context`, or else the case's own. None means that there is none to
     check against, and [] that retrieval found nothing. `cut_off` marks an answer that the model did
     not finish. `metered` is false when the target reported no usage, so its cost is not counted.
+    `raw` is the reply as it was written, when reasoning was left out of `text`.
     """
 
     text: str
@@ -74,6 +75,11 @@ class Answer:
     timing: Timing | None = None
     cut_off: bool = False
     metered: bool = True
+    raw: str | None = None
+
+    @property
+    def is_only_reasoning(self) -> bool:
+        return self.raw is not None and not self.text
 
     @property
     def latency(self) -> float | None:

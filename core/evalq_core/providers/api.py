@@ -30,6 +30,7 @@ class Completion:
     refusal: str | None = None
     cut_off: bool = False
     filtered: bool = False
+    reasoning: str | None = None  # Where the server sends it apart from the text.
     error: EvalqError | None = None
     usage: Usage | None = None
     service_tier: str | None = None

@@ -5,9 +5,11 @@ import math
 import re
 from typing import Any
 
+from evalq_core.cases.reasoning import CLOSING_TAG, OPENING_TAG
+
 Schema = dict[str, Any]
 
-_LANDMARK = re.compile(r'\{\s*"|</?think(?:ing)?>')
+_LANDMARK = re.compile(rf'\{{\s*"|(?P<opening>{OPENING_TAG})|{CLOSING_TAG}', re.IGNORECASE)
 _MOST_BROKEN_OBJECTS = 100
 _decode_at = json.JSONDecoder().raw_decode
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -40,8 +42,8 @@ def _last_object(text: str, schema: Schema) -> dict[str, Any]:
     thinking, position, broken = False, 0, 0
     while landmark := _LANDMARK.search(text, position):
         position = landmark.end()
-        if landmark[0].startswith("<"):
-            found, thinking = None, not landmark[0].startswith("</")
+        if not landmark[0].startswith("{"):
+            found, thinking = None, bool(landmark["opening"])
         elif not thinking:
             try:
                 value, position = _decode_at(text, landmark.start())

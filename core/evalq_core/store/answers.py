@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+from evalq_core.cases.answers import leave_out_reasoning
 from evalq_core.cases.case import Answer, Case, Timing
 
 ANSWER_COLUMNS = ("output", "context", "latency", "cut_off", "unmetered")
 
 
 def answer_values(answer: Answer | None) -> tuple[Any, ...]:
-    """The values of ANSWER_COLUMNS."""
+    """The values of ANSWER_COLUMNS. The text is stored raw, with any reasoning."""
     if answer is None:
         return None, None, None, False, False
-    return answer.text, answer.context, answer.latency, answer.cut_off, not answer.metered
+    text = answer.raw or answer.text
+    return text, answer.context, answer.latency, answer.cut_off, not answer.metered
 
 
 def answer_from(values: Sequence[Any], case: Case) -> Answer | None:
@@ -22,4 +24,5 @@ def answer_from(values: Sequence[Any], case: Case) -> Answer | None:
         return None
     context = case.context if context is None else context
     timing = None if latency is None else Timing(latency)
-    return Answer(text, context, timing=timing, cut_off=cut_off, metered=not unmetered)
+    answer = Answer(text, context, timing=timing, cut_off=cut_off, metered=not unmetered)
+    return leave_out_reasoning(answer)

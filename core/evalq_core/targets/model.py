@@ -1,11 +1,11 @@
 """A model with a system prompt. Its answers are never cached: they are what is measured."""
 
-import re
 from dataclasses import replace
 
 from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
-from evalq_core.errors import TransientError, UserFault
+from evalq_core.cases.reasoning import NO_ANSWER
+from evalq_core.errors import CaseFailed, TransientError, UserFault
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.completion import complete
 from evalq_core.providers.prompt import Prompt
@@ -18,7 +18,6 @@ from evalq_core.targets.filling import fill, messages_of
 
 WITH_CONTEXT = "Context:\n{context}\n\n{input}"
 TYPICAL_ANSWER_TOKENS = 200
-_THOUGHTS = re.compile(r"\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
 class ModelAnswerer(Target):
@@ -31,13 +30,12 @@ class ModelAnswerer(Target):
         with complete(chat_api(self.spec), self._prompt(case), call_context) as (output, reply):
             cut_off = output.cut_off
         text = output.text or output.refusal or output.text
-        if text and (thoughts := _THOUGHTS.match(text)):
-            call_context.note(f"{model} wrote its reasoning in <think> tags, which is not scored.")
-            text = text[thoughts.end() :]
         if not text and cut_off:
             raise UserFault(
                 f"{model} ran out of tokens before its answer. Raise max_output_tokens."
             )
+        if output.reasoning and not (text or "").strip():
+            raise CaseFailed(NO_ANSWER, {"raw_output": output.reasoning})
         if text is None:
             raise TransientError(f"{model} replied without an answer.")
         return parse_answer(text, timing=Timing(reply.latency), cut_off=cut_off)

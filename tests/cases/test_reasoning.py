@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from evalq_core.cases.answers import parse_answer
+from evalq_core.errors import CaseFailed
+from evalq_core.providers.verdict import Unusable, read_verdict
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        "<think>Not Bergen.</think>\nOslo",
+        "\n<thinking>Not `Bergen.</thinking>Oslo",
+        "[THINK]Not Bergen.[/THINK]Oslo",
+        "Not Bergen.\n</think>\n\nOslo",
+        "<think>Bergen?</think><think>No.</think> Oslo",
+        "<think></think>Oslo",
+        "Oslo\n<think>Or Bergen?</think>",
+        "Oslo\n<think>Or Ber",
+    ],
+)
+def test_reasoning_is_left_out_and_the_raw_text_kept(raw):
+    answer = parse_answer(raw)
+    assert (answer.text, answer.raw) == ("Oslo", raw)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        " I think so. ",
+        "It starts with a <think> tag.",
+        "Strip `<think>` and `</think>`.",
+        'End it with "</think>".',
+        "```\n<think>a</think>\n```",
+        '{"reply": "<think>a</think> b"}',
+    ],
+)
+def test_an_answer_that_speaks_of_the_tags_is_whole(text):
+    answer = parse_answer(text)
+    assert (answer.text, answer.raw) == (text, None)
+
+
+@pytest.mark.parametrize("raw", ["<think>Hm.</think>\n", "<think>Hm", "Hm.[/THINK]"])
+def test_reasoning_alone_is_an_error(raw):
+    with pytest.raises(CaseFailed, match="no answer") as failure:
+        parse_answer(raw)
+    assert failure.value.details == {"raw_output": raw}
+
+
+@pytest.mark.parametrize("tag", ["</think>", "[/THINK]"])
+def test_a_judges_draft_before_a_closing_tag_is_no_verdict(tag):
+    schema = {"type": "object", "properties": {"ok": {"type": "boolean"}}}
+    assert read_verdict(f'{{"ok": true}}{tag}{{"ok": false}}', schema) == {"ok": False}
+    with pytest.raises(Unusable):
+        read_verdict(f'{{"ok": true}}{tag}', schema)
+
+
+@pytest.mark.parametrize("target", ["", "target: {python: 'app.py:answer'}"])
+def test_a_run_scores_the_answer_alone(evalq, tmp_path, target):
+    texts = ["<think>Not Bergen.</think>Oslo", "<think>Bergen"]
+    rows = [
+        {"id": f"c{n}", "input": t, "expected": "Bergen", "output": t} for n, t in enumerate(texts)
+    ]
+    (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "app.py").write_text("def answer(input):\n    return input\n")
+    (tmp_path / "b.yaml").write_text(f"dataset: c.jsonl\nmetrics: [contains]\n{target}")
+    assert "reasoning" in str(evalq("run", "b.yaml", "--json", expect=3).json["notes"])
+    first, second = map(json.loads, evalq("export", "latest", "--format", "jsonl").out.splitlines())
+    assert (first["output"], first["raw_output"]) == ("Oslo", texts[0])
+    assert first["scores"]["contains"]["value"] == 0
+    assert second["scores"]["contains"]["status"] == "error"
+    assert texts[0] in evalq("show", "latest", "--case", "c0").out
