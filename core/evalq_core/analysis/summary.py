@@ -45,12 +45,12 @@ def summarise(database: Database, run: Run) -> Results:
         for (column, label), tally in sorted(by_slice.items()):
             slices[column].setdefault(label, {})[metric.name] = tally.summary()
         worst += _worst_cases(database, run, metric.name, whole.lowest)
-    answers = _Answers(step_rows(database, run, ANSWER) if config.target else ())
+    answers = _Answers(step_rows(database, run, ANSWER) if config.has_answer_rows else ())
     return Results(
         scores=scores,
         latency=answers.latency(),
         cost=cost_so_far(database, run.id),
-        target=answers.health(),
+        target=answers.health() if config.target else None,
         slices=slices,
         worst=worst,
     )

@@ -1,14 +1,12 @@
 """The one parser of answers: from a recorded row, a model, a URL or a function."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.cases.documents import identified_documents, listed, parse_document
 from evalq_core.cases.reasoning import NO_ANSWER, without_reasoning
 from evalq_core.errors import CaseFailed, UserFault
-
-_PASSAGE_KEYS = ("text", "content", "page_content")
 
 
 def parse_answer(
@@ -24,7 +22,14 @@ def parse_answer(
         found = "nothing" if output is None else f"a value of type {type(output).__name__}"
         raise UserFault(f"The target's answer must be text, but it returned {found}.")
     answer = leave_out_reasoning(
-        Answer(output, _passages(context), timing=timing, cut_off=cut_off, metered=metered)
+        Answer(
+            output,
+            _passages(context),
+            documents=identified_documents(context),
+            timing=timing,
+            cut_off=cut_off,
+            metered=metered,
+        )
     )
     if answer.is_only_reasoning:
         if cut_off:
@@ -48,18 +53,15 @@ def leave_out_reasoning(answer: Answer) -> Answer:
 def _passages(context: Any) -> list[str] | None:
     if context is None:
         return None
-    passages = map(_passage, context if isinstance(context, list | tuple) else [context])
+    passages = list(map(_passage, listed(context)))
+    if not any(passages) and identified_documents(context):
+        return None  # Ids alone do not say that retrieval found nothing.
     return [passage for passage in passages if passage.strip()]
 
 
 def _passage(item: Any) -> str:
-    """Text, or a retriever's document that holds it under one of the usual names."""
-    if isinstance(item, str):
-        return item
-    for key in _PASSAGE_KEYS:
-        text = item.get(key) if isinstance(item, Mapping) else getattr(item, key, None)
-        if isinstance(text, str):
-            return text
+    if (document := parse_document(item)) is not None:
+        return document["text"]
     raise UserFault(
         "The target's context must be text or a list of passages, but it holds a value of type "
         f"{type(item).__name__}."

@@ -1,20 +1,43 @@
 """One row of a dataset, and the answer that is scored against it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Self, TypedDict
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, Self
 
+from typing_extensions import TypedDict
+
+from evalq_core.cases.transcript import Document, ExpectedCall, ToolCall, tool_calls_of
+from evalq_core.cases.transcript import Message as Message
 from evalq_core.jsontext import digest
 
+# Stored only when they are set, so that a case without them keeps its hashes.
+_LATER_FIELDS = ("expected_tool_calls", "turns", "goal", "recordings")
+_COLUMNS = ("input", "context", "expected", "output", *_LATER_FIELDS)
 
-class Message(TypedDict):
-    role: str
-    content: str
+
+class Recording(TypedDict, total=False):
+    """What a dataset recorded of one repeat, beyond its case's own fields.
+
+    `changes` are the fields in which the repeat differs from its case. `is_example` marks a row
+    that held only a conversation, whose last reply is the one expected of a target.
+    """
+
+    changes: dict[str, Any]
+    latency: float
+    cost: float
+    is_example: bool
+    messages: list[Message]
+    documents: list[Document]
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One row of a dataset. A field is None when the dataset gives nothing for it."""
+    """One row of a dataset. A field is None when the dataset gives nothing for it.
+
+    `recordings` has one entry for each recorded repeat, and is None by the time that a target or
+    a metric gets the case. `input_varies` marks an input that is part of a recorded conversation,
+    and so no part of what identifies the question.
+    """
 
     id: str
     input: str | list[Message] | None = None
@@ -22,6 +45,12 @@ class Case:
     expected: str | list[str] | None = None
     output: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    expected_tool_calls: list[ExpectedCall] | None = None
+    turns: list[str] | None = None
+    goal: str | None = None
+    recordings: list[Recording] | None = None
+    input_varies: bool = False
 
     @property
     def acceptable(self) -> list[str]:
@@ -33,10 +62,22 @@ class Case:
     @property
     def question_hash(self) -> str:
         """A hash of the input and the expected answers. Runs pair only where it is the same."""
-        return digest([self.input, sorted(self.acceptable)])
+        return digest([None if self.input_varies else self.input, sorted(self.acceptable)])
+
+    def changed(self, changes: Mapping[str, Any] | None) -> Self:
+        """The case as one of its recorded repeats has it."""
+        return replace(self, **changes) if changes else self
+
+    def columns(self) -> tuple[list[str], list[str]]:
+        """The fields, and the keys of the metadata, that any of its repeats fills."""
+        repeats = [self.changed(each.get("changes")) for each in self.recordings or ()] or [self]
+        fields = [name for case in repeats for name in _COLUMNS if getattr(case, name) is not None]
+        for recording in self.recordings or ():
+            fields += recording.keys() & {"messages", "documents"}
+        return fields, [key for case in repeats for key in case.metadata]
 
     def to_dict(self) -> dict[str, Any]:
-        return {
+        fields = {
             "id": self.id,
             "input": self.input,
             "context": self.context,
@@ -44,6 +85,10 @@ class Case:
             "output": self.output,
             "metadata": self.metadata,
         }
+        for name in _LATER_FIELDS:
+            if (value := getattr(self, name)) is not None:
+                fields[name] = value
+        return fields | {"input_varies": True} if self.input_varies else fields
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> Self:
@@ -65,13 +110,18 @@ class Answer:
     check against, and [] that retrieval found nothing. `cut_off` marks an answer that the model did
     not finish. `metered` is false when the target reported no usage, so its cost is not counted.
     `raw` is the reply as it was written, when reasoning was left out of `text`.
+
+    `messages` is the whole conversation, and is empty when the answer is only its text. Those
+    before `added_from` were the target's input. `documents` are the passages with their ids, and
+    None when none has an id. A metric gets these only if it says that it `reads_transcript`.
     """
 
     text: str
     context: list[str] | None = None
     _: KW_ONLY
-    messages: Sequence[Mapping[str, Any]] = ()
-    documents: Sequence[Mapping[str, Any]] | None = None
+    messages: Sequence[Message] = ()
+    added_from: int = 0
+    documents: Sequence[Document] | None = None
     timing: Timing | None = None
     cut_off: bool = False
     metered: bool = True
@@ -80,6 +130,11 @@ class Answer:
     @property
     def is_only_reasoning(self) -> bool:
         return self.raw is not None and not self.text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that the answer made, less any that were in the target's input."""
+        return [call for call in tool_calls_of(self.messages) if call.asked_at >= self.added_from]
 
     @property
     def latency(self) -> float | None:

@@ -1,5 +1,6 @@
 """The one parser of messages: OpenAI's Chat and Responses forms, Anthropic's and Gemini's."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,11 @@ Fields = Mapping[str, Any]
 class NotMessages(ValueError):
     """A value that is no conversation. The message says why, as a clause."""
 
+    @property
+    def kind(self) -> str:
+        """The message without the item's number, which is the same for many cases."""
+        return re.sub(r"^(message|call) \d+", r"a \1", str(self))
+
 
 @dataclass(slots=True)
 class Conversation:
@@ -33,6 +39,12 @@ class Conversation:
 
 def unsupported_mark(kind: str) -> str:
     return f"[unsupported: {kind}]"
+
+
+def unsupported_in(message: Message) -> str | None:
+    """The kind of the first unsupported part that is marked in a message."""
+    found = re.search(r"^\[unsupported: (.{1,40})\]$", message["content"], re.MULTILINE)
+    return found[1] if found else None
 
 
 def parse_messages(items: Any) -> Conversation:

@@ -4,7 +4,10 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, NotRequired, TypedDict
+from typing import Any, Literal, NoReturn, NotRequired
+
+# pydantic, which checks these types in an archive, refuses typing's own on Python 3.11.
+from typing_extensions import TypedDict
 
 
 class FunctionCall(TypedDict):
@@ -102,6 +105,21 @@ def split_at_answer(messages: Sequence[Message]) -> tuple[list[Message], str | N
     asked = next((n for n in reversed(range(last)) if messages[n]["role"] == "user"), None)
     end = turns[0] if asked is None else asked + 1
     return list(messages[:end]), messages[last]["content"]
+
+
+def whole_conversation(
+    given: list[Message], added: list[Message], calls: list[Message], text: str
+) -> list[Message]:
+    """The input and what was added to it, ending in the answer's text.
+
+    `calls` were reported apart, and count unless `added` shows calls itself.
+    """
+    if calls and not any("tool_calls" in message for message in added):
+        last = len(added) - bool(added and added[-1]["role"] == "assistant")
+        added = [*added[:last], *calls, *added[last:]]
+    if text.strip() and text.strip() not in (split_at_answer(added)[1] or ""):
+        added = [*added, {"role": "assistant", "content": text}]
+    return [*given, *added]
 
 
 def as_messages(input: str | Sequence[Message] | None) -> list[Message]:

@@ -53,6 +53,8 @@ class Metric(ABC):
     queue: Queue = "compute"
     # Of "input", "context" and "expected": without them every case would be skipped.
     needs: ClassVar[frozenset[str]] = frozenset()
+    # Without this, an answer's `messages`, `tool_calls` and `documents` are not fetched.
+    reads_transcript: bool = False
 
     @property
     def models(self) -> list[ModelSpec]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import ceil
 
-from evalq_core.cases.case import Answer
+from evalq_core.cases.case import Answer, Recording
 from evalq_core.cases.dataset import Dataset
 from evalq_core.planning.checks import Cases
 from evalq_core.planning.steps import load_metric, load_target
@@ -51,7 +51,8 @@ def estimate_run(new: NewRun, cases: Cases) -> Estimate:
         if target is not None:
             spending.add(ANSWER, target.estimate(case), weight * size)
         if (text := _UNSEEN_ANSWER if target else case.output) is not None:
-            answer = Answer(text, case.context)
+            recorded = (case.recordings or [Recording()])[0]
+            answer = Answer(text, case.context, messages=recorded.get("messages", ()))
             for name, metric in metrics.items():
                 spending.add(name, metric.estimate(case, answer), weight * scored[name])
     cost = spending.cost()
@@ -63,7 +64,7 @@ def estimate_run(new: NewRun, cases: Cases) -> Estimate:
         prompt_version=new.prompt_version,
         cases=size,
         metrics=list(metrics),
-        tasks=config.repeats * (sum(scored.values()) + (size if target else 0)),
+        tasks=config.repeats * (sum(scored.values()) + (size if config.has_answer_rows else 0)),
         calls={model: round(count) for model, count in spending.calls.items()},
         cost=cost,
     )

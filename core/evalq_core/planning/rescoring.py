@@ -30,7 +30,8 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> Plan:
     cases = StoredCases(database, source.dataset_id)
     # The rules were checked against the whole dataset, of which a limited run holds only a part.
     (new,) = plan_benchmark(spec.model_copy(update={"gate": GateSpec()}), cases).runs
-    target = {"target": config.target, "target_version": config.target_version}
+    target: dict[str, object] = {"target": config.target, "target_version": config.target_version}
+    target |= {"repeats": config.repeats, "recorded_repeats": config.recorded_repeats}
     rescored = replace(
         new,
         config=new.config.model_copy(update=target),

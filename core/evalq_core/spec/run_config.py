@@ -43,11 +43,20 @@ class FrozenMetric(Spec):
 
 
 class RunConfig(RunSettings):
-    """A run's frozen settings. `target_version` is the hash of a Python target's source."""
+    """A run's frozen settings. `target_version` is the hash of a Python target's source.
+
+    `recorded_repeats` is how many recordings each case has, in a run that scores them.
+    """
 
     target: TargetSpec | None = None
     target_version: str | None = None
     metrics: list[FrozenMetric]
+    recorded_repeats: int = Field(default=0, ge=0, le=100, exclude_if=lambda count: not count)
+
+    @property
+    def has_answer_rows(self) -> bool:
+        """Otherwise each answer is its case's `output`, and nothing more."""
+        return self.target is not None or self.recorded_repeats > 0
 
     @property
     def fingerprint(self) -> str:

@@ -1,5 +1,6 @@
 """Puts a case into a template."""
 
+from copy import deepcopy
 from typing import Any
 
 from evalq_core.cases.case import Case, Message
@@ -13,7 +14,11 @@ def messages_of(case: Case) -> list[Message]:
         raise CaseFailed("The case has no input to answer.")
     if isinstance(case.input, str):
         return [{"role": "user", "content": case.input}]
-    return [{"role": message["role"], "content": message["content"]} for message in case.input]
+    messages = deepcopy(case.input)
+    for message in messages:  # Providers refuse what is not OpenAI's.
+        message.pop("is_error", None)
+        message.pop("reasoning_content", None)
+    return messages
 
 
 def fill(template: str, case: Case) -> str:

@@ -129,6 +129,8 @@ def _case_filters(run: Run, query: CaseQuery, is_sqlite: bool) -> list[ColumnEle
             holds(answer.c.search_output, text),
         )
         # With a target, the dataset's recorded output is not this run's answer.
-        said = generated.exists() if run.config.target else holds(CASES.c.search_output, text)
+        said = (
+            generated.exists() if run.config.has_answer_rows else holds(CASES.c.search_output, text)
+        )
         filters.append(or_(holds(CASES.c.search_input, text), said))
     return filters
