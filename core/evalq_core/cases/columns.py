@@ -22,8 +22,10 @@ NAMES = {
 }
 NAME_THE_COLUMNS = (
     "Name the columns input, context, expected and output (question, reference, response and"
-    " other usual names work too)."
+    " other usual names work too), or say which is which, as in --column input=NAME."
 )
+# LangSmith's tables have a column for each key of an example's inputs and outputs.
+FLATTENED = re.compile(r"(input|output|reference)s?[._](.+)")
 _FIELDS = {
     name.replace("_", ""): (field, rank)
     for field, names in NAMES.items()

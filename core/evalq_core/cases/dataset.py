@@ -3,21 +3,27 @@
 import hashlib
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from evalq_core.cases.case import Case
 from evalq_core.cases.files import read_file
+from evalq_core.cases.findings import Findings
+from evalq_core.cases.known_shapes import case_rows
 from evalq_core.cases.limits import MAX_CASE_CHARACTERS, MAX_CASES, TOO_LARGE
+from evalq_core.cases.mapping import ColumnMapping
 from evalq_core.cases.objects import read_objects
 from evalq_core.cases.row_parser import RowParser
 from evalq_core.cases.source import Row, Source, quoted
 from evalq_core.cases.spool import Entry, Spool
 from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
+
+File = str | os.PathLike[str]
+DatasetSource = File | Sequence[File] | Iterable[Mapping[str, Any]]
 
 _FIELDS = ("input", "context", "expected", "output")
 
@@ -28,7 +34,6 @@ class _Columns:
 
     fields: dict[str, int] = field(default_factory=dict)
     metadata: dict[str, int] = field(default_factory=dict)
-    answer: str | None = None
 
     def note(self, case: Case, position: int) -> None:
         for name in _FIELDS:
@@ -60,11 +65,15 @@ def fingerprint_of(questions: Iterable[tuple[str, str]]) -> str:
 class Dataset:
     """Validated cases, made by `read_dataset`. Later changes to their source do not reach them."""
 
-    def __init__(self, spool: Spool, size: int, columns: _Columns, source: Source) -> None:
+    def __init__(
+        self, spool: Spool, size: int, columns: _Columns, source: Source, findings: Findings
+    ) -> None:
         self._spool = spool
         self._size = size
         self._columns = columns
         self._source = source
+        self._findings = findings
+        self.readings = list(findings.readings)
         self.columns = frozenset(name for name, at in columns.fields.items() if at < size)
         self.metadata_columns = frozenset(n for n, at in columns.metadata.items() if at < size)
         self.warnings = list(source.warnings.values())
@@ -92,7 +101,60 @@ class Dataset:
         """The first cases, with the ids that they have in the whole."""
         if count < 1:
             raise InputError(f"The limit is {count}, which leaves no case. Give 1 or more.")
-        return Dataset(self._spool, min(count, self._size), self._columns, self._source)
+        return Dataset(
+            self._spool, min(count, self._size), self._columns, self._source, self._findings
+        )
+
+    def read_for(self, *, has_target: bool, keeps_json: bool, wants_json: bool) -> "Dataset":
+        """The cases as a run reads them, with a warning of each guess.
+
+        With `keeps_json`, an answer such as {"answer": "Six"} stays JSON text. With `wants_json`,
+        JSON text in an answer needs no warning.
+        """
+        findings = replace(self._findings, readings=dict(self._findings.readings))
+        source = replace(self._source, warnings=dict(self._source.warnings))
+        dataset = Dataset(self._spool, self._size, self._columns, source, findings)
+        column = findings.answer_column
+        if (
+            has_target
+            and column
+            and all(findings.answered(case).expected or not case.output for case in self)
+        ):
+            dataset = dataset._changed(findings.answered)
+            if "expected" in dataset.columns:
+                source.warn(findings.took("expected", column))
+                findings.answer_column = None
+                findings.json_texts = {
+                    n: w for n, w in findings.json_texts.items() if n != "output"
+                }
+        if findings.wrappers and not keeps_json:
+            dataset = dataset._changed(findings.opened)
+            for name, path in findings.wrappers.items():
+                source.warn(findings.took(name, path))
+        elif findings.wrappers and not wants_json:
+            source.warn("answers that are objects reach your own metrics as JSON text.")
+        if (first := findings.numbering.first) is not None:
+            reading = f"a number is read as an option's index, counted from {first}"
+            source.warn(f"{reading}. If that is wrong, write the options' letters.")
+            if any(findings.numbering.settle(case) != case for case in dataset):
+                dataset = dataset._changed(findings.numbering.settle)
+                findings.readings[reading] = None
+        source.warnings |= {warning: warning for warning in findings.json_warnings(wants_json)}
+        return Dataset(dataset._spool, self._size, dataset._columns, source, findings)
+
+    def _changed(self, change: Callable[[Case], Case]) -> "Dataset":
+        """A copy with each case changed. The ids stay as they are."""
+        columns = _Columns()
+
+        def entries() -> Iterator[Entry]:
+            for entry, case in zip(
+                self._spool.entries(), self._spool.cases(self._spool.size), strict=True
+            ):
+                changed = replace(change(case), id=entry.id or "")
+                columns.note(changed, entry.position)
+                yield _entry(changed, entry.position, entry.place, entry.stem)._replace(id=case.id)
+
+        return Dataset(Spool(entries()), self._size, columns, self._source, self._findings)
 
     def require_target_ready(self) -> None:
         """Refuses a dataset that a target cannot be run on."""
@@ -100,22 +162,24 @@ class Dataset:
         if count:
             raise self._source.error(
                 f"no input to send to the target ({count} of {self._size} cases). Fill a column"
-                " named input, or name no target to score recorded outputs.",
+                " named input, give --column input=NAME, or name no target to score recorded"
+                " outputs.",
                 place,
             )
-        if self._columns.answer and "expected" not in self._columns.fields:
+        if answer := self._findings.answer_column:
             raise self._source.error(
-                f"with a target named, the column {quoted(self._columns.answer)} is ambiguous."
-                " Rename it to expected if it holds the right answers, or to output if it holds"
-                " recorded ones, which the target's will replace."
+                f"with a target named, the column {quoted(answer)} is ambiguous."
+                f" Give --column {quoted(f'expected={answer}')} if it holds the right answers."
+                " Rename it to output if it holds recorded ones, which the target's will replace."
             )
 
     def require_recorded(self) -> None:
         """Refuses a dataset with no outputs to score, and adds a warning if some are missing."""
         if "output" not in self.columns:
             raise self._source.error(
-                "there are no recorded answers to score. Add a column named output, or name a"
-                " target to generate them (--model, or `target` in a benchmark file)."
+                "there are no recorded answers to score. Add a column named output, give"
+                " --column output=NAME, or name a target"
+                " to generate them (--model, or `target` in a benchmark file)."
             )
         count, place = self._spool.lacking("output", self._size)
         problem = f"no recorded output ({count} of {self._size} cases); they will count as errors."
@@ -131,54 +195,87 @@ class Dataset:
 
 
 def read_dataset(
-    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], encoding: str | None = None
+    source: DatasetSource, encoding: str | None = None, columns: Mapping[str, str] | None = None
 ) -> Dataset:
-    """Reads a file, rows, a dict of columns or a DataFrame. Raises InputError for any fault.
+    """Reads files, rows, a dict of columns or a DataFrame. Raises InputError for any fault.
 
-    With no `encoding`, a text file's is guessed.
+    With no `encoding`, a text file's is guessed. `columns` maps fields to columns or JMESPaths.
     """
-    if isinstance(source, str | os.PathLike):
-        origin = Source(os.fspath(source))
-        rows = read_file(Path(source), encoding, origin)
-    else:
-        origin = Source("The dataset")
-        rows = read_objects(source, origin)
-    columns = _Columns()
+    mapping = ColumnMapping(columns or {})
+    parts = _parts(source, encoding, mapping.header_names)
+    origin = parts[0][0] if len(parts) == 1 else Source("The dataset")
+    filled, findings = _Columns(), Findings()
     try:
-        spool = Spool(_entries(rows, columns, origin))
+        spool = Spool(_entries(parts, mapping, filled, findings))
     except sqlite3.OperationalError as error:
         problem = f"cannot be copied to a temporary file ({error}). Free some space, or set TMPDIR."
         raise origin.error(problem) from error
-    if not spool.size:
-        raise origin.error("there are no cases in it.")
+    mapping.require_found(origin)
     if duplicate := spool.first_duplicate():
         (case_id, first), (_, second) = duplicate
         problem = f"the id {case_id!r} is already used on {first}. Give each case its own id."
         raise origin.error(problem, second)
-    return Dataset(spool, spool.size, columns, origin)
+    for part, _ in parts:
+        origin.warnings = part.warnings | origin.warnings
+    return Dataset(spool, spool.size, filled, origin, findings)
 
 
-def _entries(rows: Iterable[Row], columns: _Columns, source: Source) -> Iterator[Entry]:
-    parser = RowParser(source)
+def _parts(
+    source: Any, encoding: str | None, mapped: frozenset[str]
+) -> list[tuple[Source, Iterable[Row]]]:
+    """Each file's name and rows, which are not read yet."""
+    files = source if isinstance(source, list | tuple) and source else [source]
+    if not all(isinstance(file, str | os.PathLike) for file in files):
+        origin = Source("The dataset")
+        return [(origin, read_objects(source, origin))]
+    origins = [Source(os.fspath(file), mapped=mapped) for file in files]
+    paths = [os.path.realpath(origin.name) for origin in origins]
+    for at, origin in enumerate(origins):
+        if paths[at] in paths[:at]:
+            raise origin.error("the dataset lists this file twice. Remove one.")
+    return [(origin, read_file(Path(origin.name), encoding, origin)) for origin in origins]
+
+
+def _entries(
+    parts: list[tuple[Source, Iterable[Row]]],
+    mapping: ColumnMapping,
+    columns: _Columns,
+    findings: Findings,
+) -> Iterator[Entry]:
     position = 0
-    for row in rows:
-        case = parser.parse(row)
-        if case is None:
-            continue
-        if position == MAX_CASES:
-            raise source.error(f"a dataset may have {MAX_CASES:,} cases at most. Split it.")
-        body = to_json(case.to_dict())
-        if len(body) > MAX_CASE_CHARACTERS:
-            raise source.error(TOO_LARGE, row.place)
-        columns.note(case, position)
-        yield Entry(
-            position=position,
-            place=row.place,
-            id=case.id or None,
-            question=case.question_hash,
-            has_input=case.input is not None,
-            has_output=case.output is not None,
-            body=body,
-        )
-        position += 1
-    columns.answer = parser.answer_column
+    for source, rows in parts:
+        parser = RowParser(source, mapping, findings)
+        start, has_expected = position, False
+        for row in (inner for outer in rows for inner in case_rows(outer)):
+            if (parsed := parser.parse(row)) is None:
+                continue
+            if position == MAX_CASES:
+                raise source.error(f"a dataset may have {MAX_CASES:,} cases at most. Split it.")
+            case = parsed.case
+            stem = replace(case, expected=None).question_hash if parsed.borrows_expected else None
+            place = row.place if len(parts) == 1 else f"{source.name}, {row.place}"
+            entry = _entry(case, position, place, stem)
+            if len(entry.body) > MAX_CASE_CHARACTERS:
+                raise source.error(TOO_LARGE, row.place)
+            columns.note(case, position)
+            has_expected |= case.expected is not None
+            yield entry
+            position += 1
+        if position == start:
+            raise source.error("there are no cases in it.")
+        if not has_expected:
+            findings.answer_column = findings.answer_column or parser.answer_column
+
+
+def _entry(case: Case, position: int, place: str, stem: str | None) -> Entry:
+    question = case.question_hash
+    return Entry(
+        position=position,
+        place=place,
+        id=case.id or None,
+        question=question,
+        has_input=case.input is not None,
+        has_output=case.output is not None,
+        stem=stem or question,
+        body=to_json(case.to_dict()),
+    )

@@ -3,15 +3,23 @@
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evalq_core.cases.encoding import read_lines
 from evalq_core.cases.limits import MAX_CASE_CHARACTERS, TOO_LARGE
 from evalq_core.cases.source import Row, Source
-from evalq_core.cases.table import HEADER_SEARCH_ROWS, find_header, no_header, table_rows
+from evalq_core.cases.table import (
+    HEADER_SEARCH_ROWS,
+    MMLU_HEADER,
+    find_header,
+    is_mmlu,
+    no_header,
+    table_rows,
+)
 
 if TYPE_CHECKING:
     from _csv import Reader
@@ -32,6 +40,10 @@ def read_delimited(path: Path, encoding: str, source: Source) -> Iterator[Row]:
     """The rows of a CSV or TSV file."""
     # The csv module has one limit for the whole process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CASE_CHARACTERS))
+    if headless := _headless_layout(path, encoding, source):
+        source.warn("it has no header, so it was read as MMLU's: a question, A to D, the answer.")
+        records = _records(read_lines(path, encoding, source), headless, source)
+        return table_rows(chain([("line 1", MMLU_HEADER)], records), source)
     top = list(islice(read_lines(path, encoding, source), HEADER_SEARCH_ROWS))
     layout = _find_layout(top, source)
     if layout.separator == "\t" and not _quotes_pair_up(read_lines(path, encoding, source), layout):
@@ -40,14 +52,24 @@ def read_delimited(path: Path, encoding: str, source: Source) -> Iterator[Row]:
     return table_rows(_records(read_lines(path, encoding, source), layout, source), source)
 
 
+def _headless_layout(path: Path, encoding: str, source: Source) -> _Layout | None:
+    for separator in _SEPARATORS:
+        layout = _Layout(separator, lines_above=0, padded=False)
+        with suppress(csv.Error):
+            rows = _reader(read_lines(path, encoding, source), layout)
+            if is_mmlu(islice(rows, HEADER_SEARCH_ROWS)):
+                return layout
+    return None
+
+
 def _find_layout(top: list[str], source: Source) -> _Layout:
     declared = _DECLARED_SEPARATOR.fullmatch(top[0]) if top else None
-    usual = "\t" + _SEPARATORS if source.name.lower().endswith(".tsv") else _SEPARATORS
+    usual = "\t" + _SEPARATORS if source.name.lower().endswith((".tsv", ".tsv.gz")) else _SEPARATORS
     separators = declared[1] if declared else usual
     headers = {
         separator: header
         for separator in separators
-        if (header := find_header(_split(line, separator) for line in top))
+        if (header := find_header((_split(line, separator) for line in top), source))
     }
     if not headers:
         raise no_header((_split(line, separators[0]) for line in top), source)

@@ -6,6 +6,7 @@ from typing import Any
 from evalq_core.cases.case import Message
 from evalq_core.cases.limits import MAX_ID_CHARACTERS
 from evalq_core.cases.list_cells import parse_list
+from evalq_core.cases.passages import passage_text
 from evalq_core.cases.source import BadValue, quoted
 from evalq_core.cases.values import as_text, plain
 
@@ -32,8 +33,8 @@ def read_input(value: Any, from_table: bool) -> str | list[Message] | None:
     if is_blank(value) or value == []:
         return None
     items = _spelt_list(value) if from_table else value
-    if isinstance(items, list) and items and all(map(_is_message, items)):
-        return [_message(item) for item in items]
+    if isinstance(items, list) and items and all(map(is_message, items)):
+        return [read_message(item) for item in items]
     return as_text(value)
 
 
@@ -42,7 +43,8 @@ def read_context(value: Any) -> list[str] | None:
         return None
     items = _spelt_list(value)
     passages = items if isinstance(items, list) else [items]
-    return [as_text(passage) for passage in passages if not is_blank(passage)]
+    texts = (item if (text := passage_text(item)) is None else text for item in passages)
+    return [as_text(text) for text in texts if not is_blank(text)]
 
 
 def read_expected(value: Any, from_table: bool) -> str | list[str] | None:
@@ -63,13 +65,20 @@ def _spelt_list(value: Any) -> Any:
     return value if items is None else plain(items)
 
 
-def _is_message(item: Any) -> bool:
+def is_message(item: Any) -> bool:
     if not isinstance(item, dict) or "content" not in item:
         return False
     return isinstance(item.get("role"), str) or item.get("type") in ("human", "ai", "system")
 
 
-def _message(item: dict[str, Any]) -> Message:
+def is_text_message(item: Any) -> bool:
+    try:
+        return is_message(item) and bool(read_message(item))
+    except BadValue:
+        return False
+
+
+def read_message(item: dict[str, Any]) -> Message:
     role = (item.get("role") or item["type"]).lower()
     content = item["content"]
     if content is None or item.get("tool_calls"):

@@ -2,9 +2,11 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from evalq_core.cases.source import BadValue
+from evalq_core.cases.values import plain
 
 _ARRAY = re.compile(r"array\((\[.*\])(?:,\s*dtype=[^()]*)?\)", re.DOTALL)
 _STRING = r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\""""
@@ -33,6 +35,17 @@ def parse_list(cell: str) -> list[Any] | None:
     if items and not any(isinstance(item, str | dict) for item in items):
         return None
     return items
+
+
+def parse_structure(cell: str) -> Any:
+    """The object, or the list of any values, that the whole cell spells. None for other text."""
+    text = cell.strip()
+    if not text.startswith(("{", "[")) or not text.endswith(("}", "]")):
+        return None
+    found = _load(text)
+    with suppress(BadValue):
+        return plain(_load(_python_to_json(text)) if found is None else found)
+    return None
 
 
 def _load(text: str) -> list[Any] | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from evalq_core.cases.columns import field_of
+from evalq_core.cases.promptfoo import result_rows
 from evalq_core.cases.source import Row, Source, quoted
 
 _WRAPPERS = ("cases", "data", "rows", "tests", "samples", "examples", "goldens", "records", "items")
@@ -44,6 +45,8 @@ def _data_frame(frame: Any, source: Source) -> Iterator[Row]:
 
 def _unpack(data: Mapping[Any, Any], source: Source) -> Iterable[Any]:
     """The rows of an object, in any orientation that pandas writes or under a usual key."""
+    if (results := result_rows(data)) is not None:
+        return results
     known = [value for key, value in data.items() if field_of(str(key)) not in (None, "id")]
     if known and all(_is_list(value) for value in known):
         return _from_lists(data, source)

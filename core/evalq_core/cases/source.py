@@ -21,10 +21,14 @@ class BadValue(Exception):
 
 @dataclass
 class Source:
-    """A dataset's name in messages, and the warnings about it, one of each kind."""
+    """A dataset's name in messages, and the warnings about it, one of each kind.
+
+    `mapped` has the plain names of the columns that the user mapped to fields.
+    """
 
     name: str
     warnings: dict[str, str] = field(default_factory=dict)
+    mapped: frozenset[str] = frozenset()
 
     def locate(self, problem: str, place: str | None = None) -> str:
         return f"{self.name}, {place}: {problem}" if place else f"{self.name}: {problem}"

@@ -13,7 +13,10 @@ from evalq_core.jsontext import digest
 
 
 class Entry(NamedTuple):
-    """A case as it is spooled. `body` is its JSON, and `id` is None when the row gives none."""
+    """A case as it is spooled. `body` is its JSON.
+
+    `id` is None when the row gives none, and one is then made from the hash in `stem`.
+    """
 
     position: int
     place: str
@@ -21,12 +24,13 @@ class Entry(NamedTuple):
     question: str
     has_input: bool
     has_output: bool
+    stem: str
     body: str
 
 
 _CREATE = """
 CREATE TABLE cases (
-    position INTEGER PRIMARY KEY, place, given_id, question, has_input, has_output, id
+    position INTEGER PRIMARY KEY, place, given_id, question, has_input, has_output, stem, id
 );
 CREATE TABLE bodies (position INTEGER PRIMARY KEY, body);
 """
@@ -73,8 +77,8 @@ class Spool:
         self._db.executescript("PRAGMA journal_mode = OFF;" + _CREATE)
         self.size = 0
         for entry in entries:
-            case_id = entry.id or entry.question[:_DERIVED_ID_LENGTH]
-            self._db.execute("INSERT INTO cases VALUES (?,?,?,?,?,?,?)", (*entry[:-1], case_id))
+            case_id = entry.id or entry.stem[:_DERIVED_ID_LENGTH]
+            self._db.execute("INSERT INTO cases VALUES (?,?,?,?,?,?,?,?)", (*entry[:-1], case_id))
             self._db.execute("INSERT INTO bodies VALUES (?,?)", (entry.position, entry.body))
             self.size += 1
         self._db.execute(_TELL_APART)
@@ -91,9 +95,15 @@ class Spool:
     def texts(self, count: int) -> Iterator[tuple[str, str]]:
         return self._pages("SELECT id, body FROM cases JOIN bodies USING (position)", count)
 
+    def entries(self) -> Iterator[Entry]:
+        columns = "position, place, given_id, question, has_input, has_output, stem, body"
+        select = f"SELECT {columns} FROM cases JOIN bodies USING (position)"
+        return map(Entry._make, self._pages(select, self.size))
+
     def questions(self, count: int) -> Iterator[tuple[str, str]]:
         """Each case's id, less any suffix that tells it apart, and its question's hash."""
-        stem = f"coalesce(given_id, substr(question, 1, {_DERIVED_ID_LENGTH}))"
+        derived = f"substr(question, 1, {_DERIVED_ID_LENGTH})"
+        stem = f"iif(given_id IS NULL AND stem = question, {derived}, id)"
         return self._pages(f"SELECT {stem}, question FROM cases", count)
 
     def lacking(self, field: str, count: int) -> tuple[int, str | None]:

@@ -1,13 +1,14 @@
 """What CSV files and worksheets share: a header somewhere near the top, and rows under it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from evalq_core.cases.columns import NAME_THE_COLUMNS, field_of
+from evalq_core.cases.columns import FLATTENED, NAME_THE_COLUMNS, field_of, plain_name
 from evalq_core.cases.source import Row, Source, quoted
 
 HEADER_SEARCH_ROWS = 50
+MMLU_HEADER = ["input", "A", "B", "C", "D", "expected"]
 
 
 class Header(NamedTuple):
@@ -16,15 +17,37 @@ class Header(NamedTuple):
     width: int
 
 
-def find_header(top: Iterable[Sequence[str]]) -> Header | None:
+def find_header(top: Iterable[Sequence[str]], source: Source) -> Header | None:
     """The first row that names a field, unless it is a title: a wider row then names more."""
+
+    def usual(cell: str) -> str | None:
+        return plain_name(cell) if plain_name(cell) in source.mapped else field_of(cell)
+
+    def flattened(cell: str) -> str | None:
+        return parts[1] if (parts := FLATTENED.fullmatch(cell.strip())) else None
+
+    rows = list(top)
+    return _find_header(rows, usual) or _find_header(rows, flattened)
+
+
+def _find_header(top: list[Sequence[str]], name_of: Callable[[str], str | None]) -> Header | None:
     best = None
     for index, cells in enumerate(top):
-        known = len({field_of(cell) for cell in cells if len(cell) < 100} - {None})
+        known = len({name_of(cell) for cell in cells if len(cell) < 100} - {None})
         width = sum(1 for cell in cells if cell.strip())
         if known and (best is None or (known > best.known and width > best.width)):
             best = Header(index, known, width)
     return best
+
+
+def is_mmlu(top: Iterable[Sequence[str]]) -> bool:
+    """Whether rows are as MMLU's, which have no header: a question, four options and a letter."""
+    rows = [cells for cells in top if any(cells)]
+    if not rows or any(map(field_of, rows[0])):
+        return False
+    return all(
+        len(cells) == len(MMLU_HEADER) and cells[-1].strip() in MMLU_HEADER[1:-1] for cells in rows
+    )
 
 
 def no_header(top: Iterable[Sequence[str]], source: Source) -> Exception:

@@ -3,6 +3,7 @@
 import datetime
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -35,15 +36,38 @@ def read_workbook(path: Path, source: Source) -> Iterator[Row]:
             ]
     except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError):
         raise source.error(_DAMAGED) from None
-    headers = [(sheet, header) for sheet in sheets if (header := find_header(_top(sheet)))]
+    headers = [(sheet, header) for sheet in sheets if (header := find_header(_top(sheet), source))]
     if not headers:
         raise no_header((cells for sheet in sheets for cells in _top(sheet)), source)
     sheet, header = max(headers, key=lambda found: found[1].known)
     if len(headers) > 1:
         source.warn(f"{len(headers)} sheets hold cases; only {quoted(sheet.name)} was read.")
     name = quoted(sheet.name)
-    records = ((f"sheet {name} row {n}", cells) for n, cells in enumerate(_cells(sheet), 1))
+    rows = _with_merged_cells(sheet, header.row, source)
+    records = ((f"sheet {name} row {n}", cells) for n, cells in enumerate(rows, 1))
     return table_rows(islice(records, header.row, None), source)
+
+
+def _with_merged_cells(sheet: CalamineSheet, header: int, source: Source) -> Iterator[list[str]]:
+    """The rows, with a merged cell's value in each cell that it covers under the header."""
+    # Rows are read from the top of the sheet, but from its first filled column.
+    left = sheet.start[1] if sheet.start else 0
+    starting = defaultdict(list)
+    for (top, first), (bottom, last) in sheet.merged_cell_ranges or ():
+        if top > header and first >= left:
+            starting[top].append((bottom, first - left, last - left))
+    covering: dict[int, tuple[int, str]] = {}
+    for row, cells in enumerate(_cells(sheet)):
+        for bottom, first, last in starting.get(row, ()):
+            for column in range(first, min(last + 1, len(cells))):
+                covering[column] = (bottom, cells[first])
+        covering = {column: span for column, span in covering.items() if span[0] >= row}
+        # A row that merged cells alone fill is only the lower part of the row above.
+        for column, (_, text) in covering.items() if any(cells) else ():
+            if text and not cells[column]:
+                source.warn("a merged cell's value was given to each cell that it covers.")
+                cells[column] = text
+        yield cells
 
 
 def _top(sheet: CalamineSheet) -> Iterator[list[str]]:
