@@ -175,7 +175,8 @@ def test_each_fault_has_its_response_after_one_request(
         ask(call_context)
     assert type(failure.value) is raised
     assert API_KEY not in str(failure.value)
-    assert len(provider.ledger) == 1
+    # An unexplained rejection by Responses is tried once through Chat Completions.
+    assert len(provider.ledger) == (2 if raised is Rejected else 1)
     assert call_context.cost == pytest.approx(provider.cost)
 
 

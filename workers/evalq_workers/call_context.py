@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from evalq_core.errors import Interrupted, RunBlocked
 from evalq_core.providers.call_context import Call, Charge
 from evalq_core.settings import address_of
 from evalq_core.store.queue.writes import Claimed
+from evalq_core.store.schema.tables import ANSWER
 from evalq_core.tags import new_tag
 from evalq_workers.account import Account
 from evalq_workers.admission import Admission
@@ -17,6 +18,7 @@ from evalq_workers.forecast import REQUEST_SHARE
 from evalq_workers.heartbeat import Heartbeat
 from evalq_workers.loaded_runs import LoadedRun
 from evalq_workers.rate_limit.limiter import RateLimiter, RatePermit
+from evalq_workers.servers import Servers
 from evalq_workers.slots import Slots
 
 REFUSED_SECONDS_TO_PAUSE = 300
@@ -31,6 +33,7 @@ class Shared:
     limiter: RateLimiter
     heartbeat: Heartbeat
     stopping: threading.Event
+    servers: Servers
 
 
 class TaskCallContext:
@@ -78,18 +81,19 @@ class TaskCallContext:
         # Later calls would start their task over, and other tasks wait for a shared request.
         may_postpone = not (self.has_called or call.embedding)
         permit = self._shared.limiter.wait_for_permit(call, self.check, may_postpone=may_postpone)
-        self._current = call, permit
-        self.has_called = True
-        self.account.spending.calls += 1
-        self._note_server(call)
-        try:
-            yield permit
-        finally:
-            self._current = None
-            self._was_refused = permit.retry_at is not None
-            self.account.spending.refusals += self._was_refused
-            if permit.got_no_reply:
-                self._presume_billed(call)
+        with self._room_at_the_server(call, permit):
+            self._current = call, permit
+            self.has_called = True
+            self.account.spending.calls += 1
+            self._note_server(call)
+            try:
+                yield permit
+            finally:
+                self._current = None
+                self._was_refused = permit.retry_at is not None
+                self.account.spending.refusals += self._was_refused
+                if permit.got_no_reply:
+                    self._presume_billed(call)
         if call.model is None:
             self._loaded.forecasts[self._task.step].observe_application()
         if permit.refused_for > REFUSED_SECONDS_TO_PAUSE:
@@ -111,6 +115,15 @@ class TaskCallContext:
                 self.account.spending.presumed += reservation.amount
         elif charge.cost is None and self._loaded.run.max_cost is not None:
             self.note(f"{charge.model} has no known price, so what it spends is outside the cap.")
+
+    def _room_at_the_server(self, call: Call, permit: RatePermit) -> AbstractContextManager[None]:
+        """A concurrency that the user chose is kept to. Embeddings share few requests anyway."""
+        run = self._loaded.run
+        target = run.config.target if self._task.step == ANSWER else None
+        is_chosen = run.concurrency or (target and target.concurrency)
+        if call.model is None or call.embedding or is_chosen:
+            return nullcontext()
+        return self._shared.servers.at(call.provider).call(permit, call.model.timeout, self.check)
 
     def _note_server(self, call: Call) -> None:
         if call.model and (seen := (self._task.step, call.provider)) not in self._loaded.servers:

@@ -22,6 +22,7 @@ from evalq_workers.loaded_runs import LoadedRuns
 from evalq_workers.pool import celery_worker
 from evalq_workers.rate_limit.limiter import RateLimiter
 from evalq_workers.runner import Runner
+from evalq_workers.servers import Servers
 from evalq_workers.slots import Slots
 from evalq_workers.tasks import register_tasks
 
@@ -69,6 +70,7 @@ class Worker:
             RateLimiter(broker.redis),
             self._heartbeat,
             self.stopping,
+            Servers(concurrency),
         )
         register_tasks(app, Runner(shared, self._runs), self.producer)
         self._controller = celery_worker(app, self.id, queues, threads, self._announce)

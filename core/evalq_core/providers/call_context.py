@@ -61,6 +61,9 @@ class Permit(Protocol):
     def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
         """Reports a rate limit. Take a new permit, which waits as long as is needed."""
 
+    def rejected(self) -> None:
+        """Reports an error reply, whose speed says nothing of the server's."""
+
     def unanswered(self) -> None:
         """Reports that the request was sent and no reply came, so its cost is not known."""
 

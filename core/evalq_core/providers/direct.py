@@ -49,6 +49,9 @@ class DirectCallContext:
             retry_after = random.uniform(0.5, 1) * 2**self._refusals / 4
         self._resume_at = time.monotonic() + min(retry_after, _LONGEST_WAIT)
 
+    def rejected(self) -> None:
+        """Does nothing: direct calls are not timed."""
+
     def unanswered(self) -> None:
         self.note("A call got no reply. If it was billed, that is not in the cost.")
 

@@ -2,13 +2,15 @@
 
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evalq_core.errors import NoReply, RunBlocked, TransientError
 from evalq_core.providers.api import Api, Body, Request
 from evalq_core.providers.call_context import Permit
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.scrub import excerpt
+
+_LONGEST_RETRY_AFTER = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +44,13 @@ def attempt(api: Api, request: Request, permit: Permit) -> Reply | Fault | None:
     body = _json_object(response.content) if response.is_success else None
     fault, limits = api.fault(response, body), api.limits(response.headers)
     if fault and fault.kind == "rate_limit":
+        if (fault.retry_after or 0) > _LONGEST_RETRY_AFTER:
+            return replace(fault, kind="quota")
         permit.refused(limits, fault.retry_after)
         return None
     permit.accepted(limits)
     if fault:
+        permit.rejected()
         return None if api.adapt(request, fault) else fault
     if body is None:
         page = excerpt(response.text, api.endpoint.secrets, limit=120)

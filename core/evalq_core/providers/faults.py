@@ -19,7 +19,7 @@ from evalq_core.providers.endpoint import Endpoint
 
 FaultKind = Literal[
     "too_long", "filtered", "no_credit", "bad_key", "no_model", "redirect", "rate_limit",
-    "transient", "over_token_limit", "rejected",
+    "transient", "over_token_limit", "rejected", "quota",
 ]  # fmt: skip
 
 
@@ -57,6 +57,11 @@ class Fault:
         url, variable = endpoint.base_url, endpoint.key_variable
         if self.kind == "no_credit":
             return f"The account at {url} has no credit left. Add some, or raise its spend limit"
+        if self.kind == "quota":
+            hours = (self.retry_after or 0) / 3600
+            wait = f"{hours:.1f} hours" if hours >= 2 else f"{math.ceil(hours * 60)} min"
+            when = f"in {wait}" if hours else "when it is renewed"
+            return f"The daily quota of {model}, or a longer one, is used up. Resume {when}"
         if self.kind == "bad_key":
             if variable is None:
                 return f"{url} needs a key for {model}. Name its variable in `api_key_env`"
@@ -72,11 +77,11 @@ class Fault:
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
     """The seconds that a reply asks us to wait, if it asks in a form that makes sense."""
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        seconds = _seconds(headers.get(name, ""), unit)
-        if seconds is not None and math.isfinite(seconds):
-            return max(seconds, 0)
-    return None
+    units = ("retry-after-ms", 0.001), ("retry-after", 1)
+    given = (_seconds(headers.get(name, ""), unit) for name, unit in units)
+    waits = [max(wait, 0) for wait in given if wait is not None and math.isfinite(wait)]
+    # Azure sends 0 milliseconds beside 1 second.
+    return next((wait for wait in waits if wait), 0 if waits else None)
 
 
 def _seconds(value: str, unit: float) -> float | None:

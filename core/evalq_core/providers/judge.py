@@ -88,6 +88,9 @@ class Judge:
             system = f"{prompt.system}\n\nAn earlier reply could not be used, because {problem}."
             asked = replace(prompt, system=system)
         raw = completion.text or completion.refusal or json.dumps(reply.body)
+        if completion.cut_off:
+            now = f" from {limit}" if (limit := self.spec.max_output_tokens) else ""
+            problem += f" at its token limit. Raise the judge's `max_output_tokens`{now}"
         raise CaseFailed(
             f"The judge {self.spec.model} gave no usable verdict in {MAX_ASKS} tries: {problem}.",
             {"raw_reply": scrub(raw, api.endpoint.secrets)},

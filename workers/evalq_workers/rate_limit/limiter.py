@@ -42,7 +42,7 @@ class RatePermit:
         self._sent = sent
         self._refusing_since = replica.pace.refusing_since
         self.retry_at: float | None = None
-        self.got_no_reply = False
+        self.got_no_reply = self.was_rejected = False
 
     @property
     def refused_for(self) -> float:
@@ -70,6 +70,9 @@ class RatePermit:
             refusals=self.refusals,
         )
         self._replica.report(refusal, urgent=True)
+
+    def rejected(self) -> None:
+        self.was_rejected = True
 
     def unanswered(self) -> None:
         self.got_no_reply = True

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from evalq_core.errors import CaseFailed, ContextTooLong
+from evalq_core.errors import CaseFailed, ContextTooLong, Rejected
 from evalq_core.jsontext import digest, well_formed
 from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.embeddings.base import Embedding
@@ -21,6 +21,7 @@ from evalq_core.spec.model import ModelSpec
 
 DEFAULT_INPUT_TOKENS = 2048
 _SHORTEST_PIECE = 64
+_SMALLEST_LIMIT = 128  # In tokens, among the embedders in use.
 _BREAKS = (re.compile(r"\n|[.!?]\s|[。！？]"), re.compile(r"\s"))
 
 _requests_for = lru_cache(maxsize=64)(EmbeddingRequests)
@@ -79,7 +80,7 @@ class RemoteEmbedder:
         except CaseFailed as refusal:
             if len(texts) > 1:
                 self._fetch_by_halves(texts, found, call_context)
-            elif isinstance(refusal, ContextTooLong) and len(texts[0]) >= _SHORTEST_PIECE:
+            elif _may_be_too_long(texts[0], refusal):
                 halves = _halves(texts[0])
                 found[texts[0]] = self._pool(halves, self._look_up(halves, call_context))
                 call_context.remember(self._cache_key(texts[0]), found[texts[0]].to_bytes())
@@ -114,6 +115,13 @@ class RemoteEmbedder:
 
     def _cache_key(self, text: str) -> str:
         return digest(["embedding", endpoint_of(self.spec).base_url, self.spec.model, text])
+
+
+def _may_be_too_long(text: str, refusal: CaseFailed) -> bool:
+    """Servers say "too long" in many ways, so a long text's unexplained refusal counts too."""
+    if isinstance(refusal, Rejected):
+        return estimate_tokens(text) > _SMALLEST_LIMIT
+    return isinstance(refusal, ContextTooLong) and len(text) >= _SHORTEST_PIECE
 
 
 def _halves(text: str) -> list[str]:

@@ -21,7 +21,8 @@ from evalq_core.providers.tokens import fewest_tokens
 from evalq_core.spec.model import ModelSpec
 
 _OLLAMA_PORT, _OLLAMA_CONTEXT_TOKENS = 11434, 4096
-_OLLAMA_WINDOWS = [2**power for power in range(11, 19)]
+# No context is this small, so a lower count is a made-up one.
+_SMALLEST_CUT = 120
 
 
 class OpenAIChat(OpenAIApi):
@@ -32,6 +33,8 @@ class OpenAIChat(OpenAIApi):
         self._suspected: Quirks = frozenset()  # From rejections. Any reply confirms them.
         self._trying: Quirks = frozenset()  # From missed schemas. A valid verdict confirms them.
         self._ruled_out: Quirks = frozenset()
+        self._this_once: Quirks = frozenset()  # For this question alone, and never kept.
+        self._unexplained = False  # Whether chat was tried after a rejection by Responses.
 
     @property
     def context_tokens(self) -> int | None:
@@ -41,7 +44,7 @@ class OpenAIChat(OpenAIApi):
     def encode(self, prompt: Prompt) -> Request:
         spec, system, schema = self.spec, prompt.system, None
         assumed = self._dialect.quirks | self._suspected | (self._trying - self._ruled_out)
-        quirks = self._sent = relevant(assumed, spec, prompt)
+        quirks = self._sent = relevant(assumed | self._this_once, spec, prompt)
         if Quirk.NO_SCHEMA in quirks or Quirk.IGNORES_SCHEMA in quirks:
             system = (
                 f"{system}\n\nReply with one JSON object, valid under this JSON schema, and "
@@ -75,16 +78,35 @@ class OpenAIChat(OpenAIApi):
         found = quirks_behind(fault, request.body)
         if fault.is_no_route and request.path == responses.PATH and self.spec.api == "auto":
             found = frozenset({Quirk.CHAT_ONLY})
+        if "json_validate_failed" in fault.words:
+            # Groq's model missed the schema this once. The server does take schemas.
+            self._this_once = frozenset({Quirk.NO_SCHEMA})
+            return not self._this_once <= self._sent
+        if found <= self._sent and self._may_be_chat_only(request, fault):
+            found, self._unexplained = frozenset({Quirk.CHAT_ONLY}), True
+        elif fault.is_no_route and self._unexplained and Quirk.CHAT_ONLY in self._suspected:
+            self._suspected -= {Quirk.CHAT_ONLY}  # Back to Responses, for the real complaint.
+            return True
         self._suspected |= found
         return not found <= self._sent
 
+    def _may_be_chat_only(self, request: Request, fault: Fault) -> bool:
+        """Some servers answer Responses with a 400 for a model or a setting that chat takes."""
+        is_untried = not (self._dialect.has_replied or self._unexplained)
+        is_open = self.spec.api == "auto" and request.path == responses.PATH
+        return is_untried and is_open and fault.kind == "rejected"
+
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         self._dialect.learn(self._suspected)
+        self._dialect.has_replied |= self._path == responses.PATH
         decode = chat_completions.decode if body.get("choices") else responses.decode
         reply, failure = decode(body)
         reply.usage, tier = read_usage(body.get("usage")), body.get("service_tier")
         reply.service_tier = tier if isinstance(tier, str) else self.spec.service_tier
-        reply.notes = self._notes(self._sent - self._trying)
+        reply.notes = (
+            *self._notes(self._sent - self._trying - self._this_once),
+            *(f"{self.spec.model} {note}" for note in reply.notes),
+        )
         reply.error = self._error(failure) if failure else self._cut_prompt(prompt, reply.usage)
         # llama.cpp's Responses API calls a cut-off reply `completed`, so only its count tells.
         written = count(as_object(body.get("usage")), "output_tokens")
@@ -121,9 +143,9 @@ class OpenAIChat(OpenAIApi):
         return fault.error(self.spec.model, self.endpoint)
 
     def _cut_prompt(self, prompt: Prompt, usage: Usage | None) -> ContextTooLong | None:
-        """Ollama cuts a prompt to its window, and shows it only by a round, low count."""
+        """Ollama cuts a prompt to its window, and shows it only by a count that is too low."""
         read = usage.input_tokens if usage else 0
-        if all(abs(read - n) > 8 for n in _OLLAMA_WINDOWS) or read >= fewest_tokens(prompt.text):
+        if not _SMALLEST_CUT <= read < fewest_tokens(prompt.text):
             return None
         return ContextTooLong(
             f"The server cut the prompt of {self.spec.model} to {read} tokens. Raise its "

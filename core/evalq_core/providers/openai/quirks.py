@@ -44,6 +44,7 @@ class Dialect:
 
     quirks: Quirks = frozenset()
     honours_schema: bool = False
+    has_replied: bool = False  # Through the Responses API.
     _learning: threading.Lock = field(default_factory=threading.Lock)
 
     def learn(self, quirks: Quirks) -> None:

@@ -1,7 +1,10 @@
 """The requests and replies of the Responses API."""
 
+import re
+
 from evalq_core.cases.case import Message
 from evalq_core.providers.api import Body, Completion
+from evalq_core.providers.openai.chat_completions import FILTERED
 from evalq_core.providers.openai.fields import as_object, as_objects, joined
 from evalq_core.spec.model import ModelSpec
 
@@ -26,8 +29,11 @@ def decode(body: Body) -> tuple[Completion, Body | None]:
     final = [message for message in messages if message.get("phase") != "commentary"]
     parts = [part for message in final for part in as_objects(message.get("content"))]
     status = body.get("status")
-    filtered = as_object(body.get("incomplete_details")).get("reason") == "content_filter"
-    failed = status in ("failed", "cancelled", "queued", "in_progress")
+    reason = str(as_object(body.get("incomplete_details")).get("reason") or "").lower()
+    filtered = FILTERED.search(reason) is not None
+    failed = status in ("failed", "cancelled", "queued", "in_progress", "aborted")
+    if reason and not filtered and not re.search("max|length", reason):
+        failed, status = True, f"the reply was broken off: {reason}"
     completion = Completion(
         text=joined(parts, "output_text", "text"),
         refusal=joined(parts, "refusal", "refusal"),
