@@ -134,10 +134,12 @@ def known_fields(metadata: Cells, wanted: set[str]) -> dict[str, Found]:
         is_open = name in cells and field in wanted and field not in found
         if is_open and (inner := read(cells[name], cells)):
             found[field] = Found(columns[name] + inner.path, inner.value)
-    return (_flattened(metadata, wanted) if "input" in wanted else {}) | found
+    # Beside a usual column, one such as `input_tokens` is only metadata.
+    is_bare = wanted >= {"input", "expected", "output"}
+    return (_flattened(metadata) if is_bare else {}) | found
 
 
-def _flattened(metadata: Cells, wanted: set[str]) -> dict[str, Found]:
+def _flattened(metadata: Cells) -> dict[str, Found]:
     """LangSmith's tables, which have a column for each key: `input_question`, `outputs.answer`."""
     groups: dict[str, dict[str, str]] = {}
     for column in metadata:
@@ -151,7 +153,7 @@ def _flattened(metadata: Cells, wanted: set[str]) -> dict[str, Found]:
         group = groups.get(prefix, {})
         usual = ("input",) if field == "input" else ("expected", "output")
         named = [column for key, column in group.items() if field_of(key) in usual]
-        if field in wanted and len(candidates := named or list(group.values())) == 1:
+        if len(candidates := named or list(group.values())) == 1:
             found[field] = Found(candidates[0], metadata[candidates[0]])
     return found if "input" in found else {}
 

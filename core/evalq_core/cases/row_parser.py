@@ -120,11 +120,11 @@ class RowParser:
             self._source.warn("Ragas's <1-hop> marks were left out of 'reference_contexts'.")
 
     def _borrow(self, row: Row, named: Named, metadata: dict[str, Any]) -> set[str]:
-        """Fills empty fields from other tools' columns, and returns which."""
+        """Fills the fields that have no column from other tools' columns, and returns which."""
         if not metadata:
             return set()
-        wanted = {field for field in ("input", "expected") if self._is_open(field, named)}
-        found = known_shapes.known_fields(metadata, wanted | ({"output"} - named.keys()))
+        wanted = {"input", "expected", "output"} - named.keys()
+        found = known_shapes.known_fields(metadata, wanted)
         assertions = promptfoo.asserted_answers(metadata)
         answers = [answer for answer in assertions if answer is not None]
         if answers and "expected" in wanted - found.keys():

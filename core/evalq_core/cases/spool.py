@@ -127,7 +127,7 @@ class Spool:
         with self._lock, closing(self._db.execute(query, (start, end))) as rows:
             while size < _PAGE_CHARACTERS and (row := rows.fetchone()):
                 page.append(row)
-                size += sum(map(len, row))
+                size += sum(len(cell) for cell in row if isinstance(cell, str))
         return page
 
     def _select(self, query: str, *parameters: int) -> list[Any]:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.cases.choices import with_options
 from evalq_core.cases.reasoning import NO_ANSWER
 from evalq_core.errors import CaseFailed, TransientError, UserFault
 from evalq_core.providers.call_context import CallContext, Usage
@@ -46,6 +47,8 @@ class ModelAnswerer(Target):
 
     def _prompt(self, case: Case) -> Prompt:
         """In a conversation, the template shapes the user's last message and no other."""
+        if self.spec.template is None:
+            case = with_options(case)
         template = self.spec.template or (WITH_CONTEXT if case.context else None)
         if template is None:
             messages = messages_of(case)

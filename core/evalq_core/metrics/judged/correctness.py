@@ -5,7 +5,7 @@ from typing import Any
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
-from evalq_core.metrics.expected import acceptable
+from evalq_core.metrics.expected import acceptable, spelt_out
 from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, one_of, record
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
@@ -56,6 +56,6 @@ class Correctness(Judged[JudgeOptions]):
 
 
 def _prompt(case: Case, answer: Answer) -> Prompt:
-    expected = [quoted("expected", text) for text in acceptable(case)]
+    expected = [quoted("expected", text) for text in spelt_out(case)]
     blocks = [*quoted_input(case), *expected, quoted("answer", answer.text)]
     return judge_prompt("correctness", INSTRUCTIONS, blocks, SCHEMA, _REPLY_TOKENS)
