@@ -41,6 +41,14 @@ class MetricSummary(Mean):
     error_reasons: dict[str, int] = Field(default_factory=dict)
 
 
+class CorrectedMean(Figures):
+    """The mean that people would give, from a metric's scores and `labels` drawn at random."""
+
+    mean: float
+    ci95: tuple[float, float]
+    labels: int
+
+
 class Latency(Figures):
     mean: float
     p50: float
@@ -129,6 +137,8 @@ class RunRecord(Results):
     problems: list[str] = Field(default_factory=list)
     scorers: dict[str, dict[str, Any]] = Field(default_factory=dict)
     fingerprints: dict[str, str] = Field(default_factory=dict)
+    # By metric. Labels come after a run has ended, so this is worked out on reading.
+    corrected: dict[str, CorrectedMean] = Field(default_factory=dict)
     # For advice, and not in the JSON: the code for `reason`, and the steps that the user must fix.
     cause: str | None = Field(default=None, exclude=True, repr=False)
     steps_to_fix: list[str] = Field(default_factory=list, exclude=True, repr=False)

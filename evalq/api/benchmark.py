@@ -6,11 +6,20 @@ from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 from evalq.api.execution import existing_database, finish, printed_record
-from evalq.api.printed import PrintedComparison, PrintedGate, PrintedGroupGate, PrintedRanking
+from evalq.api.printed import (
+    PrintedCalibration,
+    PrintedComparison,
+    PrintedGate,
+    PrintedGroupGate,
+    PrintedRanking,
+)
 from evalq.api.targets import Target, target_entries
+from evalq.calibration import plan_for_dataset, plan_for_run, start_calibration
 from evalq.engine import Engine
 from evalq.reports.json_lines import line_of
 from evalq.workspace import has_database
+from evalq_core.analysis.calibration.agreement import calibrate_run
+from evalq_core.analysis.calibration.result import Calibration
 from evalq_core.analysis.comparison import compare_runs
 from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import gate_group, noting_ungated
@@ -157,6 +166,41 @@ class Benchmark:
         with existing_database() as database:
             chosen = runs_to_rank(database, [self._find(database, run) for run in runs], self.name)
             return PrintedRanking(**dict(rank_runs(database, chosen, metric)))
+
+    def calibrate(
+        self,
+        run: RunName | None = None,
+        *,
+        metric: str,
+        random_labels: bool = False,
+        judge: str | Mapping[str, Any] | None = None,
+        embedder: str | Mapping[str, Any] | None = None,
+        nli: str | Mapping[str, Any] | None = None,
+        max_cost: float | None = None,
+    ) -> Calibration:
+        """Measures how well a metric agrees with people's labels of a run's answers.
+
+        With no run, it scores the recorded outputs, and holds them against the `label` column.
+        """
+        load_dotenv()
+        scoring = Overrides(
+            metrics=[metric], judge=judge, embedder=embedder, nli=nli, max_cost=max_cost
+        )
+        if run is None:
+            plans = plan_for_dataset(self._spec, self._dataset, [scoring], random_labels)
+        else:
+            with existing_database() as database:
+                found = self._find(database, run)
+        with Engine(load_settings()) as engine:
+            if run is not None:
+                plans = plan_for_run(engine.database, found, metric, [scoring], random_labels)
+            if plans:
+                found = find_run(
+                    engine.database, finish(engine, start_calibration(engine, plans))[0].id
+                )
+                metric = found.config.metrics[0].name
+            result = calibrate_run(engine.database, found, metric, random_labels=random_labels)
+        return PrintedCalibration(**dict(result))
 
     def pin_baseline(self, run: RunName = "latest", environment: str | None = None) -> None:
         with existing_database() as database:

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from html import escape
 
+from evalq.views.calibration import calibrations_page
 from evalq.views.comparison import comparison_page
 from evalq.views.gate import gate_page
 from evalq.views.page import Page
 from evalq.views.ranking import ranking_page
 from evalq.views.summary import summary_page
+from evalq_core.analysis.calibration.result import Calibration
 from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import GroupGate
 from evalq_core.analysis.gate.result import GateResult
@@ -45,6 +47,13 @@ class PrintedComparison(_Printed, Comparison):
 class PrintedRanking(_Printed, Ranking):
     __repr__ = _Printed.__str__
     _page = ranking_page
+
+
+class PrintedCalibration(_Printed, Calibration):
+    __repr__ = _Printed.__str__
+
+    def _page(self) -> Page:
+        return calibrations_page([self])
 
 
 class PrintedGate(_Printed, GateResult):

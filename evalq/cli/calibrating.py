@@ -20,6 +20,13 @@ def calibrate(
         list[str] | None,
         Option("--judge", metavar="MODEL", help="A judge. Repeat it to set several side by side."),
     ] = None,
+    random_labels: Annotated[
+        bool,
+        Option(
+            "--random-labels",
+            help="The filled `label` cells were drawn at random: also correct the mean.",
+        ),
+    ] = False,
     embedder: options.Embedder = None,
     nli: options.Nli = None,
     concurrency: options.Concurrency = None,
@@ -30,7 +37,7 @@ def calibrate(
 ) -> None:
     """Measure how well a metric agrees with people's labels.
 
-    A RUN is held against the labels given on its pages, or else its `label` column, and is scored
+    A RUN is held against the labels given on its pages and in its `label` column, and is scored
     again only for another metric or model. With several judges the JSON is an array.
     """
     from evalq.cli.calibration_runs import calibrate_source
@@ -39,7 +46,7 @@ def calibrate(
     session = Session.of(context, as_json)
     named: list[str | None] = list(dict.fromkeys(judges or ()))
     scorings = [options.overrides_of(context, metrics=[metric], judge=j) for j in named or [None]]
-    calibrations = calibrate_source(session, source, metric, scorings, limit)
+    calibrations = calibrate_source(session, source, metric, scorings, limit, random_labels)
     session.report_each(calibrations, calibrations_page)
     if not all(calibration.trustworthy for calibration in calibrations):
         raise Exit(UNTRUSTWORTHY)

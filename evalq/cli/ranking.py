@@ -41,7 +41,8 @@ def rank(
     named = [session.find(name) for name in names]
     ranking = rank_runs(session.database, runs_to_rank(session.database, named), metric)
     if output is not None:
-        write_whole(output, lambda out: out.write(_document(ranking, output).encode()))
+        document = _document(ranking, output).encode()
+        write_whole(output, lambda out: out.writelines([document]))
         session.console.say(f"Wrote {output}", "dim")
     session.report(ranking, ranking_page)
     if not ranking.trustworthy:

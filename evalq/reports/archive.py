@@ -1,7 +1,7 @@
 """Carries a complete run from one database to another, as a file.
 
 An archive is JSON Lines in pure ASCII, so that no shell or editor can spoil its encoding: a
-heading, the cases, the dataset's id, the results, the ledger, and a checksum of all of those.
+heading, the cases, the dataset's id, the results, the ledger, people's labels, and a checksum.
 """
 
 import hashlib
@@ -30,6 +30,7 @@ from evalq_core.store.archive import (
 from evalq_core.store.archive_rows import SECTIONS, RunFacts
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases, freeze_dataset
+from evalq_core.store.labels import labelled_answers, restore_labels
 from evalq_core.store.records import stored_results
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run
@@ -57,6 +58,7 @@ def import_archive(database: Database, path: Path) -> Run:
         heading = contents.heading
         dataset = freeze_dataset(database, contents.dataset)
         restore_run(database, heading, dataset.id, contents.results(), contents.charges())
+        labels = list(contents.labels())
     run = get_run(database, heading.run.id)
     stored = stored_results(database, [run.id]).get(run.id)
     if (
@@ -68,6 +70,7 @@ def import_archive(database: Database, path: Path) -> Run:
             f"{path}: {database.address} already has a run {run.id}, with other results. One of "
             "the two was resumed after the export. Import the archive into another database."
         )
+    restore_labels(database, run.benchmark, labels)
     return run
 
 
@@ -104,6 +107,9 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
         )
     for page in charge_pages(database, run):
         yield "".join(f"{encode(('charge', *row)).decode()}\n" for row in page)
+    for metric in run.config.metric_names:
+        for answer in labelled_answers(database, run, metric):
+            yield f"{encode(('label', *answer.label)).decode()}\n"
 
 
 def _in_ascii(text: str) -> bytes:

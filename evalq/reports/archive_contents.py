@@ -21,7 +21,14 @@ from evalq_core.cases.source import BadValue
 from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
 from evalq_core.store.archive import queues_by_step
-from evalq_core.store.archive_rows import SECTIONS, ChargeRow, Heading, ResultRow, from_version_1
+from evalq_core.store.archive_rows import (
+    SECTIONS,
+    ChargeRow,
+    Heading,
+    LabelRow,
+    ResultRow,
+    from_version_1,
+)
 from evalq_core.store.schema.tables import ANSWER
 from evalq_core.wording import validation_message
 
@@ -49,6 +56,7 @@ class _Case(TypedDict):
 
 _CASE = TypeAdapter(_Case)
 _RESULT = TypeAdapter(ResultRow)
+_LABEL = TypeAdapter(LabelRow)
 _CHARGE = TypeAdapter(ChargeRow)
 
 
@@ -65,7 +73,7 @@ class Contents:
             self.dataset = _Dataset(self, lines)
             for step in queues_by_step(self.heading.config):
                 self._check_step(step, lines)
-            self._check_ledger(lines)
+            self._check_ledger_and_labels(lines)
 
     def rows(self, kind: str) -> Iterator[list[Any]]:
         """The rows of one kind. The file is rewound at the first read, so several may wait."""
@@ -81,6 +89,9 @@ class Contents:
 
     def charges(self) -> Iterator[ChargeRow]:
         return (ChargeRow(**self._named("charge", row)) for row in self.rows("charge"))
+
+    def labels(self) -> Iterator[LabelRow]:
+        return (LabelRow(**self._named("label", row)) for row in self.rows("label"))
 
     def _named(self, kind: str, values: Sequence[Any]) -> dict[str, Any]:
         names = self.heading.sections[kind]
@@ -134,9 +145,14 @@ class Contents:
         ):
             raise ValueError(f"the results of {step} do not add up to the run's record")
 
-    def _check_ledger(self, lines: Iterator[Any]) -> None:
+    def _check_ledger_and_labels(self, lines: Iterator[Any]) -> None:
         ids = set()
         for line in lines:
+            if line[0] == "label":
+                label = LabelRow(**self._named("label", line[1:]))
+                if _LABEL.validate_python(tuple(label), strict=True).value not in (0, 1):
+                    raise ValueError("a label must be 0 or 1")
+                continue
             charge = ChargeRow(**self._named("charge", _fields(line, "charge")))
             if _CHARGE.validate_python(tuple(charge), strict=True).id in ids:
                 raise ValueError(f"the charge {charge.id} is there twice")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from evalq.reports.wording import MISSING, money, score
+from evalq.reports.wording import MISSING, delta, interval, money, score
 from evalq.views.labels import margin
 from evalq.views.page import Page
 from evalq_core.analysis.calibration.result import Calibration
@@ -13,6 +13,11 @@ _FIGURES = {
     "auroc": "AUROC",
     "balanced_accuracy": "balanced accuracy",
     "kappa": "kappa",
+}
+_DIRECTIONS = {
+    "harsh": "harsher than people",
+    "lenient": "more lenient than people",
+    None: "none is clear",
 }
 _DISAGREEMENTS_SHOWN = 3
 
@@ -59,6 +64,22 @@ def _add_figures(page: Page, found: Calibration) -> None:
     if rows:
         page.table(rows, "<><", ["agreement", "value", "95% interval"])
         page.gap()
+    if counts := found.confusion:
+        table = [
+            ["labelled good", f"{counts.true_positives:,}", f"{counts.false_negatives:,}"],
+            ["labelled bad", f"{counts.false_positives:,}", f"{counts.true_negatives:,}"],
+        ]
+        page.table(table, "<>>", ["answers", "passed", "failed"])
+        page.gap()
+    if bias := found.bias:
+        figures = f"score less label is {delta(bias.mean)} {interval(bias.ci95, signed=True)}"
+        page.text(f"{_DIRECTIONS[bias.direction]}: {figures}", label=margin("Bias"))
+    if corrected := found.corrected:
+        page.text(
+            f"{score(corrected.mean)} {interval(corrected.ci95)}, "
+            f"corrected by {corrected.labels:,} random labels",
+            label=margin("Mean"),
+        )
     if found.threshold is not None:
         page.text(f"{score(found.threshold)} or above agrees best", label=margin("Pass at"))
     page.text(money(found.cost), label=margin("Cost"))

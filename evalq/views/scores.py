@@ -22,6 +22,11 @@ def add_scores(page: Page, record: RunRecord) -> None:
         rows.append([name, *_figures(summary)])
         if remarks := "; ".join(_remarks(summary, record)):
             rows.append(remarks)
+        if corrected := record.corrected.get(name):
+            rows.append(
+                f"corrected by {corrected.labels:,} random labels: "
+                f"{score(corrected.mean)} {interval(corrected.ci95)}"
+            )
     page.table(rows, "=><>>>", ["metric", *_TITLES])
 
 

@@ -6,6 +6,8 @@ from evalq_core.analysis.calibration.agreement import calibrate_run
 from evalq_core.analysis.calibration.labels import check_labels, read_labels
 from evalq_core.cases.case import Case
 from evalq_core.errors import InputError
+from evalq_core.store.labels import set_label
+from evalq_core.store.queries.results import case_results
 from tests.support.stored import ERROR, SKIP, store_run
 
 
@@ -49,7 +51,7 @@ def test_errors_skips_and_blanks_are_counted_and_never_scored(database):
     found = calibrated(database, [1, 1, 0, 0, ERROR, SKIP, 0], [1, 1, 0, 0, 1, 1, ""])
     counts = found.cases, found.scored, found.errors, found.skipped, found.unlabelled
     assert counts == (6, 4, 1, 1, 1)
-    assert (found.auroc, found.ci95, found.disagreements) == (1, {}, [])
+    assert (found.auroc, list(found.ci95), found.disagreements) == (1, ["balanced_accuracy"], [])
     assert "max_error_rate" in found.problems[0]
 
 
@@ -61,7 +63,9 @@ def test_nothing_to_measure_gives_no_figure(database, scores, labels):
 
 def test_labels_may_come_from_outside_the_dataset(database):
     run = store_run(database, {"m": [0.9, 0.1, 0.5]})
-    found = calibrate_run(database, run, "m", {"case-0": True, "case-1": False, "gone": True})
+    for result, good in zip(case_results(database, run), (True, False), strict=False):
+        set_label(database, run, result, "m", good)
+    found = calibrate_run(database, run, "m")
     assert (found.cases, found.auroc, found.balanced_accuracy) == (2, 1, None)
     with pytest.raises(InputError, match="It has m"):
         calibrate_run(database, run, "other")

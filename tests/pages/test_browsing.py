@@ -5,9 +5,10 @@ import pytest
 from evalq.web.pages.views.case_list import CaseLists
 from evalq_core.analysis.records import record_of
 from evalq_core.store.database import Database
-from evalq_core.store.labels import labels_of, set_label
+from evalq_core.store.labels import set_label
 from evalq_core.store.queries.browsing import CaseQuery, Slice, ranked_cases, score_histogram
 from evalq_core.store.queries.results import results_for
+from tests.support.labels import labels_of
 from tests.support.stored import ERROR, SKIP, answered, store_run
 
 

@@ -11,10 +11,10 @@ from evalq_core.cases.dataset import read_dataset
 from evalq_core.loading.loader import spec_from_mapping
 from evalq_core.planning.stored_benchmarks import add_benchmark
 from evalq_core.store.baselines import baseline_for, pin_baseline
-from evalq_core.store.labels import labels_of
 from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import list_runs
 from tests.support.deploys import TOKEN, Endpoint
+from tests.support.labels import labels_of
 from tests.support.provider import Say
 from tests.support.site import Site
 from tests.support.stored import ERROR, SKIP, store_run

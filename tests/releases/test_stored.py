@@ -50,6 +50,9 @@ def test_a_database_opens_whole(printed, evalq, provider):
     for name in runs:
         assert_whole(evalq, printed, name)
     labelled = evalq("calibrate", runs["recorded"]["id"], "--metric", "relevance", "--json")
+    # The release gave this interval as [0, 0.5], too narrow for classes of two and three.
+    del printed["calibration"]["ci95"]["balanced_accuracy"]
+    assert labelled.json["ci95"]["balanced_accuracy"] == pytest.approx([0.015, 0.576], abs=0.001)
     assert_kept(labelled.json, printed["calibration"])
     assert_kept(Benchmark.from_file("trouble.yaml").runs()[0].to_dict(), runs["trouble"])
     assert provider.requests == []

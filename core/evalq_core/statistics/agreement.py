@@ -1,10 +1,12 @@
 """How well scores agree with labels. A figure that the data cannot give is None."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from evalq_core.statistics.arrays import Flags, Floats, Indices
+from evalq_core.statistics.intervals import bounded_interval
 
 _SEED = 0
 _FOLDS = 5
@@ -28,6 +30,21 @@ def balanced_accuracy(passed: Flags, good: Flags) -> float | None:
     if good.all() or not good.any():
         return None
     return float((passed[good].mean() + (~passed[~good]).mean()) / 2)
+
+
+def balanced_accuracy_interval(passed: Flags, good: Flags) -> tuple[float, float]:
+    """Newcombe's combination of each class's Wilson interval. Each class needs two rows.
+
+    A bootstrap would see no doubt at all in a small class that happens to be all right.
+    """
+    shares, below, above = [], [], []
+    for right in (passed[good], ~passed[~good]):
+        share = float(right.mean())
+        low, high = bounded_interval(right.size, share, float(right.var(ddof=1)))
+        shares.append(share)
+        below.append(share - low)
+        above.append(high - share)
+    return (sum(shares) - math.hypot(*below)) / 2, (sum(shares) + math.hypot(*above)) / 2
 
 
 def kappa(passed: Flags, good: Flags) -> float | None:

@@ -82,7 +82,16 @@ class ChargeRow(NamedTuple):
     inherited: bool
 
 
-SECTIONS = {"result": ResultRow._fields, "charge": ChargeRow._fields}
+class LabelRow(NamedTuple):
+    metric: str
+    case_id: str
+    answer_hash: Name
+    value: Share
+    at_random: bool
+    updated_at: Moment
+
+
+SECTIONS = {"result": ResultRow._fields, "charge": ChargeRow._fields, "label": LabelRow._fields}
 _SECTIONS_OF_VERSION_1 = {"result": ResultRow._fields[:14], "charge": ChargeRow._fields[:10]}
 
 

@@ -1,24 +1,27 @@
 """How well one metric of a run agrees with people's labels."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 
-from evalq_core.analysis.calibration.labels import Label, labels_in, read_labels
-from evalq_core.analysis.calibration.result import Calibration, Disagreement
+from evalq_core.analysis.calibration.gathering import Labelled, gather_labels
+from evalq_core.analysis.calibration.labels import is_share, require_share
+from evalq_core.analysis.calibration.result import Bias, Calibration, Confusion, Disagreement
 from evalq_core.analysis.case_changes import repeats_at, telling_repeat, texts_of
-from evalq_core.analysis.case_scores import metric_scores
 from evalq_core.analysis.pairing import cases, lowest_first
+from evalq_core.analysis.random_labels import correct, corrected_means
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.jsontext import well_formed
-from evalq_core.record import RunRecord
+from evalq_core.record import CorrectedMean, RunRecord
 from evalq_core.spec.model import LOCAL_PREFIX
 from evalq_core.statistics import agreement
 from evalq_core.statistics.arrays import Floats, Indices
+from evalq_core.statistics.correction import FEWEST_LABELS
+from evalq_core.statistics.paired import ALPHA, paired_difference
 from evalq_core.store.database import Database
-from evalq_core.store.queries.results import CaseResult, case_keys
+from evalq_core.store.queries.results import CaseResult
 from evalq_core.store.records import may_have_used_cache
 from evalq_core.store.schema.tables import Run
 
@@ -27,33 +30,31 @@ _FEW_CASES = 30
 
 
 def calibrate_run(
-    database: Database, run: Run, metric: str, labels: Mapping[str, Label] | None = None
+    database: Database, run: Run, metric: str, *, random_labels: bool = False
 ) -> Calibration:
-    """Measures a metric against labels.
+    """Measures a metric against the labels given on the pages and in the `label` column.
 
-    `labels` go by case id, and are by default those of the dataset's `label` column.
+    `random_labels` declares that the column's filled cells were drawn at random.
     """
     record = record_of(database, run)
     if metric not in record.scorers:
         raise InputError(
             f"Run {run.id} was not scored for {metric!r}. It has {', '.join(record.scorers)}."
         )
-    ids, given = _ids_and_labels(database, run, labels)
-    truth = read_labels(given.items())
-    labelled = np.array([case_id in truth for case_id in ids])
-    scores = metric_scores(database, run, metric)
-    failed = ~scores.scored & (scores.scoring_errors + scores.target_errors > 0)
-    skipped = ~scores.scored & ~failed & ((scores.skips > 0) | ~scores.sampled)
+    labels = gather_labels(database, run, metric)
     # In the order of their ids, so that the resamples do not depend on the dataset's.
-    in_use = sorted(np.flatnonzero(labelled & scores.scored), key=ids.__getitem__)
-    positions = np.array(in_use, dtype=np.intp)
-    values, marks = scores.value[positions], np.array([truth[ids[at]] for at in positions])
+    scored = sorted((row for row in labels.rows if row.score is not None), key=lambda row: row.id)
+    values, marks = np.array([row.score for row in scored]), np.array([row.mark for row in scored])
 
     figures = _agreement(values, marks)
     gaps = _gaps(values, marks, figures.get("threshold"))
-    worst = lowest_first(positions[gaps > 0], -gaps[gaps > 0], DISAGREEMENTS_SHOWN)
-    repeats = repeats_at(database, run, worst)
-    cost, notes = record.cost.scoring, _notes(record, values, marks)
+    places = lowest_first(np.flatnonzero(gaps > 0), -gaps[gaps > 0], DISAGREEMENTS_SHOWN)
+    worst = [scored[at] for at in places]
+    repeats = repeats_at(database, run, list({row.position for row in worst}))
+    cost, notes = record.cost.scoring, [*labels.notes, *_notes(record, values, marks)]
+    corrected = corrected_means(database, run).get(metric)
+    if random_labels and (corrected := _corrected(labels.column, record, metric)) is None:
+        notes.append(f"A corrected mean takes {FEWEST_LABELS} scored cases with a `label`.")
     is_remote = not all(name.startswith(LOCAL_PREFIX) for name in record.scorers[metric]["models"])
     if cost is not None and is_remote and may_have_used_cache(database, run, metric):
         notes.append(
@@ -66,39 +67,51 @@ def calibrate_run(
         metric=metric,
         judge=" + ".join(record.scorers[metric]["models"]) or None,
         cost=cost,
-        cases=len(truth),
-        scored=positions.size,
-        skipped=int((labelled & skipped).sum()),
-        errors=int((labelled & failed).sum()),
-        unlabelled=run.cases - len(truth),
+        cases=len(labels.rows),
+        scored=len(scored),
+        skipped=sum(row.status == "skipped" for row in labels.rows),
+        errors=sum(row.status == "error" for row in labels.rows),
+        unlabelled=run.cases - len({row.position for row in labels.rows}),
         **figures,
+        confusion=_confusion(values, marks, figures.get("threshold")),
+        bias=_bias(values, marks),
+        corrected=corrected,
         disagreements=[
-            _disagreement(
-                metric,
-                repeats[at],
-                given[ids[at]],
-                float(scores.value[at]),
-                overrated=truth[ids[at]] < marks.mean(),
-            )
-            for at in worst
+            _disagreement(metric, row, repeats[row.position], overrated=row.mark < marks.mean())
+            for row in worst
         ],
         notes=notes,
         problems=_problems(record, metric, marks),
     )
 
 
-def _ids_and_labels(
-    database: Database, run: Run, labels: Mapping[str, Label] | None
-) -> tuple[list[str], dict[str, Any]]:
-    ids: list[str] = []
-    given: dict[str, Any] = {}
-    for key in case_keys(database, run, metadata=labels is None):
-        ids.append(key.id)
-        if labels is None:
-            given |= dict(labels_in([(key.id, key.metadata or {})]))
-        elif key.id in labels:
-            given[key.id] = labels[key.id]
-    return ids, given
+def _corrected(column: list[Labelled], record: RunRecord, metric: str) -> CorrectedMean | None:
+    require_share(row.mark for row in column)
+    sample = [(row.mark, row.score) for row in column if row.score is not None]
+    summary = record.scores[metric]
+    return correct(sample, summary.mean or 0.0, summary.scored)
+
+
+def _confusion(values: Floats, marks: Floats, threshold: float | None) -> Confusion | None:
+    if np.unique(marks).size != 2:
+        return None
+    # No pass mark can be learnt from a single score, or from a class of one.
+    passed = values >= (0.5 if threshold is None or np.ptp(values) == 0 else threshold)
+    good = marks == marks.max()
+    return Confusion(
+        true_positives=int((passed & good).sum()),
+        false_positives=int((passed & ~good).sum()),
+        false_negatives=int((~passed & good).sum()),
+        true_negatives=int((~passed & ~good).sum()),
+    )
+
+
+def _bias(values: Floats, marks: Floats) -> Bias | None:
+    if not marks.size or not is_share(marks):
+        return None
+    test = paired_difference(marks, values)
+    direction: Literal["harsh", "lenient"] = "harsh" if test.delta < 0 else "lenient"
+    return Bias(mean=test.delta, ci95=test.ci95, direction=direction if test.p < ALPHA else None)
 
 
 def _agreement(values: Floats, marks: Floats) -> dict[str, Any]:
@@ -113,8 +126,9 @@ def _agreement(values: Floats, marks: Floats) -> dict[str, Any]:
         if (passed := agreement.held_out_passes(values, good)) is not None:
             figures["threshold"] = agreement.best_threshold(values, good)
             measures["kappa"] = lambda rows: agreement.kappa(passed[rows], good[rows])
-            measures["balanced_accuracy"] = lambda rows: agreement.balanced_accuracy(
-                passed[rows], good[rows]
+            figures["balanced_accuracy"] = agreement.balanced_accuracy(passed, good)
+            figures["ci95"]["balanced_accuracy"] = agreement.balanced_accuracy_interval(
+                passed, good
             )
     for name, measure in measures.items():
         figures[name] = measure(np.arange(values.size))
@@ -138,13 +152,14 @@ def _gaps(values: Floats, marks: Floats, threshold: float | None) -> Floats:
 
 
 def _disagreement(
-    metric: str, repeats: list[CaseResult], label: Label, score: float, *, overrated: bool
+    metric: str, row: Labelled, repeats: list[CaseResult], *, overrated: bool
 ) -> Disagreement:
-    shown = telling_repeat(metric, repeats, best=overrated)
+    own = [each for each in repeats if row.repeats is None or each.repeat in row.repeats]
+    shown = telling_repeat(metric, own, best=overrated)
     return Disagreement(
         id=shown.case.id,
-        label=label,
-        score=score,
+        label=row.given,
+        score=row.score,
         output=shown.output and well_formed(shown.output),
         **texts_of(shown.case),
         details=shown.scores[metric].details or {},

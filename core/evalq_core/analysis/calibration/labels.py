@@ -20,14 +20,29 @@ _KINDS = (
 )
 
 
-def check_labels(cases: Iterable[Case]) -> None:
+def check_labels(cases: Iterable[Case], *, at_random: bool = False) -> None:
     """Refuses a dataset that cannot calibrate anything, before its scoring is paid for."""
     # By a name that can be found in the file, which a generated id cannot.
     named = ((_whereabouts(number, case), case.metadata) for number, case in enumerate(cases, 1))
     labels = read_labels(labels_in(named), naming=str)
     if not labels:
         raise InputError(f"No case has a label. Add a `label` column that holds {_KINDS}.")
-    require_variety(labels)
+    require_variety(labels.values())
+    if at_random:
+        require_share(labels.values())
+
+
+def is_share(labels: Iterable[float]) -> bool:
+    """Whether the labels are on the scores' own scale."""
+    return all(0 <= label <= 1 for label in labels)
+
+
+def require_share(labels: Iterable[float]) -> None:
+    if not is_share(labels):
+        raise InputError(
+            "Random labels can correct a mean only on the scores' scale. Write each `label` as "
+            "good or bad, or as a number from 0 to 1."
+        )
 
 
 def _whereabouts(number: int, case: Case) -> str:
@@ -37,8 +52,8 @@ def _whereabouts(number: int, case: Case) -> str:
     return f"{case.id!r} (number {number:,} in the dataset{quoted})"
 
 
-def require_variety(labels: Mapping[str, Label]) -> None:
-    if len(set(labels.values())) == 1:
+def require_variety(labels: Iterable[float]) -> None:
+    if len(set(labels)) == 1:
         raise InputError(
             "Every `label` means the same, so there is no agreement to measure. "
             "Label both good and bad answers."

@@ -23,7 +23,7 @@ def benchmark_routes(service: Service) -> APIRouter:
 
     @router.get("/")
     def benchmarks_page(request: Request, page: Ordinal = 1) -> Response:
-        known = known_benchmarks(database)
+        known = known_benchmarks(database, calibrations=False)
         paging = Paging.nearest(page, BENCHMARKS_A_PAGE, len(known))
         cards = [benchmark_card(database, each) for each in known[paging.offset : paging.end]]
         names = [card.benchmark.name for card in cards]

@@ -98,10 +98,12 @@ def case_routes(database: Database) -> APIRouter:
         metric: str,
         label: Annotated[Literal["good", "bad", "none"], Form()],
         repeat: Count = 0,
+        at_random: bool = False,
         next: str = "",
     ) -> Response:
         run = find_run(database, reference)
-        set_label(database, run, _result(database, run, id, repeat), metric, _LABELS[label])
+        result = _result(database, run, id, repeat)
+        set_label(database, run, result, metric, _LABELS[label], at_random=at_random)
         return go_to(next, otherwise=links.case(run.id, id, repeat=repeat))
 
     return router

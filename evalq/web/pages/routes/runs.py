@@ -1,6 +1,7 @@
 """A run's summary, and what can be done to a run."""
 
 import io
+from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from evalq.web.pages.standalone import write_html
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.run import RunView, progress_view, run_view
 from evalq.web.service import Service
+from evalq_core.analysis.random_labels import corrected_means
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.runs import find_run, get_run
 
@@ -30,6 +32,9 @@ def run_routes(service: Service) -> APIRouter:
         view = progress_view(database, run)
         if not view.is_live:
             view = figures(Edition.of(run))
+            # Labels change without the run, so they are not kept with its figures.
+            corrected = {"corrected": corrected_means(database, run)}
+            view = replace(view, record=view.record.model_copy(update=corrected))
         return show(
             request,
             "run.html",

@@ -1,4 +1,5 @@
-// Keeps a running run's figures fresh. Every page works without this script.
+// Keeps a running run's figures fresh, and presses buttons by their keys.
+// Every page works without this script.
 "use strict";
 
 const POLL_MILLISECONDS = 1000;
@@ -49,3 +50,12 @@ async function fetchPanel(address) {
 
 const panel = document.querySelector("#live[data-live]");
 if (panel) follow(panel);
+
+document.addEventListener("keydown", (event) => {
+  // A key that is held down would label answers that nobody has read.
+  if (event.repeat || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.target.matches("input, select, textarea")) return;
+  const key = event.key.toUpperCase();
+  const buttons = [...document.querySelectorAll("button[aria-keyshortcuts]")];
+  buttons.find((button) => button.getAttribute("aria-keyshortcuts") === key)?.click();
+});
