@@ -25,7 +25,7 @@ NAME_THE_COLUMNS = (
     " other usual names work too), or say which is which, as in --column input=NAME."
 )
 # LangSmith's tables have a column for each key of an example's inputs and outputs.
-FLATTENED = re.compile(r"(input|output|reference)s?[._](.+)")
+FLATTENED = re.compile(r"(input|output|reference)s?[._ ](.+)", re.IGNORECASE)
 _FIELDS = {
     name.replace("_", ""): (field, rank)
     for field, names in NAMES.items()

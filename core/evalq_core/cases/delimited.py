@@ -53,8 +53,9 @@ def read_delimited(path: Path, encoding: str, source: Source) -> Iterator[Row]:
 
 
 def _headless_layout(path: Path, encoding: str, source: Source) -> _Layout | None:
-    for separator in _SEPARATORS:
-        layout = _Layout(separator, lines_above=0, padded=False)
+    declared = _DECLARED_SEPARATOR.fullmatch(next(read_lines(path, encoding, source), ""))
+    for separator in declared[1] if declared else _SEPARATORS:
+        layout = _Layout(separator, lines_above=int(bool(declared)), padded=True)
         with suppress(csv.Error):
             rows = _reader(read_lines(path, encoding, source), layout)
             if is_mmlu(islice(rows, HEADER_SEARCH_ROWS)):

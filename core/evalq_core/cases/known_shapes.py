@@ -144,7 +144,7 @@ def _flattened(metadata: Cells) -> dict[str, Found]:
     groups: dict[str, dict[str, str]] = {}
     for column in metadata:
         if parts := FLATTENED.fullmatch(column):
-            groups.setdefault(parts[1], {})[parts[2]] = column
+            groups.setdefault(parts[1].lower(), {})[parts[2]] = column
     roles = {"input": "input", "output": "expected"}
     if "reference" in groups:
         roles |= {"reference": "expected", "output": "output"}

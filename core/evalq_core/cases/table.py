@@ -24,7 +24,7 @@ def find_header(top: Iterable[Sequence[str]], source: Source) -> Header | None:
         return plain_name(cell) if plain_name(cell) in source.mapped else field_of(cell)
 
     def flattened(cell: str) -> str | None:
-        return parts[1] if (parts := FLATTENED.fullmatch(cell.strip())) else None
+        return parts[1].lower() if (parts := FLATTENED.fullmatch(cell.strip())) else None
 
     rows = list(top)
     return _find_header(rows, usual) or _find_header(rows, flattened)
@@ -42,11 +42,11 @@ def _find_header(top: list[Sequence[str]], name_of: Callable[[str], str | None])
 
 def is_mmlu(top: Iterable[Sequence[str]]) -> bool:
     """Whether rows are as MMLU's, which have no header: a question, four options and a letter."""
-    rows = [cells for cells in top if any(cells)]
+    rows = [[cell.strip() for cell in cells] for cells in top if any(map(str.strip, cells))]
     if not rows or any(map(field_of, rows[0])):
         return False
     return all(
-        len(cells) == len(MMLU_HEADER) and cells[-1].strip() in MMLU_HEADER[1:-1] for cells in rows
+        len(cells) > 5 and cells[5] in MMLU_HEADER[1:-1] and not any(cells[6:]) for cells in rows
     )
 
 
