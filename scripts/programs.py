@@ -23,6 +23,7 @@ class Program(NamedTuple):
 PROGRAMS = (
     Program("Redis", ("redis-server",), ("redis-server",), ("redis-server",)),
     Program("PostgreSQL", ("initdb",), ("postgresql",), ("postgresql",)),
+    Program("PgBouncer", ("pgbouncer",), ("pgbouncer",), ("pgbouncer",)),
     Program("Chromium", BROWSERS, ("chromium", "fonts-dejavu-core"), ()),
     Program("OpenSSL", ("openssl",), ("openssl",), ("openssl",)),
     Program("curl", ("curl",), ("curl",), ("curl",)),
@@ -34,9 +35,11 @@ PROGRAMS = (
 
 
 def search_path() -> str:
-    """PATH, then the folders where Debian keeps PostgreSQL and where `fetch` puts programs."""
+    """PATH, then the folders where Debian keeps its servers and where `fetch` puts programs."""
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)
-    return os.pathsep.join(map(str, [*os.get_exec_path(), *debian, CONDA_FOLDER / "bin"]))
+    return os.pathsep.join(
+        map(str, [*os.get_exec_path(), *debian, "/usr/sbin", CONDA_FOLDER / "bin"])
+    )
 
 
 def missing() -> list[Program]:

@@ -24,6 +24,7 @@ def check_broker(settings: Settings) -> SetupCheck:
         return SetupCheck(name="broker", status="ok", detail=detail)
     try:
         with closing(RedisBroker(settings.broker_url)) as broker:
+            broker.ping()
             waiting = count(sum(broker.depth(queue) for queue in QUEUES), "task")
     except EvalqError as error:
         return from_message("broker", "failed", str(error), "Set EVALQ_BROKER_URL anew.")

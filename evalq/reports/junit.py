@@ -88,7 +88,8 @@ def _add_errors(suite: Element, database: Database, run: Run, result: GateResult
         if listed[change.metric] > ERRORS_LISTED:
             test = _add_test(suite, f"{run.benchmark}.{change.metric}", "more errors")
             where = f"`evalq export {run.id} --format csv` has them all."
-            _add(test, outcome, message=f"Only the first {ERRORS_LISTED} are listed. {where}")
+            said = f"Only the first {ERRORS_LISTED} are listed. {where}"
+            _add(test, outcome, said, message=said)
         elif (change.metric, change.id) not in told:
             _add_case(suite, run, change, outcome)
 
@@ -97,7 +98,13 @@ def _add_case(suite: Element, run: Run, change: CaseChange, outcome: str) -> Non
     test = _add_test(suite, f"{run.benchmark}.{change.metric}", change.id)
     texts = "\n".join(f"{label}: {_shortened(text)}" for label, text in texts_of(change).items())
     message = f"{change.metric} {movement(change)}. {change.note or ''}"
-    _add(test, outcome, texts, message=wording.excerpt(message, 300))
+    # GitLab shows the text and not the message, so the text begins with it.
+    _add(
+        test,
+        outcome,
+        f"{_shortened(message.strip())}\n{texts}",
+        message=wording.excerpt(message, 300),
+    )
 
 
 def _shortened(text: str) -> str:

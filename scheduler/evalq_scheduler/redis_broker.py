@@ -11,6 +11,7 @@ from kombu.transport import redis as kombu_redis
 from kombu.transport import virtual
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
+from redis.exceptions import AskError, ClusterCrossSlotError, ClusterDownError
 from redis.retry import Retry
 
 from evalq_core.errors import InputError, Unavailable
@@ -27,6 +28,7 @@ _CLOSE_PARTS = (
     "return redis.call('EXISTS', KEYS[1]) == 0 and redis.call('ZREM', KEYS[2], KEYS[1])"
 )
 _SOCKET = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
+_CLUSTER_ERRORS = AskError, ClusterCrossSlotError, ClusterDownError
 _VERIFIED_TLS = {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
 
 
@@ -41,6 +43,9 @@ class RedisBroker(Broker):
             raise InputError("EVALQ_BROKER_URL has an option that Redis cannot read.") from None
         if url.startswith("rediss"):
             self._parts = _VERIFIED_TLS | self._parts
+        if isinstance(wanted := self._parts.get("ssl_cert_reqs"), str):
+            # Celery's manual writes CERT_REQUIRED, and redis-py knows only `required`.
+            self._parts["ssl_cert_reqs"] = wanted.lower().removeprefix("cert_")
         # Threads queue for a connection: redis-py's plain pool raises when it runs out.
         pool = redis.BlockingConnectionPool(
             **(_SOCKET | self._parts), max_connections=16, timeout=15, retry=Retry(NoBackoff(), 1)
@@ -68,7 +73,8 @@ class RedisBroker(Broker):
 
     def ping(self) -> None:
         with self._reaching():
-            self.redis.ping()
+            # Two keys of different hash slots, which a cluster refuses even behind a proxy.
+            self.redis.exists(f"{_CHORD_PREFIX}a", f"{_CHORD_PREFIX}b")
 
     @contextmanager
     def batching(self, producer: Producer) -> Iterator[None]:
@@ -122,6 +128,11 @@ class RedisBroker(Broker):
         try:
             yield
         except redis.RedisError as error:
+            if isinstance(error, _CLUSTER_ERRORS) or "in cluster mode" in str(error):
+                raise InputError(
+                    f"The Redis at {self.address} is in cluster mode, which Celery cannot use. "
+                    "Set EVALQ_BROKER_URL to one that is not clustered."
+                ) from None
             if isinstance(error, redis.AuthenticationError) and not self._parts.get("password"):
                 raise Unavailable(
                     f"The broker at {self.address} needs a password. "

@@ -130,6 +130,10 @@ class RedisServer(_Server):
     name = "redis"
     stop_signal = signal.SIGKILL
 
+    def __init__(self, host=LOOPBACK, tls=False, **settings):
+        super().__init__(host, tls)
+        self._settings = {name.replace("_", "-"): value for name, value in settings.items()}
+
     @property
     def url(self):
         address = f":{self.password}@{self.host}:{self.port}/0"
@@ -146,6 +150,7 @@ class RedisServer(_Server):
 
     def _command(self):
         settings = {"bind": self.host, "port": self.port, "requirepass": self.password, "save": ""}
+        settings |= self._settings
         if self.tls:
             settings |= {
                 "port": 0,
@@ -160,6 +165,39 @@ class RedisServer(_Server):
     def _answers(self):
         with suppress(redis.ConnectionError), self.client() as client:
             return client.ping()
+        return False
+
+
+class PgBouncer(_Server):
+    """A transaction pooler in front of one database. Its clients share `sessions` sessions."""
+
+    name = "pgbouncer"
+    stop_signal = signal.SIGKILL
+
+    def __init__(self, database_url, sessions):
+        super().__init__()
+        self._behind, self._sessions = urlsplit(database_url), sessions
+        self.url = database_url.replace(f":{self._behind.port}/", f":{self.port}/")
+        if os.geteuid() == 0:  # It refuses to run as root.
+            nobody = pwd.getpwnam("nobody")
+            self._user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+    def _prepare(self):
+        behind = self._behind
+        (self.folder / "users").write_text(f'"{behind.username}" "{behind.password}"\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={behind.hostname} port={behind.port}\n[pgbouncer]\n"
+            f"listen_addr = {self.host}\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = scram-sha-256\nauth_file = users\npool_mode = transaction\n"
+            f"default_pool_size = {self._sessions}\n"
+        )
+
+    def _command(self):
+        return [_binary("pgbouncer"), "pgbouncer.ini"]
+
+    def _answers(self):
+        with suppress(OSError), socket.create_connection((self.host, self.port)):
+            return True
         return False
 
 

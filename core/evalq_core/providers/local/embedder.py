@@ -17,7 +17,7 @@ from evalq_core.providers.local.tokenizer import Tokens, tokenizer_of
 from evalq_core.spec.model import ModelSpec
 
 # Raise it when the same files and text would give another vector.
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class LocalEmbedder:

@@ -26,6 +26,15 @@ _LIBRARIES = ("onnxruntime", "tokenizers", "huggingface_hub")
 _USUAL_TOKEN_LIMIT = 512
 # Attention needs memory by the square of the length, whatever a model says that it can read.
 _HIGHEST_TOKEN_LIMIT = 2048
+# ONNX copies of these models leave out sentence_bert_config.json, which holds the limit.
+_ORIGINAL_LIMITS = {
+    "all-MiniLM-L6-v2": 256,
+    "all-MiniLM-L12-v2": 128,
+    "all-mpnet-base-v2": 384,
+    "paraphrase-MiniLM-L6-v2": 128,
+    "paraphrase-multilingual-MiniLM-L12-v2": 128,
+    "paraphrase-multilingual-mpnet-base-v2": 128,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +64,12 @@ class ModelFiles:
         positions = config.get("max_position_embeddings")
         if isinstance(positions, int) and positions % 64 == 2:
             positions -= 2  # RoBERTa and its kin count two positions that no token can use.
+        original = str(config.get("_name_or_path")).rstrip("/").rpartition("/")[2]
         stated = (
             positions,
-            self.read("sentence_bert_config.json").get("max_seq_length"),
+            self.read("sentence_bert_config.json").get(
+                "max_seq_length", _ORIGINAL_LIMITS.get(original)
+            ),
             self.read("tokenizer_config.json").get("model_max_length"),
         )
         # A tokenizer that knows no limit states 1e30.

@@ -1,7 +1,10 @@
 """An ONNX graph on onnxruntime."""
 
+import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ from evalq_core.providers.local.tokenizer import Tokens
 
 Floats = NDArray[np.float32]
 
+CGROUP = Path("/sys/fs/cgroup")
 _REQUIRED_INPUTS = {"input_ids", "attention_mask"}
 _KNOWN_INPUTS = _REQUIRED_INPUTS | {"token_type_ids"}
 _LOG_ONLY_FATAL_ERRORS = 4
@@ -64,9 +68,19 @@ def cores() -> int:
     chosen = os.environ.get("OMP_NUM_THREADS", "")
     if chosen.isdecimal() and int(chosen) > 0:
         return int(chosen)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(visible or 1, _cpu_quota() or visible or 1)
+
+
+def _cpu_quota() -> int | None:
+    """The cores that a container may use, under either version of cgroups. It sees them all."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # With no quota, the first word is `max` or -1.
+            words = " ".join((CGROUP / name).read_text() for name in names).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                return math.ceil(quota / period)
+    return None
 
 
 def _open(files: ModelFiles) -> Any:
