@@ -20,6 +20,10 @@ NO_SKIPS = bool(os.environ.get("NO_SKIPS"))
 # `--quick` runs the tests in these folders that use none of the slow fixtures.
 QUICK_FOLDERS = {"analysis", "cases", "metrics", "spec", "store"}
 SLOW_FIXTURES = {"laptop", "cluster", "site", "postgres", "redis_server", "browser", "minilm"}
+PROVIDER_PREFIXES = (
+    "ANTHROPIC_", "AZURE_OPENAI_", "GEMINI_", "GOOGLE_API_", "GOOGLE_GEMINI_", "MISTRAL_", "GROQ_",
+    "OPENROUTER_", "OLLAMA_", "VLLM_",
+)  # fmt: skip
 
 os.environ["PATH"] = search_path()
 # Otherwise each process that imports NumPy starts a thread for each core, and they spin.
@@ -35,7 +39,7 @@ settings.load_profile("seeded")
 def isolated(tmp_path, monkeypatch):
     """No test sees the developer's keys or database, or writes into the checkout."""
     for name in list(os.environ):
-        if name.startswith(("EVALQ_", "OPENAI_", "CELERY_")):
+        if name.startswith(("EVALQ_", "OPENAI_", "CELERY_", *PROVIDER_PREFIXES)):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 

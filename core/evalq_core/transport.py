@@ -11,12 +11,17 @@ import socket
 import time
 import urllib.request
 from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
 
 import httpx2
 
 from evalq_core.spec.address import is_loopback
 
 _LONGEST_IDLE = 15.0
+_WAIT_FOR_THE_END = 0.02
 _CHUNK = 1 << 18
 
 
@@ -26,10 +31,115 @@ class TooLarge(httpx2.TransportError):
 
 def http_client(url: str, timeout: float, max_bytes: int) -> httpx2.Client:
     """A client for this address's origin alone. It follows no redirect."""
-    origin = httpx2.URL(url)
-    if _is_proxied(origin):
-        return httpx2.Client(timeout=timeout, limits=httpx2.Limits(max_connections=None))
-    return httpx2.Client(timeout=timeout, transport=_Transport(origin, timeout, max_bytes))
+    return _Client(httpx2.URL(url), timeout, max_bytes)
+
+
+class _Client(httpx2.Client):
+    """Holds every reply to the limits, also after decompression and through a proxy."""
+
+    def __init__(self, origin: httpx2.URL, timeout: float, max_bytes: int) -> None:
+        self._seconds, self._max_bytes, self._proxied = timeout, max_bytes, _is_proxied(origin)
+        super().__init__(
+            timeout=timeout,
+            limits=httpx2.Limits(max_connections=None),
+            transport=None if self._proxied else _Transport(origin, timeout, max_bytes),
+        )
+
+    def send(
+        self, request: httpx2.Request, *, stream: bool = False, **options: Any
+    ) -> httpx2.Response:
+        deadline = time.monotonic() + self._seconds
+        response = super().send(request, stream=True, **options)
+        if self._proxied or "content-encoding" in response.headers:
+            response.stream = _Decoded(response, self._max_bytes, deadline)
+            response.headers.pop("content-encoding", None)
+        if not stream:
+            try:
+                response.read()
+            finally:
+                response.close()
+        return response
+
+
+class _Decoded(httpx2.SyncByteStream):
+    """A reply's body, decompressed a piece at a time."""
+
+    def __init__(self, response: httpx2.Response, max_bytes: int, deadline: float) -> None:
+        self._max_bytes, self._deadline = max_bytes, deadline
+        self._raw = httpx2.Response(200, headers=response.headers.raw, stream=response.stream)
+
+    def __iter__(self) -> Iterator[bytes]:
+        size = 0
+        for chunk in self._raw.iter_bytes():
+            size += len(chunk)
+            _check_size(size, self._max_bytes)
+            if time.monotonic() > self._deadline:
+                raise httpx2.ReadTimeout("timed out")
+            yield chunk
+
+    def close(self) -> None:
+        self._raw.close()
+
+
+class _Body(httpx2.SyncByteStream):
+    """A reply's body as it arrives. Only a connection that reached its end is `released`."""
+
+    def __init__(
+        self,
+        reply: http.client.HTTPResponse,
+        sock: socket.socket,
+        max_bytes: int,
+        deadline: float,
+        release: Callable[[bool], None],
+    ) -> None:
+        self._reply, self._sock, self._release = reply, sock, release
+        self._max_bytes, self._deadline = max_bytes, deadline
+        self._is_sound = False
+
+    def __iter__(self) -> Iterator[bytes]:
+        reply, size = self._reply, 0
+        with _as_httpx_errors():
+            while not self._has_ended():
+                _check_size(size + (reply.length or 0), self._max_bytes)
+                self._sock.settimeout(_left(self._deadline))
+                self._is_sound = False
+                chunk = reply.read1(_CHUNK)
+                size += len(chunk)
+                _check_size(size, self._max_bytes)
+                if not chunk and reply.length:
+                    raise ConnectionError("the reply broke off")
+                self._is_sound = True
+                yield chunk
+
+    def close(self) -> None:
+        if self._is_sound and not self._has_ended():
+            # A stream's reader stops at its last event, just before the end of the body.
+            with suppress(OSError, http.client.HTTPException):
+                self._is_sound = False
+                self._sock.settimeout(_WAIT_FOR_THE_END)
+                self._reply.read1(_CHUNK)
+                self._is_sound = True
+        is_reusable = self._reply.length == 0 or (self._is_sound and self._has_ended())
+        self._reply.close()
+        self._release(is_reusable)
+
+    def _has_ended(self) -> bool:
+        return self._reply.length == 0 or self._reply.isclosed()
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise TooLarge(f"the reply is larger than {max_bytes:,} bytes")
+
+
+@contextmanager
+def _as_httpx_errors() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise httpx2.ReadTimeout("timed out") from None
+    except (OSError, http.client.HTTPException, UnicodeError) as error:
+        raise httpx2.NetworkError(str(error) or type(error).__name__) from None
 
 
 def _is_proxied(url: httpx2.URL) -> bool:
@@ -48,17 +158,11 @@ class _Transport(httpx2.BaseTransport):
         deadline = time.monotonic() + self._timeout
         connection = self._idle_connection() or self._new_connection()
         try:
-            response = self._exchange(connection, request, deadline)
-        except BaseException as error:
+            with _as_httpx_errors():
+                return self._exchange(connection, request, deadline)
+        except BaseException:
             connection.close()
-            if isinstance(error, TimeoutError):
-                raise httpx2.ReadTimeout("timed out") from None
-            if isinstance(error, OSError | http.client.HTTPException | UnicodeError):
-                raise httpx2.NetworkError(str(error) or type(error).__name__) from None
             raise
-        if connection.sock is not None:
-            self._idle.append((connection, time.monotonic(), os.getpid()))
-        return response
 
     def close(self) -> None:
         while self._idle:
@@ -79,23 +183,16 @@ class _Transport(httpx2.BaseTransport):
         for name, value in request.headers.raw:
             connection.putheader(name, value)
         connection.endheaders(request.read() or None)
-        with connection.getresponse() as reply:
-            content = self._read(reply, sock, deadline)
+        reply = connection.getresponse()
         headers = [(k.encode("latin-1"), v.encode("latin-1")) for k, v in reply.headers.raw_items()]
-        return httpx2.Response(reply.status, headers=headers, stream=httpx2.ByteStream(content))
+        body = _Body(reply, sock, self._max_bytes, deadline, partial(self._release, connection))
+        return httpx2.Response(reply.status, headers=headers, stream=body)
 
-    def _read(self, reply: http.client.HTTPResponse, sock: socket.socket, deadline: float) -> bytes:
-        chunks, size = [], 0
-        while reply.length != 0 and (chunk := reply.read1(_CHUNK)):
-            chunks.append(chunk)
-            size += len(chunk)
-            if size + (reply.length or 0) > self._max_bytes:
-                raise TooLarge(f"the reply is larger than {self._max_bytes:,} bytes")
-            if reply.length != 0 and not reply.isclosed():
-                sock.settimeout(_left(deadline))
-        if reply.length:
-            raise ConnectionError("the reply broke off")
-        return b"".join(chunks)
+    def _release(self, connection: http.client.HTTPConnection, is_reusable: bool) -> None:
+        if is_reusable and connection.sock is not None:
+            self._idle.append((connection, time.monotonic(), os.getpid()))
+        else:
+            connection.close()
 
     def _idle_connection(self) -> http.client.HTTPConnection | None:
         while True:

@@ -8,9 +8,9 @@ from typing import Literal
 from evalq.operations.diagnosis import SetupCheck, Status, from_message
 from evalq_core.errors import EvalqError
 from evalq_core.metrics.registry import build_metric
+from evalq_core.providers.endpoint import endpoint_of
 from evalq_core.providers.local.check import check_model
 from evalq_core.providers.probe import probe
-from evalq_core.providers.registry import endpoint_of
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
 from evalq_core.spec.run_config import RunConfig
@@ -53,7 +53,9 @@ def _uses(configs: list[RunConfig]) -> list[tuple[str, ModelSpec]]:
                 is_embedder = metric.queue != "judge"
                 uses.append(("embedder" if is_embedder else local_role, model))
     # Targets that differ only in their prompt are one model to check.
-    return list({(r, m.model, m.base_url, m.api_key_env): (r, m) for r, m in uses}.values())
+    return list(
+        {(r, m.model, m.provider, m.base_url, m.api_key_env): (r, m) for r, m in uses}.values()
+    )
 
 
 def _check(role: str, model: ModelSpec, place: Place, is_needed: bool) -> SetupCheck:

@@ -8,8 +8,8 @@ from evalq_core.spec.run_config import RunConfig
 
 _ROLES = ("judge", "embedder", "nli")
 # A flag only renames a model, so these stay as the earlier run had them.
-_KEPT_SETTINGS = ("temperature", "reasoning_effort")
-_KEPT_UNLESS_LOCAL = ("base_url", "api_key_env")
+_KEPT_SETTINGS = ("temperature", "reasoning_effort", "request")
+_KEPT_UNLESS_LOCAL = ("provider", "base_url", "api_key_env")
 
 
 def rescoring_advice(run_id: str, before: RunConfig, after: RunConfig) -> str:

@@ -10,10 +10,11 @@ from evalq_core.errors import InputError
 from evalq_core.loading.problems import Origin, explain
 from evalq_core.loading.shapes import Shape
 from evalq_core.metrics.registry import parse_metric
+from evalq_core.providers.catalog import provider_of
 from evalq_core.spec.base import Spec
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.metric import MetricSpec
-from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
+from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget, TargetSpec
 
 S = TypeVar("S", bound=Spec)
@@ -124,9 +125,13 @@ def _renamed(spec: M, model: str) -> M:
     if model == spec.model:
         return spec
     dropped = [name for name in _OF_ONE_MODEL if name in type(spec).model_fields]
-    if model.startswith(LOCAL_PREFIX):
-        dropped += ["base_url", "api_key_env", "rate_limit"]
-    return _changed(spec, model=model, **dict.fromkeys(dropped))
+    renamed = spec.model_copy(update={"model": model})
+    changes: dict[str, Any] = dict.fromkeys(dropped)
+    if renamed.is_local or provider_of(renamed)[0] is not provider_of(spec)[0]:
+        # One provider's key and headers must not reach another.
+        changes |= dict.fromkeys(("provider", "base_url", "api_key_env", "rate_limit"))
+        changes |= {"headers": {}, "request": {}}
+    return _changed(spec, model=model, **changes)
 
 
 def _metrics(configured: list[MetricSpec], entries: list[Any]) -> list[MetricSpec]:

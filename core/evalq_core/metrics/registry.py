@@ -70,6 +70,7 @@ def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
         options = _options(spec).decisive()
     models = [
         [model.model, model.temperature, model.reasoning_effort, model.context_tokens]
+        + ([model.request] if model.request else [])
         for model in metric.models
     ]
     return FrozenMetric(

@@ -31,7 +31,9 @@ def complete(
             for note in completion.notes:
                 call_context.note(note)
             if completion.is_billed:
-                charge = charge_for(api.spec, completion.usage, completion.service_tier)
+                charge = charge_for(
+                    api.spec, completion.usage, completion.service_tier, reply.body.get("model")
+                )
                 if completion.usage is None and charge.cost is None:
                     call_context.note(f"{model} replied without its usage, so the cost is unknown.")
                 call_context.charge(charge)

@@ -120,10 +120,12 @@ class Judge:
         spec = self.spec
         model = [base_url, spec.model, spec.api]
         settings = [spec.temperature, spec.reasoning_effort, spec.max_output_tokens]
+        # Only when set, so that older entries keep their keys.
+        added = spec.model_dump(include={"provider", "headers", "request"})
         contents = [message["content"] for message in prompt.messages]
         # The order of a schema's properties matters: a reason comes before its score.
         asked = [prompt.name, prompt.system, *contents, to_json(prompt.schema)]
-        return digest(["verdict", model, settings, asked, sample])
+        return digest(["verdict", model, settings, asked, sample, *filter(None, [added])])
 
 
 def _verdict_in(completion: Completion, schema: Schema) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -9,37 +10,59 @@ from typing import TYPE_CHECKING
 
 from evalq_core.providers.api import Api
 from evalq_core.providers.call_context import Charge, Usage
-from evalq_core.providers.registry import endpoint_of
+from evalq_core.providers.catalog import AZURE, OLLAMA, PROVIDERS, Provider
+from evalq_core.providers.endpoint import Endpoint, endpoint_of
 from evalq_core.spec.model import ModelSpec, Price
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 _MILLION = 1_000_000
+_MAKERS = {"claude": "anthropic", "gemini": "gemini", "mistral": "mistral"}
+_SNAPSHOT = re.compile(r"-20\d\d-?\d\d-?\d\d$")
 _loading = threading.Lock()
 
 
 def cost_of(
-    spec: ModelSpec, usage: Usage, *, service_tier: str | None = None, when: datetime | None = None
+    spec: ModelSpec,
+    usage: Usage,
+    *,
+    service_tier: str | None = None,
+    when: datetime | None = None,
+    served: object = None,
 ) -> float | None:
-    """US dollars for one call, or None when the model's price is unknown."""
+    """US dollars for one call, or None if that is unknown. `served` is the reply's `model`."""
     if spec.price is not None:
         return cost_at(spec.price, usage)
-    if spec.is_local:
+    endpoint = endpoint_of(spec)
+    if spec.is_local or _is_self_hosted(endpoint):
         return 0.0
-    model = listing(spec)
+    model = _priced_model(endpoint, served)
     if model is None:
         return None
     tier = {"service_tier": service_tier} if service_tier else None
     return _listed_cost(model.get_prices(when or datetime.now(UTC), tier), usage)
 
 
-def charge_for(spec: ModelSpec, usage: Usage | None, service_tier: str | None = None) -> Charge:
-    """A reply's charge. With no usage its cost is unknown, unless the model was declared free."""
+def charge_for(
+    spec: ModelSpec, usage: Usage | None, service_tier: str | None = None, served: object = None
+) -> Charge:
+    """A reply's charge. With no usage its cost is unknown, unless the model is free."""
     if usage is not None:
-        return Charge(spec.model, usage, cost_of(spec, usage, service_tier=service_tier))
-    free = spec.price is not None and not any(spec.price.model_dump().values())
+        cost = cost_of(spec, usage, service_tier=service_tier, served=served)
+        return Charge(spec.model, usage, cost)
+    price = spec.price
+    free = not any(price.model_dump().values()) if price else _is_self_hosted(endpoint_of(spec))
     return Charge(spec.model, Usage(), 0.0 if free else None)
+
+
+def reported_cost(model: str, usage: Usage) -> float | None:
+    """US dollars for the usage that an application reports, whose model's name is all we know."""
+    maker = next((name for start, name in _MAKERS.items() if model.startswith(start)), None)
+    prefix = model.partition("/")[0]
+    named = prefix if prefix in PROVIDERS and PROVIDERS[prefix].priced_as else maker
+    name = model.removeprefix(f"{named}/")
+    return cost_of(ModelSpec.model_validate({"model": name or model, "provider": named}), usage)
 
 
 def is_priced(spec: ModelSpec) -> bool:
@@ -54,8 +77,7 @@ def cost_at(price: Price, usage: Usage) -> float:
 def listing(spec: ModelSpec) -> ModelInfo | None:
     """The model's entry in the price tables."""
     endpoint = endpoint_of(spec)
-    with _loading:
-        return _find(endpoint.provider, endpoint.base_url, spec.model)
+    return _listing(endpoint, endpoint.model)
 
 
 def context_window(api: Api) -> int | None:
@@ -63,7 +85,49 @@ def context_window(api: Api) -> int | None:
     if stated := api.spec.context_tokens or api.context_tokens:
         return stated
     model = listing(api.spec)
-    return model.context_window if model else None
+    return (model and model.context_window) or _owner(api.endpoint).window(api.endpoint.model)
+
+
+def _is_self_hosted(endpoint: Endpoint) -> bool:
+    is_cloud = endpoint.model.endswith("cloud") or "//ollama.com" in endpoint.base_url
+    return endpoint.provider.priced_as is None and not (endpoint.provider is OLLAMA and is_cloud)
+
+
+def _priced_model(endpoint: Endpoint, served: object) -> ModelInfo | None:
+    """A deployment's name is its owner's choice, so there the reply knows better.
+
+    Elsewhere only a dated name is believed: llama.cpp has called every model gpt-3.5-turbo.
+    """
+    named = _listing(endpoint, endpoint.model)
+    if not isinstance(served, str) or len(served) > 200:
+        return named
+    if _owner(endpoint) is AZURE or (named is None and _SNAPSHOT.search(served)):
+        return _listing(endpoint, served) or named
+    return named
+
+
+def _listing(endpoint: Endpoint, model: str) -> ModelInfo | None:
+    if endpoint.provider.priced_as is None:
+        return None
+    with _loading:
+        return _find(endpoint.provider.priced_as, endpoint.base_url, model)
+
+
+def _owner(endpoint: Endpoint) -> Provider:
+    """The provider whose address it is, also where a `base_url` alone led there."""
+    with _loading:
+        return _provider_at(endpoint.base_url) or endpoint.provider
+
+
+@lru_cache(maxsize=256)
+def _provider_at(base_url: str) -> Provider | None:
+    from genai_prices.data_snapshot import get_snapshot
+
+    try:
+        found = get_snapshot().find_provider(None, None, base_url).id
+    except LookupError:
+        return None
+    return next((row for row in PROVIDERS.values() if row.priced_as == found), None)
 
 
 @lru_cache(maxsize=256)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evalq_core.errors import TransientError
+from evalq_core.errors import RunBlocked, TransientError
 from evalq_core.providers.registry import chat_api
 from evalq_core.spec.model import ModelSpec
 from evalq_core.wording import did_you_mean
@@ -30,6 +30,8 @@ def probe(spec: ModelSpec) -> ProbeResult:
     url = endpoint.base_url
     try:
         response = api.client(min(spec.timeout, _TIMEOUT)).get("/models")
+    except RunBlocked as missing:
+        return ProbeResult(False, str(missing))
     except TransientError as failure:
         cause = str(failure).rstrip(".")
         return ProbeResult(False, f"{cause}. Check the server, and {endpoint.url_settings}.")
@@ -43,9 +45,9 @@ def probe(spec: ModelSpec) -> ProbeResult:
         names = _names(response.json())
     except (ValueError, KeyError, TypeError):
         return ProbeResult(False, f"{url} is not an API's address. Fix {endpoint.url_settings}.")
-    if spec.model in names:
+    if endpoint.model.removesuffix(":latest") in names:
         return ProbeResult(True, f"{url} serves {spec.model}.")
-    hint = did_you_mean(spec.model, names, "") or "Check the name, unless the server takes any."
+    hint = did_you_mean(endpoint.model, names, "") or "Check the name, unless the server takes any."
     return ProbeResult(None, f"{url} answers, but does not list {spec.model}. {hint}")
 
 

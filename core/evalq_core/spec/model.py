@@ -3,14 +3,57 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
-from evalq_core.spec.address import check_address
+from evalq_core.spec.address import check_address, names_a_secret
 from evalq_core.spec.base import Spec
+from evalq_core.spec.headers import LITERAL_SECRET, VARIABLE, check_headers
 
 LOCAL_PREFIX = "local/"
 MAX_TIMEOUT = 86_400
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*|[a-z_]+")
+_OWN_FIELDS = ("model", "messages", "input", "stream")
+_NO_SECRETS = ("key", "prompt_cache_key", "bos_token", "eos_token")
+
+ProviderName = Literal[
+    "openai", "anthropic", "azure", "gemini", "mistral", "groq", "openrouter", "ollama", "vllm"
+]
+
+
+def is_unset(value: Any) -> bool:
+    """Such a setting is not written, so what was stored before it existed keeps its hashes."""
+    return not value
+
+
+def _check_base_url(url: str) -> str:
+    if secret := next(filter(names_a_secret, VARIABLE.findall(url)), None):
+        raise ValueError(
+            f"uses {secret}, and an address is shown in reports. Name a key in `api_key_env` or "
+            "`headers`."
+        )
+    # Only the process that makes the calls knows the values, and it checks the whole again.
+    sample = VARIABLE.sub(lambda found: "1" if found.start() else "http://host", url)
+    check_address(sample)
+    return url
+
+
+def _check_request(fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+    if own := next((name for name in _OWN_FIELDS if name in fields), None):
+        raise ValueError(f"cannot set `{own}`, which follows from the case and the settings.")
+    if VARIABLE.search(str(fields)):
+        raise ValueError("takes no ${VARIABLE}: only `headers` and `base_url` do.")
+    if _holds_a_secret(fields):
+        raise ValueError("holds a secret, which would be stored. Send it in `headers`.")
+    return fields
+
+
+def _holds_a_secret(value: JsonValue, name: str = "") -> bool:
+    if isinstance(value, dict):
+        return any(_holds_a_secret(item, key) for key, item in value.items())
+    if isinstance(value, list):
+        return any(map(_holds_a_secret, value))
+    is_named_so = names_a_secret(name) and name not in _NO_SECRETS
+    return isinstance(value, str) and bool(is_named_so or LITERAL_SECRET.match(value))
 
 
 class Price(Spec):
@@ -31,7 +74,8 @@ class ModelSpec(Spec):
     """A model's settings. They are stored, so they name the key's variable, never the key."""
 
     model: str = Field(min_length=1)
-    base_url: Annotated[str, AfterValidator(check_address)] | None = None
+    provider: ProviderName | None = Field(default=None, exclude_if=is_unset)
+    base_url: Annotated[str, AfterValidator(_check_base_url)] | None = None
     api_key_env: str | None = None
     api: Literal["auto", "responses", "chat"] = "auto"
     timeout: float = Field(default=120, gt=0, le=MAX_TIMEOUT)
@@ -42,6 +86,15 @@ class ModelSpec(Spec):
     context_tokens: int | None = Field(default=None, gt=0)
     price: Price | None = None
     rate_limit: RateLimit | None = None
+    headers: Annotated[dict[str, str], AfterValidator(check_headers)] = Field(
+        default_factory=dict, exclude_if=is_unset
+    )
+    request: Annotated[dict[str, JsonValue], AfterValidator(_check_request)] = Field(
+        default_factory=dict, exclude_if=is_unset
+    )
+
+    def __hash__(self) -> int:
+        return hash((self.model, self.base_url))
 
     @model_validator(mode="before")
     @classmethod

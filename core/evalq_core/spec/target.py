@@ -1,6 +1,5 @@
 """The three kinds of target."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -16,14 +15,11 @@ from pydantic import (
 
 from evalq_core.spec.address import check_address, names_a_secret
 from evalq_core.spec.base import Spec
+from evalq_core.spec.headers import VARIABLE, check_headers
 from evalq_core.spec.model import MAX_TIMEOUT, ModelSpec, Price
 from evalq_core.spec.template import check_template
 
 APPLICATION_CONCURRENCY = 4
-VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)\}")
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
-_LITERAL_SECRET = re.compile(r"(?i:bearer|basic) +[^$ ]|sk-[\w-]{16}")
-_FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
 
 class ModelTarget(ModelSpec):
@@ -84,7 +80,7 @@ class UrlTarget(ApplicationTarget):
 
     url: str
     method: Literal["POST", "PUT", "PATCH", "GET"] = "POST"
-    headers: dict[str, str] = Field(default_factory=dict)
+    headers: Annotated[dict[str, str], AfterValidator(check_headers)] = Field(default_factory=dict)
     request: dict[str, JsonValue] | None = None
     response: ResponsePaths = Field(default_factory=ResponsePaths)
     max_response_bytes: int = Field(default=4 * 2**20, gt=0, le=64 * 2**20)
@@ -100,23 +96,6 @@ class UrlTarget(ApplicationTarget):
     @classmethod
     def _accept_any_letter_case(cls, method: Any) -> Any:
         return method.upper() if isinstance(method, str) else method
-
-    @field_validator("headers")
-    @classmethod
-    def _check_headers(cls, headers: dict[str, str]) -> dict[str, str]:
-        for name, value in headers.items():
-            if not _HEADER_NAME.fullmatch(name) or not (value.isascii() and value.isprintable()):
-                raise ValueError("must be plain names, each with one line of ASCII text.")
-            if name.lower() in _FRAMING_HEADERS:
-                raise ValueError(f"cannot set {name}, which follows from the request.")
-            if _LITERAL_SECRET.search(value) or (
-                names_a_secret(name) and not VARIABLE.search(value)
-            ):
-                raise ValueError(
-                    f"holds a secret in {name}, which would be stored with the run. Write "
-                    "${NAME} in its place, and set NAME in the worker's environment."
-                )
-        return headers
 
     @field_validator("request")
     @classmethod

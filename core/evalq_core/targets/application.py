@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalq_core.providers.call_context import CallContext, Charge, Usage
-from evalq_core.providers.prices import cost_at, cost_of
+from evalq_core.providers.prices import cost_at, reported_cost
 from evalq_core.providers.registry import application_usage
-from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import PythonTarget, UrlTarget
 
 
@@ -23,7 +22,7 @@ def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: Ca
     if usage is not None and spec.price is not None:
         cost = cost_at(spec.price, usage)
     elif not _is_an_amount(cost):
-        cost = cost_of(ModelSpec(model=model), usage) if model and usage else None
+        cost = reported_cost(model, usage) if model and usage else None
     if cost is None and usage == Usage():
         cost = 0.0
     call_context.charge(Charge(model or spec.label, usage or Usage(), cost))

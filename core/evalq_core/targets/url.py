@@ -1,7 +1,6 @@
 """An application behind an HTTP endpoint."""
 
 import json
-import os
 import time
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,8 @@ from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.faults import retry_after
 from evalq_core.providers.registry import application_limits
 from evalq_core.providers.scrub import excerpt
-from evalq_core.spec.target import VARIABLE, UrlTarget
+from evalq_core.spec.headers import expand, variables_in
+from evalq_core.spec.target import UrlTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill_json
@@ -29,16 +29,10 @@ _MOST_REDIRECTS = 3
 
 def header_variables(spec: UrlTarget) -> dict[str, str]:
     """The values that the headers take from this process's environment."""
-    names = {name for value in spec.headers.values() for name in VARIABLE.findall(value)}
-    values = {name: os.environ.get(name, "").strip() for name in sorted(names)}
-    for name, value in values.items():
-        if not (value and value.isascii() and value.isprintable()):
-            state = "is not one line of ASCII text" if value else "is not set"
-            raise RunBlocked(
-                f"{name}, which the headers of {spec.label} use, {state}. Set it in the "
-                "environment or in a .env file, wherever the calls are made."
-            )
-    return values
+    try:
+        return variables_in(spec.headers.values(), f"the headers of {spec.label} use")
+    except ValueError as missing:
+        raise RunBlocked(str(missing)) from None
 
 
 class UrlAnswerer(Target):
@@ -83,7 +77,7 @@ class UrlAnswerer(Target):
         else:
             headers["Content-Type"], content = "application/json", to_json(fields).encode()
         for name, value in self.spec.headers.items():
-            headers[name] = VARIABLE.sub(lambda found: variables[found[1]], value).strip()
+            headers[name] = expand(value, variables)
         return httpx2.Request(self.spec.method, url, headers=headers, content=content)
 
     def _send(

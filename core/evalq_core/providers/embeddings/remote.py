@@ -13,9 +13,10 @@ from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.embeddings.base import Embedding
 from evalq_core.providers.embeddings.batch import TaskTexts, Vector
 from evalq_core.providers.embeddings.requests import EmbeddingRequests
+from evalq_core.providers.endpoint import endpoint_of
 from evalq_core.providers.exchange import prepare
 from evalq_core.providers.prices import context_window
-from evalq_core.providers.registry import embedding_api, endpoint_of
+from evalq_core.providers.registry import embedding_api
 from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.model import ModelSpec
 
@@ -114,7 +115,8 @@ class RemoteEmbedder:
         return CaseFailed(f"{self.spec.model} returned a vector that is zero or not finite.")
 
     def _cache_key(self, text: str) -> str:
-        return digest(["embedding", endpoint_of(self.spec).base_url, self.spec.model, text])
+        added = filter(None, [self.spec.headers, self.spec.request])  # Older keys have neither.
+        return digest(["embedding", endpoint_of(self.spec).base_url, self.spec.model, text, *added])
 
 
 def _may_be_too_long(text: str, refusal: CaseFailed) -> bool:

@@ -111,7 +111,7 @@ class EmbeddingRequests:
     def _accept(self, batch: Batch, body: dict[str, Any]) -> None:
         vectors, usage = self.api.decode(body)
         if usage or vectors:
-            batch.share_out(charge_for(self.spec, usage))
+            batch.share_out(charge_for(self.spec, usage, served=body.get("model")))
         if len(vectors) == len(batch.texts) and all(vector is not None for vector in vectors):
             batch.vectors = dict(zip(batch.texts, vectors, strict=True))
         else:

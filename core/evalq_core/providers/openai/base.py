@@ -20,9 +20,10 @@ class OpenAIApi:
         self.spec, self.endpoint = spec, endpoint
 
     def client(self, timeout: float) -> Client:
-        from evalq_core.providers.openai.client import client_for
+        from evalq_core.providers.openai.client import OpenAIClient
+        from evalq_core.providers.sdk import client_for
 
-        return client_for(self.endpoint, timeout)
+        return client_for(OpenAIClient, self.endpoint, timeout)
 
     def fault(self, response: "Response", body: Body | None) -> Fault | None:
         status = response.status_code if body is None else status_within(body)

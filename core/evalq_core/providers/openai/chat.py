@@ -9,8 +9,10 @@ from evalq_core.errors import ContextTooLong, EvalqError
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.api import Body, Completion, Request
 from evalq_core.providers.call_context import Usage
+from evalq_core.providers.catalog import AZURE, OLLAMA, OPENAI
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.merging import merged
 from evalq_core.providers.openai import chat_completions, responses
 from evalq_core.providers.openai.base import OpenAIApi
 from evalq_core.providers.openai.faults import read_fault
@@ -39,7 +41,7 @@ class OpenAIChat(OpenAIApi):
     @property
     def context_tokens(self) -> int | None:
         is_ollama = urlsplit(self.endpoint.base_url).netloc.endswith(f":{_OLLAMA_PORT}")
-        return _OLLAMA_CONTEXT_TOKENS if is_ollama else None
+        return _OLLAMA_CONTEXT_TOKENS if is_ollama or self.endpoint.provider is OLLAMA else None
 
     def encode(self, prompt: Prompt) -> Request:
         spec, system, schema = self.spec, prompt.system, None
@@ -57,25 +59,29 @@ class OpenAIChat(OpenAIApi):
         if prompt.schema and Quirk.NO_SCHEMA not in quirks:
             name = re.sub(r"[^A-Za-z0-9_-]", "_", prompt.name)[:64]
             schema = {"name": name, "schema": prompt.schema, "strict": True}
+        stores = self.endpoint.provider.takes_store
         body: Body = {
-            "model": spec.model,
+            "model": self.endpoint.model,
             "temperature": None if Quirk.NO_TEMPERATURE in quirks else prompt.temperature,
-            "store": None if Quirk.NO_STORE in quirks else False,
+            "store": False if stores and Quirk.NO_STORE not in quirks else None,
             "service_tier": spec.service_tier,
         }
         if self._path == responses.PATH:
             body |= responses.encode(spec, system, messages, schema)
         else:
             # Elsewhere the older name goes first: Ollama ignores the newer one without a word.
-            newer = self.endpoint.is_official != (Quirk.OTHER_LIMIT_NAME in quirks)
+            newer = self._prefers_the_newer_limit != (Quirk.OTHER_LIMIT_NAME in quirks)
             body |= chat_completions.encode(spec, system, messages, schema, newer)
-        return Request(self._path, {key: value for key, value in body.items() if value is not None})
+        return Request(self._path, merged(body, spec.request))
 
     def adapt(self, request: Request, fault: Fault) -> bool:
         if fault.is_no_route and Quirk.SCHEMA_NEEDS_CHAT in self._trying - self._ruled_out:
             self._ruled_out = self._trying  # This server has only the Responses API.
             return True
-        found = quirks_behind(fault, request.body)
+        ours = {
+            name: value for name, value in request.body.items() if name not in self.spec.request
+        }
+        found = quirks_behind(fault, ours)
         if fault.is_no_route and request.path == responses.PATH and self.spec.api == "auto":
             found = frozenset({Quirk.CHAT_ONLY})
         if "json_validate_failed" in fault.words:
@@ -118,7 +124,7 @@ class OpenAIChat(OpenAIApi):
         may_switch = self.spec.api == "auto" and self._path == responses.PATH and not self._trying
         self._trying = frozenset({Quirk.SCHEMA_NEEDS_CHAT if may_switch else Quirk.IGNORES_SCHEMA})
         self._ruled_out = frozenset()
-        if self._dialect.honours_schema or not completion.text or self.endpoint.is_official:
+        if self._dialect.honours_schema or not completion.text or self._is_openai:
             self._trying = frozenset()
 
     def schema_met(self, completion: Completion) -> tuple[str, ...]:
@@ -127,6 +133,14 @@ class OpenAIChat(OpenAIApi):
             self._dialect.learn(self._trying & self._sent)
             self._dialect.honours_schema = (completion.text or "").lstrip().startswith("{")
         return self._notes(self._sent & self._dialect.quirks)
+
+    @property
+    def _is_openai(self) -> bool:
+        return self.endpoint.provider is OPENAI and self.endpoint.is_official
+
+    @property
+    def _prefers_the_newer_limit(self) -> bool:
+        return self.endpoint.provider is AZURE or self._is_openai
 
     @property
     def _path(self) -> str:

@@ -9,6 +9,7 @@ from evalq_core.providers.api import BatchLimits, Body, Request
 from evalq_core.providers.call_context import Usage
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.merging import merged
 from evalq_core.providers.openai.base import OpenAIApi
 from evalq_core.providers.openai.faults import BAD_REQUEST
 from evalq_core.providers.openai.fields import read_usage
@@ -23,17 +24,18 @@ class OpenAIEmbeddings(OpenAIApi):
 
     @property
     def context_tokens(self) -> int | None:
-        is_known = self.spec.model.startswith(("text-embedding-3-", "text-embedding-ada-"))
+        is_known = self.endpoint.model.startswith(("text-embedding-3-", "text-embedding-ada-"))
         return 8191 if is_known else None
 
     def encode(self, texts: list[str]) -> Request:
-        return Request("/embeddings", {"model": self.spec.model, "input": texts, **self._format})
+        body = {"model": self.endpoint.model, "input": texts, **self._format}
+        return Request("/embeddings", merged(body, self.spec.request))
 
     def adapt(self, request: Request, fault: Fault) -> bool:
         words = f"{fault.param} {fault.words}"
         if fault.status in BAD_REQUEST and ("encoding_format" in words or "base64" in words):
             self._format = {}
-            return "encoding_format" in request.body
+            return "encoding_format" in request.body.keys() - self.spec.request.keys()
         return False
 
     def decode(self, body: Body) -> tuple[list[Any], Usage | None]:

@@ -12,21 +12,30 @@ def read_usage(reported: Any) -> Usage | None:
     usage = as_object(reported)
     asked = count(usage, "input_tokens", "prompt_tokens")
     answered = count(usage, "output_tokens", "completion_tokens")
+    # Anthropic counts cached tokens apart from `input_tokens`. Gateways that pass its fields on
+    # have added them to `prompt_tokens`.
+    read, written = (count(usage, f"cache_{use}_input_tokens") for use in ("read", "creation"))
+    if "prompt_tokens" not in usage:
+        asked += read + written
     if not asked:
         return None
     inputs = as_object(usage.get("input_tokens_details") or usage.get("prompt_tokens_details"))
     outputs = as_object(
         usage.get("output_tokens_details") or usage.get("completion_tokens_details")
     )
-    read = count(inputs, "cached_tokens") or count(usage, "prompt_cache_hit_tokens")
+    read = read or count(inputs, "cached_tokens") or count(usage, "prompt_cache_hit_tokens")
     # xAI and Gemini bill reasoning on top of the output count, which only the total shows.
     on_top = max(count(usage, "total_tokens") - asked - answered, 0)
     return Usage(
         input_tokens=asked,
         output_tokens=answered + on_top,
         cache_read_tokens=min(read, asked),
-        cache_write_tokens=min(count(inputs, "cache_write_tokens"), max(asked - read, 0)),
-        reasoning_tokens=min(count(outputs, "reasoning_tokens") or on_top, answered + on_top),
+        cache_write_tokens=min(
+            written or count(inputs, "cache_write_tokens"), max(asked - read, 0)
+        ),
+        reasoning_tokens=min(
+            count(outputs, "reasoning_tokens", "thinking_tokens") or on_top, answered + on_top
+        ),
     )
 
 
