@@ -103,6 +103,20 @@ def covered_with_rare_gains(rate):
     return difference_covered(pair, 0.9 * rate - 0.03 * (1 - rate))
 
 
+def lopsided(random, n):
+    """No true change: 95% tie, 4.5% lose 0.1 and 0.5% gain 0.9."""
+    change = random.choice([0, -0.1, 0.9], n, p=[0.95, 0.045, 0.005])
+    return np.full(n, 0.1), 0.1 + change
+
+
+def called_a_drop(pair):
+    def trial(random, n):
+        found = paired_difference(*pair(random, n))
+        return found.p < ALPHA and found.delta < 0
+
+    return trial
+
+
 def difference_covered(pair, truth):
     def trial(random, n):
         low, high = paired_difference(*pair(random, n)).ci95
@@ -208,6 +222,8 @@ COVERAGE = {
     "difference, every case slips": difference_covered(slipping, -0.02),
     "difference, 98% lose 0.03 and 2% gain 0.9": covered_with_rare_gains(0.02),
     "difference, 98% gain 0.005 and 2% lose 0.9": difference_covered(*with_rare_falls(0.005, 0.02)),
+    "difference, 95% lose 0.03 and 5% gain 0.9": covered_with_rare_gains(0.05),
+    "difference of 0, lopsided": difference_covered(lopsided, 0),
 }
 POWER = {
     **{
@@ -217,7 +233,7 @@ POWER = {
     "only 2% of the cases move": found_paired_and_unpaired(breaking(STILL, 0.016)),
     "every case slips, by 0.02 on average": found_paired_and_unpaired(slipping),
 }
-BLIND_SPOT = {"95% lose 0.03 and 5% gain 0.9": covered_with_rare_gains(0.05)}
+BLIND_SPOT = {"lopsided, with no true change": called_a_drop(lopsided)}
 
 
 def table(title, rows, trials, cell="{:.1%}".format):
@@ -240,7 +256,7 @@ def main():
     ]
     table("Power: paired / Welch's t", POWER, trials, lambda both: "{:.0%} / {:.0%}".format(*both))
     table("Width beside a t interval", {"mean, skewed": width_beside_t}, trials, "{:.2f}".format)
-    table("Coverage in the blind spot", BLIND_SPOT, trials)
+    table("False drops", BLIND_SPOT, trials)
     return 0 if all(met) else 1
 
 

@@ -132,11 +132,18 @@ class Benchmark:
             )
             return finish(engine, [resumed])[0]
 
-    def rescore(self, run: RunName = "latest", **options: Unpack[ScoringOptions]) -> RunRecord:
-        """A new run that scores the same answers again."""
+    def rescore(
+        self,
+        run: RunName = "latest",
+        *,
+        from_file: str | PathLike[str] | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> RunRecord:
+        """A new run that scores the same answers again, with stored metrics or `from_file`'s."""
         _check_options(options, ScoringOptions.__optional_keys__)
         with existing_database() as database, Engine(load_settings()) as engine:
-            plan = plan_rescore(database, self._find(database, run), Overrides(**options))
+            file = None if from_file is None else Path(from_file)
+            plan = plan_rescore(database, self._find(database, run), Overrides(**options), file)
             return finish(engine, engine.start(plan))[0]
 
     def runs(self) -> list[RunRecord]:

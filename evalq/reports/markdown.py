@@ -8,7 +8,7 @@ from evalq.reports.findings import erred_cases, movement, texts_of
 from evalq.reports.inert_markdown import code, sentence
 from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.analysis.gate.group import noting_ungated
-from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.gate.result import GateResult, MetricVerdict
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
@@ -21,7 +21,7 @@ CASES_SHOWN = 10
 _ERRORS_SHOWN = 3
 _SENTENCES_SHOWN = 15
 _TEXT_LIMIT = 240
-_VERDICTS = {"pass": "✅ passed", "fail": "❌ failed", "incomplete": "⚠️ incomplete"}
+_VERDICTS = {"pass": "✅ pass", "fail": "❌ fail", "incomplete": "⚠️ incomplete"}
 
 
 def write_markdown(database: Database, run: Run, out: BinaryIO, baseline: Run | None) -> None:
@@ -40,7 +40,7 @@ def write_markdown(database: Database, run: Run, out: BinaryIO, baseline: Run | 
 
 def _lines(result: GateResult, erred: list[CaseChange]) -> Iterator[str]:
     record = result.run
-    yield f"## {code(record.benchmark)}: {_VERDICTS[result.verdict]}\n"
+    yield f"## {code(record.benchmark)}: {_verdict(result.verdict, result.metrics.values())}\n"
     yield from _bullets(result.reasons)
     yield from _table(result)
     yield f"- Run {_described(record)}"
@@ -66,6 +66,13 @@ def _lines(result: GateResult, erred: list[CaseChange]) -> Iterator[str]:
         yield from _bullets(notes)
 
 
+def _verdict(verdict: str, metrics: Iterable[MetricVerdict]) -> str:
+    """A pass gets no tick over a fall that may be real."""
+    if verdict == "pass" and any(m.finding == "unclear" and (m.delta or 0) < 0 for m in metrics):
+        return "pass, with an unclear fall"
+    return _VERDICTS[verdict]
+
+
 def _bullets(sentences: list[str]) -> Iterator[str]:
     for text in sentences[:_SENTENCES_SHOWN]:
         yield f"- {sentence(text)}"
@@ -78,7 +85,7 @@ def _table(result: GateResult) -> Iterator[str]:
     """Holds no text but the metrics' names, which have nothing to escape."""
     headings = ["Metric", "Mean [95%]", "Scored", "Skipped", "Errors"]
     if result.baseline:
-        headings += ["Pairs", "Change [95%]", "p"]
+        headings += ["Pairs", "Change [95%]", "p", "Finding"]
     yield _row([*headings, "Verdict"])
     yield _row([":--", *["--:"] * (len(headings) - 1), ":--"])
     for name, summary in result.run.scores.items():
@@ -91,7 +98,8 @@ def _table(result: GateResult) -> Iterator[str]:
             if found.ci95:
                 change += f" {wording.interval(found.ci95, signed=True)}"
             cells += [f"{found.pairs:,}", change, wording.p_value(found.p)]
-        yield _row([*cells, _VERDICTS[found.verdict]])
+            cells.append(found.finding if found.pairs else wording.MISSING)
+        yield _row([*cells, _verdict(found.verdict, [found])])
     yield ""
 
 

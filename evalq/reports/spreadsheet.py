@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
+from evalq_core.cases import reasoning
 from evalq_core.cases.columns import field_of
 from evalq_core.jsontext import to_json_bytes, well_formed
 from evalq_core.store.database import Database
@@ -27,9 +28,15 @@ def write_csv(database: Database, run: Run, out: BinaryIO) -> None:
     metadata = get_dataset(database, run.dataset_id).metadata_columns
     # Without the mark, Excel reads UTF-8 as the machine's legacy encoding.
     out.write(codecs.BOM_UTF8)
-    out.write(_line(_headings([metric.name for metric in run.config.metrics], metadata)))
+    headings = _headings([metric.name for metric in run.config.metrics], metadata)
+    has_reasoning = reasoning.LEFT_OUT in run.notes
+    out.write(_line([*headings, "raw_output"] if has_reasoning else headings))
     for result in case_results(database, run):
-        out.write(_line(_values(result, metadata)))
+        out.write(_line([*_values(result, metadata), *([_raw(result)] if has_reasoning else [])]))
+
+
+def _raw(result: CaseResult) -> str | None:
+    return result.answer.raw if result.answer else (result.error_details or {}).get("raw_output")
 
 
 def inert(text: str) -> str:

@@ -34,6 +34,9 @@ def add_changes(
 ) -> None:
     page.heading(f"{run_label(record)} against {run_label(reference)}")
     add_differences(page, against.metrics)
+    for name, difference in against.metrics.items():
+        if difference.remark:
+            page.text(f"{name}: {difference.remark}", "dim")
     for note in against.notes:
         page.text(note, "yellow")
     for reason in against.reasons:
@@ -95,9 +98,8 @@ def _figures(difference: Difference) -> list[str | StyledText]:
 
 
 def _verdict(difference: Difference) -> StyledText:
-    if difference.significant and difference.delta:
-        return StyledText("better", "green") if difference.delta > 0 else StyledText("worse", "red")
-    return StyledText("unclear" if difference.delta else "", "dim")
+    finding = difference.finding
+    return StyledText(finding, {"better": "green", "worse": "red"}.get(finding, "dim"))
 
 
 def fell_most(against: RunComparison) -> list[CaseChange]:

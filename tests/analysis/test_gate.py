@@ -252,7 +252,7 @@ def test_a_small_rise_in_every_case_does_not_rule_out_rare_falls(gate, rule):
     result = gate([0.9] * 20, [0.96] * 20, {"m": rule}, both={"rows": LANGUAGES})
     assert (result.verdict, set(rules_that(result, "fail"))) == ("fail", {"max_drop"})
     assert "cannot be ruled out" in result.reasons[0]
-    assert (result.metrics["m"].ci95[0] < -0.01) == ("max_drop" in rule)
+    assert result.metrics["m"].ci95[0] < -0.01
 
 
 def test_a_slice_too_small_to_test_is_no_pass_when_it_falls(gate):

@@ -5,6 +5,7 @@ import pytest
 from evalq_core.cases.answers import parse_answer
 from evalq_core.errors import CaseFailed
 from evalq_core.providers.verdict import Unusable, read_verdict
+from tests.support.provider import Raw
 
 
 @pytest.mark.parametrize(
@@ -16,6 +17,7 @@ from evalq_core.providers.verdict import Unusable, read_verdict
         "Not Bergen.\n</think>\n\nOslo",
         "<think>Bergen?</think><think>No.</think> Oslo",
         "<think></think>Oslo",
+        "A stray ` mark.</think>Oslo",
         "Oslo\n<think>Or Bergen?</think>",
         "Oslo\n<think>Or Ber",
     ],
@@ -71,3 +73,18 @@ def test_a_run_scores_the_answer_alone(evalq, tmp_path, target):
     assert first["scores"]["contains"]["value"] == 0
     assert second["scores"]["contains"]["status"] == "error"
     assert texts[0] in evalq("show", "latest", "--case", "c0").out
+    assert texts[0] in evalq("export", "latest", "--format", "csv").out
+
+
+@pytest.mark.parametrize("content", ["", None])
+def test_reasoning_sent_apart_from_an_empty_answer_is_an_error(evalq, provider, tmp_path, content):
+    message = {"role": "assistant", "content": content, "reasoning_content": "Oslo, surely."}
+    provider.script = lambda _: Raw({"choices": [{"message": message, "finish_reason": "stop"}]})
+    (tmp_path / "c.jsonl").write_text('{"input": "Where?", "expected": "Oslo"}')
+    (tmp_path / "b.yaml").write_text(
+        "dataset: c.jsonl\nmetrics: [contains]\ntarget: {model: thinker, api: chat}"
+    )
+    evalq("run", "b.yaml", expect=3)
+    line = json.loads(evalq("export", "latest", "--format", "jsonl").out)
+    assert line["error_details"] == {"raw_output": "Oslo, surely."}
+    assert len(provider.requests) == 1

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from evalq_core.statistics.paired import ALPHA, MATERIAL_MOVE, holm, paired_difference
+from evalq_core.statistics.paired import ALPHA, holm, paired_difference
 from evalq_core.statistics.sign_flip import sign_flip_p
 
 score = st.one_of(st.floats(0, 1), st.sampled_from([0.0, 0.5, 1.0]))
@@ -18,13 +18,11 @@ def permutation_p(change, resamples):
 
 
 @given(pairs, st.floats(0.05, 1))
-def test_the_interval_and_the_p_value_agree(scores, shrink):
+def test_the_interval_holds_the_change(scores, shrink):
     found = paired_difference(scores[:, 0], scores[:, 1] * shrink)
     low, high = found.ci95
     assert -1 <= low <= found.delta <= high <= 1
     assert 0 < found.p <= 1
-    if abs(found.delta) >= MATERIAL_MOVE or found.p >= ALPHA:
-        assert (found.p < ALPHA) == (high < 0 or low > 0)
 
 
 @given(pairs)
@@ -37,8 +35,6 @@ def test_swapping_the_runs_mirrors_the_result(scores):
     forward, back = paired_difference(*scores.T), paired_difference(*scores.T[::-1])
     assert back.p == pytest.approx(forward.p)
     assert back.ci95 == pytest.approx((-forward.ci95[1], -forward.ci95[0]), abs=1e-9)
-    low, high = forward.unadjusted_ci95
-    assert back.unadjusted_ci95 == pytest.approx((-high, -low), abs=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -83,15 +79,16 @@ def test_a_small_consistent_drop_on_twenty_cases_is_significant():
     before = np.linspace(0.5, 0.9, 20)
     found = paired_difference(before, before - 0.03)
     assert found.p == pytest.approx(2 / 2**20)
-    assert found.ci95[0] < -0.03 < found.ci95[1] < 0
+    assert found.ci95 == pytest.approx((-0.186, 0.136), abs=1e-3)
 
 
-def test_only_a_material_change_moves_a_bound():
+def test_no_end_of_the_interval_is_moved_to_agree_with_p():
     trivial = paired_difference(np.full(50, 0.9), np.full(50, 0.905))
     assert trivial.p < ALPHA
-    assert trivial.ci95 == trivial.unadjusted_ci95 == pytest.approx((-0.067, 0.076), abs=1e-3)
+    assert trivial.ci95 == pytest.approx((-0.067, 0.076), abs=1e-3)
     material = paired_difference(np.full(40, 0.9), np.full(40, 0.85))
-    assert material.ci95[1] < 0 < material.unadjusted_ci95[1]
+    assert material.p < ALPHA
+    assert material.ci95[1] > 0
 
 
 def test_every_case_collapsing_gives_finite_figures():

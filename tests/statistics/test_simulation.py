@@ -26,3 +26,8 @@ def test_pairing_finds_what_an_unpaired_test_misses():
     paired, unpaired = simulation.share(trial, 20, 100)
     assert paired > 0.95
     assert unpaired < 0.05
+
+
+def test_lopsided_scores_mislead_p_and_not_the_interval():
+    assert 0.15 < simulation.share(simulation.called_a_drop(simulation.lopsided), 300, 300) < 0.3
+    assert simulation.share(simulation.COVERAGE["difference of 0, lopsided"], 300, 300) >= 0.93

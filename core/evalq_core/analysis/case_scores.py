@@ -1,20 +1,25 @@
 """A run's results as one number for each case, without the texts, so that large runs fit."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 
 from evalq_core.cases.text import slice_label
+from evalq_core.errors import CaseFailed
 from evalq_core.record import RunRecord
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
-from evalq_core.store.queries.results import case_keys, step_columns
+from evalq_core.store.queries.results import case_keys, case_results, step_columns
 from evalq_core.store.schema.tables import ANSWER, TASKS, Run
+
+_Scored = tuple[int, float]  # A position and a value.
+_Unscored = tuple[int, str, str | None]  # A position, a status and a cause.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +28,8 @@ class MetricScores:
 
     `value` is the mean of a case's scored repeats, and means nothing with none. `scores`, `skips`
     and the errors count repeats. `applies` is false for a case outside the sample, or one that the
-    metric is not meant for, as when the dataset lacks what it needs.
+    metric is not meant for, as when the dataset lacks what it needs. `squares` sums the squares
+    of a case's scores.
     """
 
     value: Floats
@@ -33,10 +39,19 @@ class MetricScores:
     target_errors: Floats
     sampled: Flags
     applies: Flags
+    squares: Floats | None = None
 
     @property
     def scored(self) -> Flags:
         return self.scores > 0
+
+    def noise(self, positions: Indices) -> float | None:
+        """The variance that chance among repeats gives a case's `value`. None without repeats."""
+        at = positions[self.scores[positions] > 1]
+        if self.squares is None or not at.size:
+            return None
+        repeats = self.scores[at]
+        return float(((self.squares[at] / repeats - self.value[at] ** 2) / (repeats - 1)).mean())
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +64,10 @@ class TargetFailures:
 
 @dataclass(frozen=True)
 class RunScores:
-    """A run's scores for each case. `slices` holds positions by column, then value."""
+    """A run's scores for each case. `slices` holds positions by column, then value.
+
+    `score_again` scores its stored answers with a free metric at today's version.
+    """
 
     record: RunRecord
     config: RunConfig
@@ -59,6 +77,7 @@ class RunScores:
     failures: TargetFailures | None = None
     slices: dict[str, dict[str, Indices]] = field(default_factory=dict)
     contradicted: dict[str, Floats] = field(default_factory=dict)
+    score_again: Callable[[str], MetricScores] | None = None
 
     def positions(self) -> dict[str, int]:
         return {case_id: position for position, case_id in enumerate(self.ids)}
@@ -93,19 +112,67 @@ def load_scores(
             for column, by_label in members.items()
         },
         contradicted={metric: _contradicted(database, run, metric) for metric in contradicted},
+        score_again=cache(
+            lambda metric: _tally(database, run, *_scored_again(database, run, metric))
+        ),
     )
 
 
 def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
-    totals, scores, skips, scoring_errors, target_errors = np.zeros((5, run.cases))
+    scored = ("position", "value"), TASKS.c.value.is_not(None)
+    unscored = ("position", "status", "cause"), TASKS.c.status.in_(("skipped", "error"))
+    return _tally(
+        database,
+        run,
+        step_columns(database, run, metric, *scored),
+        step_columns(database, run, metric, *unscored),
+    )
+
+
+def _scored_again(database: Database, run: Run, name: str) -> tuple[list[_Scored], list[_Unscored]]:
+    """A free metric's results as they would be today. Nothing is stored."""
+    from evalq_core.metrics.base import Skip, cause_of
+    from evalq_core.metrics.registry import build_metric
+    from evalq_core.providers.direct import DirectCallContext
+
+    metric, call_context = (
+        build_metric(run.config.metric(name).spec, run.config),
+        DirectCallContext(),
+    )
+    scored: list[_Scored] = []
+    unscored: list[_Unscored] = []
+    for result in case_results(database, run):
+        stored, position = result.scores[name], result.position
+        if stored.status == "pending":
+            continue
+        if result.answer is None or stored.cause == "unsampled":
+            unscored.append((position, stored.status, stored.cause))
+        elif result.answer.is_only_reasoning:
+            unscored.append((position, "error", "target"))
+        else:
+            try:
+                outcome = metric.score(result.case, result.answer, call_context)
+            except CaseFailed as error:
+                unscored.append((position, "error", error.cause))
+                continue
+            if isinstance(outcome, Skip):
+                unscored.append((position, "skipped", cause_of(outcome)))
+            else:
+                scored.append((position, outcome.value))
+    return scored, unscored
+
+
+def _tally(
+    database: Database, run: Run, scored: Iterable[_Scored], unscored: Iterable[_Unscored]
+) -> MetricScores:
+    totals, squares, scores, skips, scoring_errors, target_errors = np.zeros((6, run.cases))
     sampled, applies = np.ones((2, run.cases), dtype=np.bool_)
-    has_value = TASKS.c.value.is_not(None)
-    for position, value in step_columns(database, run, metric, ("position", "value"), has_value):
+    for position, value in scored:
         totals[position] += value
+        squares[position] += value * value
         scores[position] += 1
-    columns, unscored = ("position", "status", "cause"), TASKS.c.status.in_(("skipped", "error"))
     excused = _excused_causes(database, run)
-    for position, status, cause in step_columns(database, run, metric, columns, unscored):
+    for position, status, cause in unscored:
         if cause == "unsampled":
             sampled[position] = applies[position] = False
         elif status == "skipped":
@@ -121,6 +188,7 @@ def metric_scores(database: Database, run: Run, metric: str) -> MetricScores:
         target_errors=target_errors,
         sampled=sampled,
         applies=applies | (scores > 0),
+        squares=squares,
     )
 
 

@@ -4,6 +4,12 @@ from pydantic import Field
 
 from evalq_core.record import Figures, RunRecord
 
+_WIDER_THAN_P = (
+    "The interval holds 0 though p is significant: p weighs the moves that were seen, and the "
+    "interval also allows for rare large ones that these cases missed."
+)
+_NARROWER_THAN_P = "The interval leaves out 0, but p is stricter, and allows for the other tests."
+
 
 class CaseChange(Figures):
     """One case in two runs. A score is None when it was skipped or failed; `note` says why.
@@ -27,8 +33,8 @@ class CaseChange(Figures):
 class Difference(Figures):
     """A run's mean minus the reference's, over the cases that both scored. None with no pairs.
 
-    `p` is corrected for the tests made beside it. `ci95` is not. It agrees with `p_uncorrected`,
-    except for a trivially small change and under a gate's `max_drop`.
+    `p` is corrected for the tests made beside it. `ci95` is not. For an unclear change,
+    `cases_needed` or else `repeats_needed` would show one of its size four times in five.
     """
 
     pairs: int = 0
@@ -42,6 +48,32 @@ class Difference(Figures):
     detectable_drop: float | None = None
     cases_fell: int = 0
     cases_rose: int = 0
+    cases_needed: int | None = None
+    repeats_needed: int | None = None
+
+    @property
+    def finding(self) -> str:
+        """The one word for it in every report: better, worse, unclear or unchanged."""
+        if self.significant and self.delta:
+            return "better" if self.delta > 0 else "worse"
+        return "unclear" if self.delta else "unchanged"
+
+    @property
+    def remark(self) -> str | None:
+        """What would settle an unclear change, or why the interval and `p` seem to disagree."""
+        if self.ci95 is None:
+            return None
+        holds_zero = self.ci95[0] <= 0 <= self.ci95[1]
+        if self.significant:
+            return _WIDER_THAN_P if holds_zero else None
+        if self.cases_needed is None:
+            return None
+        repeats = f", or {self.repeats_needed:,} repeats of these," if self.repeats_needed else ""
+        settling = (
+            f"The change is unclear. If it is real, about {self.cases_needed:,} cases{repeats} "
+            "would settle it."
+        )
+        return settling if holds_zero else f"{settling} {_NARROWER_THAN_P}"
 
 
 class MetricComparison(Difference):

@@ -1,7 +1,7 @@
 """Two runs, lined up case by case."""
 
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
 import numpy as np
@@ -12,18 +12,31 @@ from evalq_core.analysis.comparison_result import CaseCounts, Difference
 from evalq_core.analysis.rescoring_advice import rescoring_advice
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Flags, Floats, Indices
-from evalq_core.statistics.paired import ALPHA, differences, holm, paired_difference
+from evalq_core.statistics.paired import (
+    ALPHA,
+    NOISE,
+    PairedDifference,
+    differences,
+    holm,
+    paired_difference,
+)
+from evalq_core.statistics.sample_size import cases_to_settle, repeats_to_settle
 
 Key = TypeVar("Key")
 
 
 @dataclass(frozen=True, slots=True)
 class Pairs:
-    """A figure before and after, for the cases at `positions` in the later run."""
+    """A figure before and after, for the cases at `positions` in the later run.
+
+    `noise` is the variance that chance among a case's `repeats` gives a change, where it is known.
+    """
 
     positions: Indices
     before: Floats
     after: Floats
+    noise: float = 0.0
+    repeats: int = 1
 
     @property
     def change(self) -> Floats:
@@ -34,7 +47,8 @@ class Pairs:
 class Pairing:
     """Two runs' cases, matched.
 
-    By position in `after`: `shared` ones are at `partner` in `before`.
+    By position in `after`: `shared` ones are at `partner` in `before`. `rescored` names the free
+    metrics whose versions differed, and which are here at today's in both runs.
     """
 
     before: RunScores
@@ -42,6 +56,7 @@ class Pairing:
     shared: Flags
     partner: Indices
     counts: CaseCounts
+    rescored: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, before: RunScores, after: RunScores) -> Self:
@@ -59,7 +74,8 @@ class Pairing:
             added=len(after.ids) - known,
             removed=len(before.ids) - known,
         )
-        return cls(before, after, shared, partner, counts)
+        before, after, rescored = _at_one_version(before, after)
+        return cls(before, after, shared, partner, counts, rescored)
 
     @property
     def metrics(self) -> list[str]:
@@ -67,7 +83,8 @@ class Pairing:
         return [
             name
             for name in self.after.metrics
-            if not scoring_mismatch(self.before.record, self.after.record, name)
+            if name in self.rescored
+            or not scoring_mismatch(self.before.record, self.after.record, name)
         ]
 
     @property
@@ -77,6 +94,8 @@ class Pairing:
 
     def mismatch(self, metric: str) -> str | None:
         """Why the metric cannot be compared, with the fix if rescoring is one."""
+        if metric in self.rescored:
+            return None
         before, after = self.before, self.after
         fault = scoring_mismatch(before.record, after.record, metric)
         if fault is None or self.shares_too_few:
@@ -87,13 +106,25 @@ class Pairing:
         before, after = self.before.metrics[metric], self.after.metrics[metric]
         positions = np.flatnonzero(self.shared) if within is None else within[self.shared[within]]
         both = (before.scores[self.partner[positions]] > 0) & (after.scores[positions] > 0)
-        return self.pairs(before.value, after.value, positions[both])
+        pairs = self.pairs(before.value, after.value, positions[both])
+        old, new = before.noise(self.partner[pairs.positions]), after.noise(pairs.positions)
+        if old is None or new is None or self.before.config.repeats != self.after.config.repeats:
+            return pairs
+        return replace(pairs, noise=old + new, repeats=self.after.config.repeats)
 
     def pairs(self, before: Floats, after: Floats, positions: Indices) -> Pairs:
         return Pairs(positions, before[self.partner[positions]], after[positions])
 
     def notes(self) -> list[str]:
-        return [*self._left_out(), *self._served_elsewhere()]
+        return [*self._left_out(), *self._served_elsewhere(), *self._corrected()]
+
+    def _corrected(self) -> Iterator[str]:
+        if self.rescored:
+            yield (
+                f"The runs were scored by different versions of {', '.join(self.rescored)}. For "
+                "this comparison the older answers were scored again, at no cost. The stored "
+                "scores are as they were."
+            )
 
     def _served_elsewhere(self) -> Iterator[str]:
         before, after = self.before.record, self.after.record
@@ -120,13 +151,31 @@ class Pairing:
         return [f"Left out of the pairs: {'; '.join(found)}."] if found else []
 
 
-def compare_family(
-    family: Mapping[Key, Pairs], bounding: Container[Key] = ()
-) -> dict[Key, Difference]:
-    """Runs a family of paired tests, with each `p` corrected for all of them.
+def _at_one_version(
+    before: RunScores, after: RunScores
+) -> tuple[RunScores, RunScores, tuple[str, ...]]:
+    """Scores again the free metrics that differ only in their version, and names them."""
+    earlier = {metric.name: metric for metric in before.config.metrics}
+    runs, names = [before, after], []
+    for new in after.config.metrics:
+        old = earlier.get(new.name)
+        if old is None or old.version == new.version:
+            continue
+        from evalq_core.metrics.upgrades import current_form
 
-    Those in `bounding` are to rule out a drop of some size, and get the unadjusted interval.
-    """
+        today = current_form(old, before.config), current_form(new, after.config)
+        if today[0].fingerprint != today[1].fingerprint:
+            continue
+        names.append(new.name)
+        for at, (run, stored) in enumerate(zip(runs, (old, new), strict=True)):
+            if stored != today[at]:
+                assert run.score_again is not None
+                runs[at] = replace(run, metrics=run.metrics | {new.name: run.score_again(new.name)})
+    return runs[0], runs[1], tuple(names)
+
+
+def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
+    """Runs a family of paired tests, with each `p` corrected for all of them."""
     tested = {
         key: paired_difference(pairs.before, pairs.after)
         for key, pairs in family.items()
@@ -135,20 +184,31 @@ def compare_family(
     found = dict.fromkeys(family, Difference())
     for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
         pairs = family[key]
+        is_unclear = p >= ALPHA and abs(test.delta) >= NOISE
+        needed = _to_settle(pairs, test, len(tested)) if is_unclear else (None, None)
         found[key] = Difference(
             pairs=test.pairs,
             before=mean_of(pairs.before),
             after=mean_of(pairs.after),
             delta=round(test.delta, 12) + 0.0,
-            ci95=test.unadjusted_ci95 if key in bounding else test.ci95,
+            ci95=test.ci95,
             p=p,
             p_uncorrected=test.p,
             significant=p < ALPHA,
             detectable_drop=test.detectable_drop(len(tested)),
+            cases_needed=needed[0],
+            repeats_needed=needed[1],
             cases_fell=int((pairs.change < 0).sum()),
             cases_rose=int((pairs.change > 0).sum()),
         )
     return found
+
+
+def _to_settle(pairs: Pairs, test: PairedDifference, tests: int) -> tuple[int, int | None]:
+    """The cases, or else the repeats, that would show a change of this size."""
+    variance = test.spread * test.pairs / max(test.pairs - 1, 1)
+    repeats = repeats_to_settle(test.delta, variance, pairs.noise, test.pairs, pairs.repeats, tests)
+    return cases_to_settle(test.delta, variance, test.pairs, tests), repeats
 
 
 def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | None:

@@ -15,7 +15,7 @@ _QUOTES = ("''", '""', "“”")
 _TAG = re.compile(f"(?P<opening>{OPENING_TAG})|{CLOSING_TAG}", re.IGNORECASE)
 _CLOSING = re.compile(CLOSING_TAG, re.IGNORECASE)
 # A tag in code, or in a JSON string, is one that the answer speaks of.
-_CODE = re.compile(r"```.*?```|`[^`\n]+`", re.DOTALL)
+_CODE = re.compile(r"```(?:(?!```).)*+```(?!\w)|`[^`\n]+`(?!\w)", re.DOTALL)
 _JSON_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"?')
 
 

@@ -1,8 +1,10 @@
 """Plans a new run that scores an earlier run's answers again."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from evalq_core.errors import InputError
+from evalq_core.loading.loader import BENCHMARK_SUFFIXES, load_benchmark
 from evalq_core.loading.overrides import Overrides, impose_overrides
 from evalq_core.planning.plan import Plan, plan_benchmark, with_gate
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
@@ -12,9 +14,25 @@ from evalq_core.store.datasets import StoredCases
 from evalq_core.store.queries.results import step_rows
 from evalq_core.store.schema.tables import ANSWER, FINAL, Run
 
+_FROM_FILE = (
+    "metrics",
+    "judge",
+    "embedder",
+    "nli",
+    "code_root",
+    "cache",
+    "concurrency",
+    "max_cost",
+)
 
-def plan_rescore(database: Database, source: Run, overrides: Overrides) -> Plan:
-    """Plans the run, with metrics at today's versions. Only overrides of the scoring apply."""
+
+def plan_rescore(
+    database: Database, source: Run, overrides: Overrides, file: Path | None = None
+) -> Plan:
+    """Plans the run, with metrics at today's versions. Only overrides of the scoring apply.
+
+    The metrics and their models are the benchmark `file`'s, or else those stored with the run.
+    """
     if any(row.status not in FINAL for row in step_rows(database, source, ANSWER)):
         raise InputError(
             f"Run {source.id} has not generated all its answers. Finish it with `evalq resume`."
@@ -26,6 +44,17 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> Plan:
         metrics=[metric.spec for metric in config.metrics],
         concurrency=source.concurrency,
     )
+    notes: tuple[str, ...] = ()
+    if file is not None:
+        if file.suffix.lower() not in BENCHMARK_SUFFIXES:
+            raise InputError(f"{file}: give a benchmark file, such as support.yaml.")
+        written, _ = load_benchmark(file)
+        spec = spec.model_copy(update={name: getattr(written, name) for name in _FROM_FILE})
+    elif not overrides.metrics:
+        notes = (
+            f"The metrics' settings are those stored with run {source.id}. To use a benchmark "
+            "file as it is now, rescore with --from FILE (`from_file` in Python).",
+        )
     spec = impose_overrides(spec, replace(overrides, model=None, system=None, repeats=None))
     cases = StoredCases(database, source.dataset_id)
     # The rules were checked against the whole dataset, of which a limited run holds only a part.
@@ -42,6 +71,6 @@ def plan_rescore(database: Database, source: Run, overrides: Overrides) -> Plan:
         rescored_from=source.id,
         limited_from=source.limited_from,
         # The planner saw no target, so its warnings may not hold for answers that had one.
-        notes=() if config.target else new.notes,
+        notes=notes if config.target else (*notes, *new.notes),
     )
     return Plan([with_gate(rescored, spec.gate)], cases)

@@ -3,8 +3,11 @@
 from sqlalchemy import ColumnElement, Connection, null
 
 from evalq_core.errors import InputError
+from evalq_core.jsontext import to_json
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.creation import answer_is, recount
 from evalq_core.store.database import Database
+from evalq_core.store.queue.notes import add_notes
 from evalq_core.store.queue.transitions import READY_AGAIN
 from evalq_core.store.runs import get_run, lock_run
 from evalq_core.store.schema.tables import ACTIVE, ANSWER, RECORDS, RUNS, TASKS, Run
@@ -27,8 +30,12 @@ def reopen_run(
     max_cost: float | None = None,
     concurrency: int | None = None,
     retry_errors: bool = False,
+    upgraded: RunConfig | None = None,
 ) -> Run:
-    """Hands the run to `owner`, unless someone else has reopened it since it was `seen`."""
+    """Hands the run to `owner`, unless someone else has reopened it since it was `seen`.
+
+    `upgraded` is its config with corrected free metrics, which then score every answer again.
+    """
     with database.write() as connection:
         run = lock_run(connection, seen.id)
         if run.resumes != seen.resumes:
@@ -47,6 +54,8 @@ def reopen_run(
         _reopen(
             connection, run.id, failed if retry_errors else failed & (TASKS.c.cause == "rejected")
         )
+        if upgraded is not None:
+            _upgrade(connection, run, upgraded)
         recount(connection, run.id)
         connection.execute(RECORDS.delete().where(RECORDS.c.run_id == run.id))
         connection.execute(
@@ -73,6 +82,27 @@ def _stop(database: Database, run_id: str, among: tuple[str, ...], status: str, 
         .values(status=status, reason=reason, cause=None)
     )
     return get_run(database, run_id)
+
+
+def _upgrade(connection: Connection, run: Run, config: RunConfig) -> None:
+    names = [metric.name for metric in config.metrics if metric not in run.config.metrics]
+    if not names:
+        return
+    connection.execute(
+        TASKS.update()
+        .where(TASKS.c.run_id == run.id, TASKS.c.step.in_(names))
+        .where(TASKS.c.status.in_(("scored", "skipped")))
+        .where(TASKS.c.cause.is_distinct_from("unsampled"))
+        .values(status="ready", attempts=0)
+        .values(dict.fromkeys(("value", "parts", "details", "cause", "reason"), null()))
+    )
+    frozen = to_json(config.model_dump(mode="json"))
+    connection.execute(RUNS.update().where(RUNS.c.id == run.id).values(config_json=frozen))
+    note = (
+        f"The run began with an older version of {', '.join(names)}. When it was resumed, its "
+        "stored answers were scored again, at no cost."
+    )
+    add_notes(connection, run.id, [note])
 
 
 def _reopen(connection: Connection, run_id: str, chosen: ColumnElement[bool]) -> None:

@@ -126,4 +126,5 @@ def note_calibration_runs(database: Database, runs: Iterable[Run]) -> None:
 
 def _answer_hash(result: CaseResult) -> str:
     """Covers all that the person saw: an answer may be faithful to one context and not another."""
-    return digest([result.case.id, result.case.question_hash, result.context, result.output])
+    written = result.answer and (result.answer.raw or result.answer.text)
+    return digest([result.case.id, result.case.question_hash, result.context, written])

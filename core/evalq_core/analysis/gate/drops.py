@@ -46,7 +46,7 @@ def check_drops(pairing: Pairing, rules: GateSpec) -> tuple[dict[str, Difference
         name: _drop_test(name, None, rules.metrics.get(name, MetricRule()).max_drop)
         for name in metrics
     }
-    differences = compare_family(metrics, {name for name in tests if tests[name].max_drop})
+    differences = compare_family(metrics)
     checks = [
         _drop(pairing, test, metrics[name], differences[name], len(metrics))
         for name, test in tests.items()
@@ -61,7 +61,7 @@ def check_drops(pairing: Pairing, rules: GateSpec) -> tuple[dict[str, Difference
             slices[test] = pairs
         else:
             checks.append(_unpaired(test, f"only {pairs.positions.size:,} of {cases(wanted)} pair"))
-    others = compare_family(moved | slices, {test for test in slices if test.max_drop})
+    others = compare_family(moved | slices)
     checks += [_rise(pairing, test, pairs, others[test]) for test, pairs in moved.items()]
     checks += [
         _drop(pairing, test, pairs, others[test], len(others)) for test, pairs in slices.items()
@@ -120,17 +120,18 @@ def _drop(
         failed = difference.significant and delta < 0
         if failed:
             reason = f"{name} fell by {-delta:.3g} ({figures})."
-            if high >= 0:
-                reason += " The interval allows for rare large gains on other cases."
         elif delta < 0 and difference.pairs < fewest_pairs(family):
             return _too_few(test, difference)
-        elif difference.significant and low > 0:
-            reason = f"{name} rose by {delta:.3g} ({figures}), which rules out a drop."
+        elif difference.significant:
+            ruling = ", which rules out a drop" if low > 0 else ""
+            reason = f"{name} rose by {delta:.3g} ({figures}){ruling}."
         else:
             reason = (
                 f"{name} shows no significant drop ({delta:+.3f}; {figures}). "
                 f"A drop smaller than {difference.detectable_drop:.2g} could have been missed."
             )
+        if difference.remark:
+            reason += f" {difference.remark}"
     else:
         failed = low < -test.max_drop
         if not failed:

@@ -10,6 +10,7 @@ from evalq_core.errors import ContextTooLong
 from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
 from evalq_core.metrics.judged import claim_prompts
 from evalq_core.metrics.judged.base import Judged, JudgeOptions
+from evalq_core.metrics.judged.coverage import uncovered_sentences
 from evalq_core.metrics.judged.evidence import QuoteFinder
 from evalq_core.metrics.judged.quoting import joined
 from evalq_core.metrics.judged.sections import in_parts, sections, smaller_sections
@@ -53,7 +54,14 @@ class Faithfulness(Judged[JudgeOptions]):
         # Every vote is on the same claims, so that their verdicts can be compared.
         for vote in self.votes[len(votes) :]:
             votes.append(self._check(claims, context, call_context, vote))
-        return _tally(claims, votes)
+        score = _tally(claims, votes)
+        if uncovered := uncovered_sentences(answer.text, claims):
+            score.details["uncovered"] = uncovered
+            call_context.note(
+                "For some answers, the judge's claims do not cover every sentence, so faithfulness "
+                "may be too high. `evalq show --case` lists those sentences as `uncovered`."
+            )
+        return score
 
     def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
         if answer.context is None or not answer.text.strip():

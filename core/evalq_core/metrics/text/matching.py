@@ -7,12 +7,11 @@ import regex
 from pydantic import Field, field_validator
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.cases.text import folded
 from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import ReferenceMetric, acceptable
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
-from evalq_core.metrics.text.words import essence, holds_words
+from evalq_core.metrics.text.words import comparable, essence, holds_words
 from evalq_core.providers.call_context import CallContext
 from evalq_core.spec.benchmark import RunSettings
 
@@ -52,14 +51,14 @@ class Contains(BuiltIn[ContainsOptions]):
         wanted = self.options.text or acceptable(case)
         if not wanted:
             return NO_EXPECTED
-        output = folded(answer.text, case_sensitive=self.options.case_sensitive)
+        output = comparable(answer.text, case_sensitive=self.options.case_sensitive)
         found = [text for text in wanted if self._occurs(text, output)]
         missing = [text for text in wanted if text not in found]
         passed = {"any": bool(found), "all": not missing, "none": not found}[self.options.require]
         return Score(float(passed), {"found": found, "missing": missing})
 
     def _occurs(self, text: str, output: str) -> bool:
-        text = folded(text, case_sensitive=self.options.case_sensitive)
+        text = comparable(text, case_sensitive=self.options.case_sensitive)
         return holds_words(output, text) if self.options.whole_words else text in output
 
 

@@ -10,6 +10,7 @@ from pydantic import Field
 from evalq_core.metrics.base import Score, Skip
 from evalq_core.metrics.expected import ReferenceMetric
 from evalq_core.metrics.options import Options
+from evalq_core.metrics.text.typeset import plain_numbers
 
 _SAME_SIGN = str.maketrans("−–－．٫٬’\u00a0\u202f\u2009", "---..''   ")
 _NUMBER = re.compile(
@@ -30,6 +31,12 @@ _GROUPED = re.compile(
     r"(?!0)(?P<whole>\d{1,3}(?P<mark>[.,])(?:\d{2,3}(?P=mark))*\d{3})"
     r"(?:(?!(?P=mark))[.,](?P<decimals>\d+))?"
 )
+# A worked solution's result: in a box, or after #### as in GSM8K. A heading has words too.
+_MARKED = re.compile(
+    r"\\boxed ?\{((?:[^{}]|\{[^{}]{0,80}\}){1,200})\}"
+    r"|####((?:[^\n#A-Za-z]{1,80}$)|[^\n#]{1,80}\Z)",
+    re.MULTILINE,
+)
 _EXACT = Context(prec=2000, traps=[])
 
 
@@ -46,10 +53,11 @@ class Numeric(ReferenceMetric[NumericOptions]):
     def compare(self, output: str, expected: str) -> Score | Skip:
         options = self.options
         # A numeric cell arrives as "1.234" whatever the language, so there a point is decimal.
-        wanted = list(numbers(expected, thousands="" if options.decimal_comma else ","))
+        wanted = _result(expected, thousands="" if options.decimal_comma else ",")
         if len(wanted) != 1:
             return Skip("the expected answer is not one number", applies=False)
-        given = list(numbers(output, thousands="." if options.decimal_comma else ","))
+        read = _result if options.pick == "last" else numbers
+        given = list(read(output, "." if options.decimal_comma else ","))
         if not given or (options.pick == "only" and len(given) > 1):
             return Score(0.0, {"reason": f"The answer holds {len(given)} numbers."})
         found, target = given[0 if options.pick == "first" else -1], wanted[0]
@@ -59,9 +67,17 @@ class Numeric(ReferenceMetric[NumericOptions]):
         return Score(float(close), {"found": str(found), "expected": str(target)})
 
 
+def _result(text: str, thousands: str) -> list[Decimal]:
+    """The number that a text marks as its result, or else all its numbers."""
+    for boxed, final in _MARKED.findall(text.rstrip())[-1:]:
+        if len(marked := list(numbers(boxed or final, thousands))) == 1:
+            return marked
+    return list(numbers(text, thousands))
+
+
 def numbers(text: str, thousands: str = ",") -> Iterator[Decimal]:
     """The numbers in a text. `thousands` groups digits where the text cannot tell, as in 1,234."""
-    for found in _NUMBER.finditer(text.translate(_SAME_SIGN)):
+    for found in _NUMBER.finditer(plain_numbers(text.translate(_SAME_SIGN))):
         digits = found["digits"]
         ungrouped = digits.replace(" ", "").replace("'", "")
         plain = _plain(ungrouped, thousands if ungrouped == digits else "")

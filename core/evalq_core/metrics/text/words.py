@@ -15,20 +15,63 @@ _TOKEN = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
 _FIGURE = regex.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
 _THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}])\w")
+# Soft hyphens, spaces of no width and direction marks.
+_INVISIBLE = regex.compile(r"[\u00ad\u200b\u2060\ufeff\p{Bidi_Control}]+")
+# Tatweel, and the vowel marks that Arabic and Hebrew may leave out. Other scripts' are spelling.
+_OPTIONAL_MARKS = regex.compile(r"(?V1)[\u0640[\p{Mn}&&[\u0591-\u06ed\u08d3-\u08ff]]]+")
+_WORD = regex.compile(r"\w+")
+_ELISION = regex.compile(
+    r"\b([cdjlmnst]|(?:jus|lors|puis|quoi)?qu|(?:a|da|de|ne|su|que)ll|un|quest)'"
+    r"(?=[aeiouyhàâäæèéêëìíîïòóôöœùúûü])"
+)
+_SIGN = regex.compile(
+    r"""
+      (?<=[\w+)]\ ?) \+ | \+ (?!\d|\ \w)            # O+, C++, 18+; not +5, nor a bullet
+    | (?<=\p{L}) \#                                 # C#
+    | (?<=\w) - (?![\w-])                           # O-
+    | (?<=^[^*]{0,40}\p{L}) \* (?=[^*]{0,40}$)      # A*, but no emphasis
+    | (?<![-=]|</?\w{1,12}) [<>] =? (?=\ ?[-$€£.]?\d)  # <5
+    | (?<=\w\ ) [<>] =? (?=\ \w) | (?<=\b\w) [<>] =? (?=\w\b(?!>)) (?<!</?\w>) | != | <>
+    | (?<=\d\ ?) [*^] (?=\ ?\d)
+    | (?<=(?<![\d/])\d{1,9}) / (?=\d{1,9}(?![\d/]))  # A fraction, but no date
+    """,
+    regex.VERBOSE,
+)
+
+
+def comparable(text: str, *, case_sensitive: bool = False) -> str:
+    """The folded text, less the marks that do not change a word."""
+    if text.isascii():
+        return folded(text, case_sensitive=case_sensitive)
+    plain = _OPTIONAL_MARKS.sub("", folded(_INVISIBLE.sub("", text), case_sensitive=True))
+    if not case_sensitive:
+        plain = (_WORD.sub(_lower_turkish, plain) if "İ" in plain else plain).casefold()
+        plain = plain.replace("i\u0307", "i")
+    return " ".join(plain.split()) or folded(text)
+
+
+def _lower_turkish(word: regex.Match[str]) -> str:
+    """A word with İ is Turkish, so its I is the capital of ı."""
+    return word[0].replace("I", "ı").replace("İ", "i") if "İ" in word[0] else word[0]
 
 
 def tokens(text: str) -> list[str]:
-    """A text's normalised words: on ASCII, the very tokens of SQuAD's evaluation script."""
-    found: list[str] = _TOKEN.findall(_ARTICLE.sub(" ", _PUNCTUATION.sub("", folded(text))))
+    """A text's normalised words: in English, the very tokens of SQuAD's evaluation script."""
+    plain = _PUNCTUATION.sub("", _ELISION.sub(r"\1 ", comparable(text)))
+    found: list[str] = _TOKEN.findall(_ARTICLE.sub(" ", plain))
     return found
 
 
-def essence(text: str) -> tuple[list[str], list[str]]:
-    """A text's words and figures. Tokens alone make 1.5 equal 15, -3 equal 3, and "A" nothing."""
-    plain = folded(text).replace("−", "-")
+def essence(text: str) -> tuple[list[str], list[str], list[str]]:
+    """A text's words, figures and signs.
+
+    Tokens alone make 1.5 equal 15, -3 equal 3, O+ equal O-, and "A" nothing.
+    """
+    plain = comparable(text).replace("−", "-").replace("–", "-")
+    plain = plain.replace("≤", "<=").replace("≥", ">=").replace("≠", "!=").replace("♯", "#")
     figures = _FIGURE.findall(_THOUSANDS_COMMA.sub("", plain))
     words = tokens(plain) or [plain.strip(string.punctuation) or plain]
-    return words, [figure.replace(",", ".") for figure in figures]
+    return words, [figure.replace(",", ".") for figure in figures], _SIGN.findall(plain)
 
 
 def holds_words(text: str, phrase: str) -> bool:

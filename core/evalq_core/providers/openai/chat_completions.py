@@ -39,8 +39,10 @@ def decode(body: Body) -> tuple[Completion, Body | None]:
     message, finish = as_object(choice.get("message")), choice.get("finish_reason")
     content, refusal = message.get("content"), message.get("refusal")
     reason = finish.lower() if isinstance(finish, str) else ""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
     completion = Completion(
         text=content if isinstance(content, str) else joined(as_objects(content), "text", "text"),
+        reasoning=reasoning if isinstance(reasoning, str) else None,
         refusal=refusal if isinstance(refusal, str) else None,
         cut_off=reason in _CUT_OFF,
         filtered=FILTERED.search(reason) is not None,
