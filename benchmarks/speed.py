@@ -7,6 +7,7 @@ Every figure is that of whole `evalq` processes, start-up included. Prints Markd
 """
 
 import argparse
+import os
 import sys
 from itertools import chain
 from statistics import median
@@ -18,6 +19,15 @@ from tests.support.provider import FakeProvider
 
 FREE = {"metrics": ["exact_match", "token_f1", "contains"]}
 ONE_FREE = {"metrics": ["token_f1"]}
+BUSY_METRIC = """
+import time
+
+def busy(output):
+    end = time.thread_time() + 0.1
+    while time.thread_time() < end:
+        sum(range(1000))
+    return True
+"""
 SMALL, LARGE = 10_000, 100_000
 SECONDS, MEGABYTES, TIMES = "{:.1f} s", "{:.0f} MB", "{:.2f} times"
 
@@ -54,6 +64,26 @@ def free():
         used = site.run(SMALL, FREE)
     rate = SMALL * len(FREE["metrics"]) / used.wall
     yield at_least("10,000 cases, three free metrics: tasks a second", rate, 500, "{:,.0f}")
+
+
+def cpu_bound():
+    """A metric of the user's that computes for 0.1 s a case, with one core allowed and with two."""
+    allowed, walls = sorted(os.sched_getaffinity(0)), []
+    if len(allowed) < 2:
+        sys.exit("The part cpu-bound needs two cores.")
+    try:
+        for cores in (1, 2):
+            os.sched_setaffinity(0, allowed[:cores])
+            with setups.embedded() as site:
+                (site.folder / "checks.py").write_text(BUSY_METRIC)
+                file = work.write_benchmark(site.folder, 400, {"metrics": ["checks:busy"]})
+                used = site.evalq("run", file, "--json")
+                work.require_all_scored("evalq", used.json()["scores"], ["busy"], 400)
+            walls.append(used.wall)
+    finally:
+        os.sched_setaffinity(0, allowed)
+    name = f"A CPU-bound metric on two cores, over one ({walls[1]:.1f} s and {walls[0]:.1f} s)"
+    yield at_least(name, walls[0] / walls[1], 1.7, TIMES)
 
 
 def scale():
@@ -106,7 +136,7 @@ def start_up():
 
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (start_up, paid, slow_calls, repeat, free, scale, cluster_scale)
+    for part in (start_up, paid, slow_calls, repeat, free, cpu_bound, scale, cluster_scale)
 }
 
 

@@ -7,21 +7,79 @@ import inspect
 import linecache
 import sys
 import textwrap
+from collections.abc import Iterator, Set
+from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from evalq_core.jsontext import digest
+from evalq_core.own_modules import OwnModules
+from evalq_core.reached_values import CONSTANTS, ReachedValues, is_top_level
 
-_CONSTANTS = (str, int, float, bool, bytes, type(None))
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def hash_source(obj: Any) -> str:
-    return digest(_describe(obj, set()))
+    """A hash of the code in its own file, then `+` and a hash of whatever else it reaches.
+
+    Release 0.1.0 stored the first part alone, so that part must never change.
+    """
+    linecache.checkcache()
+    files, values = _beyond(obj)
+    own = digest(_describe(obj, set()))
+    texts = sorted(filter(None, map(text_hash, files)))
+    return f"{own}+{digest([texts, values])}" if texts or values else own
+
+
+def first_part(version: str) -> str:
+    return version.partition("+")[0]
+
+
+def is_same_version(stored: str | None, now: str | None) -> bool:
+    """Whether code is what a run stored, as far as the release that stored it could tell."""
+    return stored == now or (now is not None and stored == first_part(now))
+
+
+def files_behind(obj: Any) -> dict[str, str | None]:
+    """The hash of each file that the object's version was read from."""
+    own = getattr(sys.modules.get(_home_of(obj)), "__file__", None)
+    return {file: text_hash(file) for file in [*filter(None, [own]), *_beyond(obj)[0]]}
+
+
+def text_hash(file: str) -> str | None:
+    try:
+        return digest(Path(file).read_text("latin-1"))  # Any bytes, and any line ends alike.
+    except OSError:
+        return None
+
+
+def _home_of(obj: Any) -> str:
+    while isinstance(obj, functools.partial):
+        obj = obj.func
+    return getattr(obj, "__module__", None) or ""
+
+
+def _beyond(obj: Any) -> tuple[list[str], list[Any]]:
+    """The files of the user's modules that the object imports, and the values that it holds."""
+    home = _home_of(obj)
+    modules = OwnModules(home)
+    reached = ReachedValues(modules, home)
+    reached.follow(obj)
+    for definition in reached.definitions:
+        modules.add_imports(_imports_behind(definition), sys.modules[home].__package__)
+    return [str(file) for file in modules.files.values()], reached.values
+
+
+def _imports_behind(definition: Any) -> Iterator[ast.AST]:
+    statements, _, needed = _dependencies(definition, also={"*"})
+    for statement in statements:
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            statement.names = [alias for alias in statement.names if _bound_by(alias) in needed]
+        yield from ast.walk(statement)
 
 
 def _describe(obj: Any, seen: set[int]) -> Any:
-    if isinstance(obj, _CONSTANTS):
+    if isinstance(obj, CONSTANTS):
         return repr(obj)
     if id(obj) in seen:
         return None
@@ -34,32 +92,38 @@ def _describe(obj: Any, seen: set[int]) -> Any:
     obj = inspect.unwrap(obj)
     if not (inspect.isfunction(obj) or inspect.isclass(obj)):
         settings = sorted(getattr(obj, "__dict__", {}).items())
-        public = [[k, repr(v)] for k, v in settings if isinstance(v, _CONSTANTS) and k[0] != "_"]
+        public = [[k, repr(v)] for k, v in settings if isinstance(v, CONSTANTS) and k[0] != "_"]
         return [_describe(type(obj), seen), public]
     return _statements_behind(obj) or _describe_loose(obj, seen)
 
 
-def _statements_behind(obj: Any) -> list[str] | None:
-    """A top-level definition, and the statements of its file that it depends on.
+def _statements_behind(obj: Any) -> list[str]:
+    statements, lines, needed = _dependencies(obj)
+    return [_text_of(statement, lines, needed) for statement in statements]
+
+
+def _dependencies(
+    obj: Any, also: Set[str] = frozenset()
+) -> tuple[list[ast.stmt], list[str], set[str]]:
+    """A top-level definition and the statements that it depends on, its file's lines, and names.
 
     Not the whole file: editing a target must not change the version of a metric beside it.
     """
-    module = sys.modules.get(obj.__module__)
-    file = getattr(module, "__file__", None)
-    if not file or not obj.__qualname__.isidentifier():
-        return None
-    lines = linecache.getlines(file, vars(module))
+    if not is_top_level(obj):
+        return [], [], set()
+    module = sys.modules[obj.__module__]
+    lines = linecache.getlines(str(module.__file__), vars(module))
     try:
         statements = ast.parse("".join(lines)).body
     except (SyntaxError, ValueError):
-        return None
-    needed, chosen = {obj.__qualname__}, set[int]()
+        return [], [], set()
+    needed, chosen = {obj.__qualname__, *also}, set[int]()
     touched = [_names_set_by(statement) for statement in statements]
     while more := [n for n, names in enumerate(touched) if n not in chosen and names & needed]:
         chosen.update(more)
         nodes = (node for n in more for node in ast.walk(statements[n]))
         needed |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    return [_text_of(statements[n], lines, needed) for n in sorted(chosen)]
+    return [statements[n] for n in sorted(chosen)], lines, needed
 
 
 def _names_set_by(statement: ast.stmt) -> set[str]:
@@ -113,7 +177,7 @@ def _describe_loose(obj: Any, seen: set[int]) -> list[Any]:
     own = [
         value
         for value in reached
-        if isinstance(value, _CONSTANTS)
+        if isinstance(value, CONSTANTS)
         or (inspect.isfunction(value) and value.__module__ == obj.__module__)
     ]
     return [source or _describe_code(obj.__code__), [_describe(value, seen) for value in own]]

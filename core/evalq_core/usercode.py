@@ -14,7 +14,7 @@ from typing import Any
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
-from evalq_core.sourcehash import hash_source
+from evalq_core.sourcehash import files_behind, hash_source, text_hash
 
 IN_PROCESS = "<process>:"
 
@@ -40,11 +40,13 @@ def load(reference: str, code_root: str | None) -> Any:
     where, _, name = reference.rpartition(":")
     if not where or not name or (where.startswith(".") and not where.endswith(".py")):
         raise InputError(f"{reference} must be package.module:function, or file.py:function.")
-    roots = list(dict.fromkeys(Path(root).resolve() for root in (code_root or ".", ".")))
+    roots = _roots(code_root)
     try:
         with _lock:
             module = _import(where, roots)
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:
         raise InputError(f"Cannot load {reference}: {_explain(error, where, roots)}") from None
     try:
         return functools.reduce(getattr, name.split("."), module)
@@ -74,8 +76,29 @@ def is_portable(reference: str) -> bool:
     return not reference.startswith(IN_PROCESS)
 
 
+def is_callers(reference: str, code_root: str | None) -> bool:
+    """Whether the program that called evalq has the code already, with its state and clients."""
+    if not is_portable(reference):
+        return True
+    where = reference.rpartition(":")[0]
+    found = _find(where, _roots(code_root))
+    if found is None:
+        return where in sys.modules
+    _, name, file = found
+    loaded = _file_of(sys.modules.get(name))
+    return loaded is not None and loaded.resolve() == file and name not in _imported
+
+
+def files_of(reference: str, code_root: str | None) -> dict[str, str | None]:
+    """The hash of each file whose editing may change what the reference is."""
+    found = _find(reference.rpartition(":")[0], _roots(code_root))
+    loaded = [*([found[2]] if found else []), *(file for _, file, _ in _imported.values())]
+    behind = files_behind(load(reference, code_root))
+    return {str(file): text_hash(str(file)) for file in loaded} | behind
+
+
 def source_hash(obj: Any) -> str:
-    """A hash of the object's source and what it uses from its file, the same on every machine."""
+    """A hash of the object's source and of the user's code that it uses, the same everywhere."""
     with _lock:
         # Pinned, since the variables that a local function closes over may change as it runs.
         pinned = [version for known, version in _in_process.values() if known is obj]
@@ -88,17 +111,28 @@ def place_of(error: BaseException) -> str | None:
     return f"{Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else None
 
 
-def _import(where: str, roots: list[Path]) -> ModuleType:
+def _roots(code_root: str | None) -> list[Path]:
+    return list(dict.fromkeys(Path(root).resolve() for root in (code_root or ".", ".")))
+
+
+def _find(where: str, roots: list[Path]) -> tuple[Path, str, Path] | None:
+    """The folder to import a module from, its name and its file."""
     for root in roots:
         if where.endswith(".py"):
             file = (root / where).resolve()
             if file.is_file():
-                return _import_from(file.parent, file.stem, file)
+                return file.parent, file.stem, file
             continue
         stem = root.joinpath(*where.split("."))
-        for file in (stem / "__init__.py", stem.with_suffix(".py")):
+        for file in (stem / "__init__.py", Path(f"{stem}.py")):
             if file.is_file():
-                return _import_from(root, where, file.resolve())
+                return root, where, file.resolve()
+    return None
+
+
+def _import(where: str, roots: list[Path]) -> ModuleType:
+    if found := _find(where, roots):
+        return _import_from(*found)
     if where.endswith(".py"):
         raise ModuleNotFoundError(name=where)
     return importlib.import_module(where)

@@ -1,3 +1,4 @@
+import importlib
 import sys
 import textwrap
 import threading
@@ -12,13 +13,18 @@ from evalq_core.spec.benchmark import RunSettings
 
 
 @pytest.fixture
-def write(tmp_path):
-    """Saves some code in a module of its own, and returns the reference to its `metric`."""
+def write(tmp_path, monkeypatch):
+    """Saves some code in a module of its own, and returns the reference to its `metric`.
+
+    The module is imported, so it runs in this process, which spares each test a child's start.
+    """
 
     def write(code):
         module = f"checks_{uuid.uuid4().hex}"
         imports = "from evalq_core.metrics.base import Score, Skip\n"
         (tmp_path / f"{module}.py").write_text(imports + textwrap.dedent(code))
+        monkeypatch.syspath_prepend(tmp_path)
+        importlib.import_module(module)
         return f"{module}:metric"
 
     return write
@@ -96,6 +102,7 @@ def test_what_a_metric_may_return(score, write, returned, result):
         ("return Score(1, {'x': float('nan')})", "plain JSON"),
         ("return 1 / 0", r"raised ZeroDivisionError.*\.py, line 2"),
         ("raise SystemExit(3)", "raised SystemExit"),
+        ("raise BaseException('odd')", "raised BaseException"),
         ("raise ValueError('bad key sk-0123456789abcdef')", r"bad key \[hidden\]"),
     ],
 )

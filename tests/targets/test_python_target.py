@@ -44,6 +44,19 @@ def test_a_function_gets_the_fields_that_it_names(call_context):
             target(unfit)
 
 
+def test_a_function_takes_options_and_the_question_beside_its_messages(call_context):
+    def app(question, messages, top_k):
+        return f"{question} {len(messages)} {top_k}"
+
+    said = [("user", "Hi"), ("assistant", "Hello"), ("user", "Why?")]
+    chat = Case("a", [{"role": role, "content": text} for role, text in said])
+    assert target(app, options={"top_k": 5}).answer(chat, call_context).text == "Why? 3 5"
+    with pytest.raises(InputError, match="Did you mean 'top_k'"):
+        target(lambda question, top_k=1: "", options={"topk": 5})
+    with pytest.raises(ValueError, match="holds a secret"):
+        target(app, options={"api_key": "abc"})
+
+
 def test_an_async_function_keeps_its_loop_and_reports_context_and_usage(call_context):
     loops = set()
 

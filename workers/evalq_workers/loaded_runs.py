@@ -5,7 +5,9 @@ from collections import defaultdict
 
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
+from evalq_core.metrics.heavy import with_heavy_cases_isolated
 from evalq_core.planning.steps import load_metric, load_target
+from evalq_core.processes.pool import close_pools
 from evalq_core.store.database import Database
 from evalq_core.store.runs import active_runs, get_run
 from evalq_core.store.schema.tables import ANSWER, Run
@@ -33,15 +35,25 @@ class LoadedRun:
         with self._lock:
             if name not in self._steps:
                 try:
-                    config = self.run.config
-                    step = load_target(config) if name == ANSWER else load_metric(config, name)
-                    self._steps[name] = step
+                    self._steps[name] = self._load(name)
                 except InputError as error:
                     self._steps[name] = str(error)
             found = self._steps[name]
         if isinstance(found, str):
             raise InputError(found)
         return found
+
+    def close(self) -> None:
+        """Stops the work, and ends the run's child processes."""
+        self.active = False
+        close_pools(self.run.id)
+
+    def _load(self, name: str) -> Target | Metric:
+        config = self.run.config
+        if name == ANSWER:
+            return load_target(config)
+        metric = load_metric(config, name)
+        return with_heavy_cases_isolated(metric, config.metric(name).spec, config)
 
 
 class LoadedRuns:
@@ -58,7 +70,7 @@ class LoadedRuns:
             loaded = self._runs.get(run_id)
             if loaded is None or not loaded.active or loaded.run.resumes < resumes:
                 if loaded is not None:
-                    loaded.active = False
+                    loaded.close()
                 loaded = self._runs[run_id] = LoadedRun(get_run(self._database, run_id))
             return loaded
 
@@ -72,5 +84,10 @@ class LoadedRuns:
                 if loaded.run.id not in going:
                     loaded.active = False
                     if self._runs.get(loaded.run.id) is loaded:
-                        del self._runs[loaded.run.id]
+                        self._runs.pop(loaded.run.id).close()
         return runs
+
+    def close(self) -> None:
+        with self._lock:
+            while self._runs:
+                self._runs.popitem()[1].close()

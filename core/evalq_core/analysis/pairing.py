@@ -218,6 +218,8 @@ def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | 
         return None
     if old is None:
         return f"Run {before.id} was not scored for {metric}."
+    if any(a["fingerprint"] == b.get("earlier_fingerprint") for a, b in ((old, new), (new, old))):
+        return None
     if old["models"] != new["models"]:
         how = " against ".join(" + ".join(s["models"]) or "no model" for s in (old, new))
     elif old["version"] != new["version"]:

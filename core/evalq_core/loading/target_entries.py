@@ -11,10 +11,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from evalq_core.errors import InputError
+from evalq_core.jsontext import to_json
 from evalq_core.loading.problems import Keys, Origin, explain
 from evalq_core.loading.shapes import Shape
 from evalq_core.loading.yaml_file import read_text
-from evalq_core.spec.target import TargetSpec
+from evalq_core.spec.target import PythonTarget, TargetSpec
 
 MAX_TARGETS = 100
 
@@ -77,7 +78,8 @@ class _Reader:
         shared = self._entry({k: v for k, v in value.items() if k not in ("models", "prompts")}, at)
         for model, prompt in product(self._models(value, at), self._prompts(value, at)):
             entry = shared | model | prompt
-            yield self._validated(entry.settings, entry)
+            target = self._validated(entry.settings, entry)
+            yield from _for_each_option(target) if isinstance(target, PythonTarget) else [target]
 
     def _validated(self, value: Any, entry: _Entry) -> TargetSpec:
         shape = Shape.of(TargetSpec)
@@ -142,6 +144,23 @@ class _Reader:
             return read_text(path).removesuffix("\n")
         except InputError as error:
             raise self.origin.error(at, str(error)) from None
+
+
+def _for_each_option(target: PythonTarget) -> Iterator[PythonTarget]:
+    """A list gives an option several values. Each combination is a target, named for them."""
+    choices = {
+        name: value if isinstance(value, list) and value else [value]
+        for name, value in target.options.items()
+    }
+    for values in product(*choices.values()):
+        options = dict(zip(choices, values, strict=True))
+        varied = ", ".join(
+            f"{name}={value if isinstance(value, str) else to_json(value)}"
+            for name, value in options.items()
+            if len(choices[name]) > 1
+        )
+        name = f"{target.label} ({varied})" if varied else target.name
+        yield target.model_copy(update={"options": options, "name": name})
 
 
 def path_at(value: Any, at: Keys, base: Path, origin: Origin) -> Path:

@@ -1,5 +1,6 @@
 """Finds metrics by name, and parses, builds and freezes them."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from pkgutil import resolve_name
 from typing import Any, cast
@@ -73,13 +74,17 @@ def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
         + ([model.request] if model.request else [])
         for model in metric.models
     ]
+    # A function that was defined again in a notebook has a reference that ends in #2.
+    fingerprint = digest([re.sub(r"#\d+$", "", spec.kind), options, metric.version, models])
+    earlier = digest([spec.kind, options, metric.version.partition("+")[0], models])
     return FrozenMetric(
         spec=spec,
         version=metric.version,
         queue=metric.queue,
         models=[model.model for model in metric.models],
         base_urls=[model.base_url.rstrip("/") for model in metric.models if model.base_url],
-        fingerprint=digest([spec.kind, options, metric.version, models]),
+        fingerprint=fingerprint,
+        earlier_fingerprint=earlier if earlier != fingerprint else None,
     )
 
 
@@ -133,9 +138,9 @@ def check_metrics(
 
 def _build(spec: MetricSpec, settings: RunSettings) -> Metric:
     if spec.is_custom:
-        from evalq_core.metrics.custom.metric import CustomMetric
+        from evalq_core.metrics.custom.isolated import custom_metric
 
-        return CustomMetric(spec, settings.code_root)
+        return custom_metric(spec, settings.code_root)
     options = _options(spec)
     if isinstance(options, ConsistencyOptions):
         return _consistency(options, settings)

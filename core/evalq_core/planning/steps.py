@@ -4,6 +4,7 @@ from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.registry import build_metric
 from evalq_core.providers.registry import check_key
+from evalq_core.sourcehash import is_same_version
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.targets.base import Target
 from evalq_core.targets.build import build_target, check_credentials
@@ -12,7 +13,7 @@ from evalq_core.targets.build import build_target, check_credentials
 def load_target(config: RunConfig) -> Target:
     assert config.target is not None
     target = build_target(config.target, config.code_root)
-    if target.version != config.target_version:
+    if not is_same_version(config.target_version, target.version):
         raise InputError(
             f"The source of {config.target.label} is not what the run started with. "
             "Restore it, or start a new run."
@@ -23,7 +24,7 @@ def load_target(config: RunConfig) -> Target:
 def load_metric(config: RunConfig, name: str) -> Metric:
     frozen = config.metric(name)
     metric = build_metric(frozen.spec, config)
-    if metric.version != frozen.version:
+    if not is_same_version(frozen.version, metric.version):
         raise InputError(
             f"The run needs version {frozen.version} of {name}, and this is {metric.version}. "
             "Use the code that the run started with, or `evalq rescore` it."

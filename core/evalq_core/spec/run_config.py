@@ -29,6 +29,8 @@ class FrozenMetric(Spec):
     models: list[str]
     base_urls: list[str] = Field(default_factory=list)
     fingerprint: str
+    # As release 0.1.0 worked it out, blind to imports and closures, where that differs.
+    earlier_fingerprint: str | None = Field(default=None, exclude_if=lambda given: given is None)
 
     @property
     def name(self) -> str:

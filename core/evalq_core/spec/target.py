@@ -18,6 +18,7 @@ from evalq_core.spec.base import Spec
 from evalq_core.spec.headers import VARIABLE, check_headers
 from evalq_core.spec.model import MAX_TIMEOUT, ModelSpec, Price
 from evalq_core.spec.template import check_template
+from evalq_core.spec.version import Version
 
 APPLICATION_CONCURRENCY = 4
 
@@ -114,7 +115,22 @@ class UrlTarget(ApplicationTarget):
 
 
 class PythonTarget(ApplicationTarget):
+    """A function. `options` are its keyword arguments, and `version` stands in for its hash."""
+
     python: str
+    options: dict[str, JsonValue] = Field(default_factory=dict, exclude_if=lambda given: not given)
+    version: Version | None = Field(default=None, exclude_if=lambda given: given is None)
+
+    @field_validator("options")
+    @classmethod
+    def _hold_no_secret(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name, value in options.items():
+            if isinstance(value, str) and name.lower() != "key" and names_a_secret(name):
+                raise ValueError(
+                    f"holds a secret in {name}, which would be stored with the run. "
+                    "Have the function read it from the environment."
+                )
+        return options
 
     @field_validator("python")
     @classmethod

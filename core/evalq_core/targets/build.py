@@ -16,9 +16,9 @@ def build_target(spec: TargetSpec, code_root: str | None) -> Target:
 
         return UrlAnswerer(spec)
     if isinstance(spec, PythonTarget):
-        from evalq_core.targets.function import FunctionAnswerer
+        from evalq_core.targets.isolated import python_target
 
-        return FunctionAnswerer(spec, code_root)
+        return python_target(spec, code_root)
 
     from evalq_core.targets.model import ModelAnswerer
 

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
 from functools import cache
 from typing import Any
 
@@ -20,10 +21,15 @@ from evalq_core.spec.target import PythonTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import messages_of
-from evalq_core.time_limit import Outcome, run_until, seconds_until
+from evalq_core.time_limit import Outcome, run_within
+from evalq_core.wording import did_you_mean
 
 _OFFERED = ("input", "context", "metadata", "messages")
 _starting = threading.Lock()
+
+
+def too_slow(spec: PythonTarget) -> TransientError:
+    return TransientError(f"{spec.label} timed out after {spec.timeout:g} s.")
 
 
 class FunctionAnswerer(Target):
@@ -32,13 +38,13 @@ class FunctionAnswerer(Target):
     def __init__(self, spec: PythonTarget, code_root: str | None) -> None:
         self.spec = spec
         self._function: Callable[..., Any] = usercode.load(spec.python, code_root)
-        self._parameters = _match_parameters(self._function, spec.python)
-        self.version = usercode.source_hash(self._function)
+        self._parameters = _match_parameters(self._function, spec)
+        self.version = spec.version or usercode.source_hash(self._function)
 
     def answer(self, case: Case, call_context: CallContext) -> Answer:
         with call_context.permit(Call(self.spec.python, None)) as permit:
             started = time.perf_counter()
-            result, error, ended = self._call(case, started + self.spec.timeout)
+            result, error, ended = self._call(case)
             permit.accepted({})
             if error is not None:
                 raise self._failure(error)
@@ -51,21 +57,30 @@ class FunctionAnswerer(Target):
             output, context = result["output"], result.get("context")
             return parse_answer(output, context, timing=timing, metered=metered)
 
-    def _call(self, case: Case, deadline: float) -> Outcome:
+    def _call(self, case: Case) -> Outcome:
         positional, named = self._arguments(case)
+        awaited: list[Future[Outcome]] = []
+
+        def work() -> Outcome:
+            result = self._function(*positional, **named)
+            if not inspect.isawaitable(result):
+                return result, None, time.perf_counter()
+            awaited.append(_on_the_loop(result))
+            return awaited[0].result()
+
         try:
-            outcome = run_until(deadline, lambda: self._function(*positional, **named))
-            return _awaited(outcome[0], deadline) if inspect.isawaitable(outcome[0]) else outcome
+            outcome, error, ended = run_within(self.spec.timeout, work)
         except TimeoutError:
-            message = f"{self.spec.label} timed out after {self.spec.timeout:g} s."
-            raise TransientError(message) from None
+            raise too_slow(self.spec) from None
+        finally:
+            for future in awaited:
+                future.cancel()
+        return (None, error, ended) if error is not None else outcome
 
     def _arguments(self, case: Case) -> tuple[list[Any], dict[str, Any]]:
-        positional, named = [], {}
+        positional, named = [], copy.deepcopy(dict[str, Any](self.spec.options))
         for parameter, field in self._parameters:
-            value = (
-                messages_of(case) if field == "messages" else copy.deepcopy(getattr(case, field))
-            )
+            value = _value_of(field, case)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 positional.append(value)
             else:
@@ -82,39 +97,63 @@ class FunctionAnswerer(Target):
         return UserFault(message, {"raised_at": usercode.place_of(error)})
 
 
-def _match_parameters(function: Any, reference: str) -> list[tuple[inspect.Parameter, str]]:
+def _value_of(field: str, case: Case) -> Any:
+    if field == "messages":
+        return messages_of(case)
+    if field == "question":
+        asked = [each["content"] for each in messages_of(case) if each["role"] == "user"]
+        return asked[-1] if asked else ""
+    return copy.deepcopy(getattr(case, field))
+
+
+def _match_parameters(function: Any, spec: PythonTarget) -> list[tuple[inspect.Parameter, str]]:
     """Each parameter that is to be given, with the field of the case that it gets."""
+    reference = spec.python
     try:
         parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         raise InputError(f"The target {reference} is not a Python function.") from None
-    asks_by_name = any(parameter.name in ("input", "messages") for parameter in parameters)
-    matched = []
+    names = {parameter.name for parameter in parameters}
+    matched, settable = [], []
     for position, parameter in enumerate(parameters):
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_unfilled = (
+            parameter.default is parameter.empty
+            and not variadic
+            and parameter.name not in spec.options
+        )
+        is_first = position == 0 and "input" not in names
+        # By position, since a decorator's wrapper may not take the name that it shows.
+        is_named = parameter.kind is parameter.KEYWORD_ONLY
+        first = parameter if is_named else inspect.Parameter("input", parameter.POSITIONAL_ONLY)
         if parameter.name in _OFFERED and not variadic:
             matched.append((parameter, parameter.name))
-        elif position == 0 and not asks_by_name and parameter.kind is not parameter.VAR_KEYWORD:
-            # By position, since a decorator's wrapper may not take the name that it shows.
-            matched.append((inspect.Parameter("input", parameter.POSITIONAL_ONLY), "input"))
-        elif parameter.default is parameter.empty and not variadic:
+        elif is_first and "messages" not in names and parameter.kind is not parameter.VAR_KEYWORD:
+            matched.append((first, "input"))
+        elif is_first and is_unfilled:
+            matched.append((first, "question"))
+        elif is_unfilled:
             raise InputError(
                 f"The target {reference} requires `{parameter.name}`, which a case does not give. "
-                "After the input, it may take `context`, `metadata` and `messages`."
+                "After the input, it may take `context`, `metadata` and `messages`. Give any "
+                "other under `options`."
             )
+        elif not variadic and parameter.kind is not parameter.POSITIONAL_ONLY:
+            settable.append(parameter.name)
     if not any(field != "context" for _, field in matched):
         raise InputError(f"The target {reference} must take the input as its first parameter.")
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    for option in spec.options:
+        if option not in settable and (option in names or not takes_any):
+            hint = did_you_mean(option, settable) or f"It has: {', '.join(settable) or 'none'}."
+            raise InputError(f"The target {reference} has no option `{option}`. {hint}")
     return matched
 
 
-def _awaited(awaitable: Awaitable[Any], deadline: float) -> Outcome:
+def _on_the_loop(awaitable: Awaitable[Any]) -> Future[Outcome]:
     with _starting:
         loop = _event_loop(os.getpid())
-    future = asyncio.run_coroutine_threadsafe(_finish(awaitable), loop)
-    try:
-        return future.result(seconds_until(deadline))
-    finally:
-        future.cancel()
+    return asyncio.run_coroutine_threadsafe(_finish(awaitable), loop)
 
 
 async def _finish(awaitable: Awaitable[Any]) -> Outcome:

@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import json
 import threading
-import time
 from collections.abc import Callable, Set
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from numbers import Real
@@ -31,30 +31,43 @@ from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.base import Spec
 from evalq_core.spec.metric import MetricSpec, safe_name
-from evalq_core.time_limit import run_until
+from evalq_core.spec.version import Version
+from evalq_core.time_limit import run_within
 
 _MOST_DETAIL_CHARACTERS = 1_000_000
 _MOST_PARTS = 50
 
 
-class Limits(Spec):
+class Settings(Spec):
+    """The options that are evalq's own."""
+
     timeout: float = Field(default=60, gt=0, le=86_400)
+    version: Version | None = None
+
+
+def too_slow(seconds: float) -> CaseFailed:
+    return CaseFailed(f"The metric ran for over {seconds:g} s. Raise its `timeout`.")
 
 
 class CustomMetric(Metric):
     """A user's metric.
 
-    A class takes the options once a worker and run; a function, at each call.
+    A class takes the options once in each process; a function, at each call.
     """
 
     def __init__(self, spec: MetricSpec, code_root: str | None) -> None:
         self._reference = spec.kind
         self._code = usercode.load(spec.kind, code_root)
-        self.version = usercode.source_hash(self._code)
-        options = dict(spec.options)
-        limits = {"timeout": options.pop("timeout")} if "timeout" in options else {}
-        self._timeout = validated(Limits, limits).timeout
         self._parameters = _scoring_parameters(self._code)
+        options = dict(spec.options)
+        takes = parameters_of(self._code) if inspect.isclass(self._code) else self._parameters
+        own = {key: options[key] for key in Settings.model_fields if key in options}
+        if "version" in takes or any(each.kind is each.VAR_KEYWORD for each in takes.values()):
+            own.pop("version", None)  # The code has an option of that name.
+        options = {key: value for key, value in options.items() if key not in own}
+        settings = validated(Settings, own)
+        self.timeout = settings.timeout
+        self.version = settings.version or usercode.source_hash(self._code)
         if inspect.isclass(self._code):
             checked_options(self._parameters, {}, PROVIDED)
             self._options = checked_options(parameters_of(self._code), options, ())
@@ -67,20 +80,24 @@ class CustomMetric(Metric):
         required = {name for name, each in self._parameters.items() if each.default is each.empty}
         return sorted((required & SKIPS.keys()) - set(columns))
 
+    def prepare(self) -> None:
+        """Makes the class ahead of any time limit. If that fails, each case reports it."""
+        with suppress(BaseException):
+            self._ready()
+
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         calls = arguments(self._parameters, case, answer)
         if isinstance(calls, Skip):
             return calls
         try:
-            results, error, _ = run_until(
-                time.perf_counter() + self._timeout,
+            results, error, _ = run_within(
+                self.timeout,
                 lambda: [self._call(given) for given in calls],
                 call_context.check,
                 interrupt=True,
             )
         except TimeoutError:
-            message = f"The metric ran for over {self._timeout:g} s. Raise its `timeout`."
-            raise CaseFailed(message) from None
+            raise too_slow(self.timeout) from None
         if error is not None:
             raise error
         scores = [result for result in results if isinstance(result, Score)]
@@ -98,7 +115,7 @@ class CustomMetric(Metric):
         except CaseFailed as error:
             message, details = f"{self._reference}: {error}", _details(error.details)
             raise UserFault(_storable(message), details) from error
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except BaseException as error:
             message = f"{self._reference} raised {type(error).__name__}: {error}"
             raise UserFault(f"{_storable(message)} ({usercode.place_of(error)})") from error
 

@@ -12,6 +12,7 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from evalq_core.errors import CaseFailed, InputError
+from evalq_core.metrics.text.pattern_size import check_size
 
 _PATTERN_SECONDS = 1
 
@@ -49,6 +50,10 @@ def _resolve_every_reference(resource: Resource[Any], resolver: Any) -> None:
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[ValidationError]:
+    try:
+        check_size(pattern)
+    except ValueError as error:
+        raise CaseFailed(f"The schema's pattern {pattern!r} is too large: {error}") from None
     try:
         if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
             yield ValidationError(f"{value!r} does not match {pattern!r}")

@@ -46,6 +46,7 @@ def _refuse(constant: str) -> NoReturn:
 class JsonValidOptions(Options):
     json_schema: dict[str, Any] | None = Field(default=None, alias="schema")
     check_formats: bool = False
+    timeout: float = Field(default=5, gt=0, le=600)
     allow_fence: bool = False
 
 

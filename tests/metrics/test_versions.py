@@ -1,0 +1,89 @@
+"""What the version of a user's code covers."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from evalq_core import usercode
+from evalq_core.analysis.pairing import scoring_mismatch
+from evalq_core.jsontext import digest
+from evalq_core.metrics.registry import freeze_metric, parse_metric
+from evalq_core.planning.steps import load_metric
+from evalq_core.sourcehash import hash_source
+from evalq_core.spec.benchmark import RunSettings
+from evalq_core.spec.run_config import RunConfig
+
+
+@pytest.fixture(autouse=True)
+def own_imports(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path[:])
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text)
+
+
+def mismatch(*frozen):
+    records = [
+        SimpleNamespace(id=n, scorers={"m": each.model_dump()}) for n, each in enumerate(frozen)
+    ]
+    return scoring_mismatch(*records, "m")
+
+
+@pytest.mark.parametrize(
+    ("source", "helper"),
+    [
+        ("from v_a import N\ndef m(): return N", "v_a.py"),
+        ("from v_b import *\ndef m(): return N", "v_b.py"),
+        ("def m():\n    import v_c\n    return v_c.N", "v_c.py"),
+        ("def m():\n    from v_d import deep\n    return deep.N", "src/v_d/deep.py"),
+        ("import v_middle\ndef m(): return v_middle.N", "v_e.py"),
+        ("def make():\n    import v_f\n    return lambda: v_f.N\nm = make()", "v_f.py"),
+        ("import v_g\nclass M:\n    def score(self): return v_g.N\nm = M()", "v_g.py"),
+    ],
+)
+def test_it_covers_the_modules_that_the_code_imports_and_no_others(source, helper):
+    write("v_checks.py", f"import json, pytest, v_other\n{source}\n")
+    write("v_middle.py", "from v_e import N")
+
+    def version(number, other):
+        write(helper, f"N = {number}")
+        write("v_other.py", f"N = {other}")
+        return usercode.source_hash(usercode.load("v_checks:m", None))
+
+    assert version(0, 0) == version(0, 1) != version(1, 1)
+
+
+def test_it_covers_what_a_notebooks_function_reads():
+    def version(words):
+        cell = {"__name__": "a_notebook", "WORDS": words}
+        exec("def m(output): return any(word in output for word in [*WORDS] if WORDS)", cell)
+        return hash_source(cell["m"])
+
+    assert version({"a", "b"}) == version({"b", "a"}) != version({"a"})
+
+
+def test_an_edited_helper_is_not_comparable_but_a_run_of_the_first_release_is():
+    source = "def m(): return v_rule.N"
+    write("v_checks.py", f"import v_rule\n{source}\n")
+
+    def frozen(number, **options):
+        write("v_rule.py", f"N = {number}")
+        return freeze_metric(parse_metric({"python": "v_checks:m", **options}), RunSettings())
+
+    before, after = frozen(0), frozen(1)
+    assert "differently (version" in mismatch(before, after)
+    assert mismatch(frozen(0, version=2), frozen(1, version=2)) is None
+
+    version = digest([" ['v_rule']", source])
+    stored = {"version": version, "fingerprint": digest(["v_checks:m", {}, version, []])}
+    old = after.model_copy(update=stored | {"earlier_fingerprint": None})
+    assert mismatch(old, after) is None
+    assert load_metric(RunConfig(metrics=[old]), "m").version == after.version
+
+
+def test_a_metrics_own_option_called_version_reaches_it(score):
+    assert score({"python": lambda version: version == 2, "version": 2}, "").value == 1
