@@ -82,6 +82,9 @@ def execute(arguments: Sequence[str], console: Console) -> int:
         with session:
             typer.main.get_command(app).main(list(arguments), "evalq", obj=session)
     except SystemExit as stop:
+        if stop.code == 1 and isinstance(stop.__context__, BrokenPipeError):
+            # Typer's answer to a closed pipe, which would read as a failed gate.
+            return UNTRUSTWORTHY if session.may_have_spent else BAD_INPUT
         return stop.code if isinstance(stop.code, int) else int(stop.code is not None)
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -94,6 +97,8 @@ def execute(arguments: Sequence[str], console: Console) -> int:
         console.say(_without_secrets(traceback.format_exc()))
         console.say("Error: this is a fault in evalq. Stored results are safe.", "red")
         return UNTRUSTWORTHY
+    finally:
+        console.flush()
     return 0
 
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 from evalq.views.page import Page
@@ -18,8 +19,9 @@ _ERASE_LINE = "\r\x1b[K"
 
 class Console:
     def __init__(self) -> None:
-        self._out: TextIO = sys.stdout
-        self._err: TextIO = sys.stderr
+        # Python has None for a stream that was closed before it started.
+        self._out: TextIO = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
+        self._err: TextIO = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
         self._status_shown = False
         for stream in (self._out, self._err):
             if isinstance(stream, io.TextIOWrapper):
@@ -52,7 +54,7 @@ class Console:
             write(held := io.BytesIO())
             self._print(self._out, _lines(held.getvalue().decode(errors="replace").rstrip()))
             return
-        with _until_the_reader_leaves(self._out):
+        with self._writing(self._out):
             write(self._out.buffer)
             self._out.flush()
 
@@ -85,6 +87,12 @@ class Console:
     def clear_status(self) -> None:
         self._write(self._err, "")
 
+    def flush(self) -> None:
+        """Python would do this as it exits, and change the exit status if it failed."""
+        for stream in (self._out, self._err):
+            with suppress(OSError):
+                self._write(stream, "")
+
     def _print(self, stream: TextIO, page: Page) -> None:
         on_screen = _is_terminal(stream)
         colour = on_screen and not os.environ.get("NO_COLOR")
@@ -93,8 +101,23 @@ class Console:
     def _write(self, stream: TextIO, text: str) -> None:
         if self._status_shown:
             self._status_shown = False
-            _send(self._err, _ERASE_LINE)
-        _send(stream, text)
+            self._write(self._err, _ERASE_LINE)
+        with self._writing(stream):
+            stream.write(text)
+            stream.flush()
+
+    @contextmanager
+    def _writing(self, stream: TextIO) -> Iterator[None]:
+        """A stream that fails is sent nowhere from then on. Only losing the result is an error.
+
+        A reader that has left, as `head` does, changes neither the work nor the exit status.
+        """
+        try:
+            yield
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if stream is self._out and not isinstance(error, BrokenPipeError):
+                raise OSError(f"Standard output cannot be written: {error.strerror}.") from None
 
 
 def _lines(text: str, style: str | None = None) -> Page:
@@ -102,21 +125,6 @@ def _lines(text: str, style: str | None = None) -> Page:
     for line in text.replace("\r\n", "\n").split("\n"):
         page.verbatim(line, style)
     return page
-
-
-def _send(stream: TextIO, text: str) -> None:
-    with _until_the_reader_leaves(stream):
-        stream.write(text)
-        stream.flush()
-
-
-@contextmanager
-def _until_the_reader_leaves(stream: TextIO) -> Iterator[None]:
-    """A reader that has left, as `head` does, changes neither the work nor the exit status."""
-    try:
-        yield
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _is_terminal(stream: TextIO) -> bool:

@@ -18,6 +18,7 @@ from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.record import RunRecord
 from evalq_core.store.runs import Run, get_run
+from evalq_workers.signals import stop_signals
 
 Start = Callable[[], list[Run]]
 
@@ -33,7 +34,7 @@ def carry_out(session: Session, start: Start, detach: bool) -> None:
 
 
 def complete(session: Session, start: Start) -> list[Run]:
-    """Starts runs and waits. Ctrl-C or SIGTERM pauses them, reports them and ends the command."""
+    """Starts runs and waits. A stop signal pauses them, reports them and ends the command."""
     engine = session.engine
     watcher = Watcher(session.console, engine)
     runs: list[Run] = []
@@ -89,7 +90,7 @@ def watch(session: Session, run: Run) -> None:
 
 @contextmanager
 def _handling_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
-    before = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.signal(number, handler) for number in stop_signals()}
     try:
         yield
     finally:

@@ -5,7 +5,6 @@ import asyncio
 import logging
 import os
 import re
-import signal
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +18,7 @@ from evalq_scheduler.app import App
 from evalq_scheduler.names import QUEUES, broker_queue
 from evalq_scheduler.redis_broker import RedisBroker
 from evalq_workers.logs import log_as_json
+from evalq_workers.signals import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ async def _serve(app: App, broker_url: str, host: str, port: int, login: str | N
             f"Flower cannot listen on {host}, port {port}: {error}. Choose another with --port."
         ) from None
     stopping = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in stop_signals():
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
     flower.events.start()
     flower.update_workers()

@@ -1,8 +1,10 @@
 """The deploy hooks: check the proof, write the deploy down, answer."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 # A small run is stored within this time, so the answer can name it. A large one follows.
 _PATIENCE_SECONDS = 1.0
 _POLL_SECONDS = 0.02
+_SHARED = "EVALQ_WEBHOOK_SECRET"
 
 _EVENT = {
     "description": "The sender's deploy event, byte for byte as it was signed.",
@@ -68,13 +71,17 @@ def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
             },
         )
         def hook(name: str, request: Request, body: RawBody) -> Json:
-            secret = service.settings.webhook_secret
-            if secret is None:
-                rejections.note(sender, "EVALQ_WEBHOOK_SECRET is not set, so hooks are off.")
-                raise HTTPException(404, "Hooks are off. Set EVALQ_WEBHOOK_SECRET on the server.")
-            if not proves(secret.get_secret_value(), request.headers, body):
-                detail = f"{header} is missing, out of date, or not made with EVALQ_WEBHOOK_SECRET."
-                rejections.note(sender, detail)
+            variable, secret = _secret_for(service, name)
+            if not secret and variable == _SHARED:
+                rejections.note(sender, f"{_SHARED} is not set, so hooks are off.")
+                raise HTTPException(404, f"Hooks are off. Set {_SHARED} on the server.")
+            if not (secret and proves(secret, request.headers, body)):
+                fault = f"{header} is missing, out of date, or not made with"
+                rejections.note(
+                    sender, f"{fault} {variable}." if secret else f"{variable} is not set."
+                )
+                # The same for every benchmark, so that a stranger learns nothing of them.
+                detail = f"{fault} {_SHARED}, or with the benchmark's own secret if it has one."
                 raise access_of(request).refusal(request, detail)
             try:
                 spec = spec_of(service.benchmark(name))
@@ -102,6 +109,16 @@ def hook_routes(service: Service, wake: Callable[[], None]) -> APIRouter:
     for sender, parts in _SENDERS.items():
         add(sender, *parts)
     return router
+
+
+def _secret_for(service: Service, name: str) -> tuple[str, str]:
+    """The one variable whose secret starts this benchmark, and that secret, which may be empty."""
+    # A benchmark that is missing or unreadable is refused later, once the sender is proven.
+    with suppress(InputError):
+        if own := spec_of(service.benchmark(name)).hook_secret_env:
+            return own, os.environ.get(own, "").strip()
+    shared = service.settings.webhook_secret
+    return _SHARED, shared.get_secret_value() if shared else ""
 
 
 def _accept(service: Service, name: str, event: DeployEvent, wake: Callable[[], None]) -> Receipt:

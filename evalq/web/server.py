@@ -13,6 +13,7 @@ from evalq.web.service import Service
 from evalq_core.errors import InputError
 from evalq_core.settings import Settings
 from evalq_workers.logs import log_as_json
+from evalq_workers.signals import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +41,8 @@ def serve(settings: Settings, host: str, port: int, concurrency: int | None) -> 
             def stop(_number: int, _frame: FrameType | None) -> None:
                 server.should_exit = True
 
-            signal.signal(signal.SIGTERM, stop)
-            signal.signal(signal.SIGINT, stop)
+            for number in stop_signals():
+                signal.signal(number, stop)
             name = f"[{host}]" if ":" in host else host
             log.info("Listening on http://%s:%d", name, listener.getsockname()[1])
             server.run([listener])

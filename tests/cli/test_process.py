@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+from evalq_workers.signals import stop_signals
 from tests.support.provider import HANG
 from tests.support.servers import wait_until
 from tests.support.site import EVALQ
@@ -34,7 +36,7 @@ def test_what_a_target_prints_stays_out_of_the_json(laptop):
     assert all(said in outcome.err for said in ("importing", "answering", "from a child"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_keeps_the_calls_in_flight(laptop, provider, evalq, number):
     provider.delay = 0.5
     arguments = ("--metric", "relevance", "--concurrency", 2, "--json")
@@ -48,6 +50,14 @@ def test_a_signal_keeps_the_calls_in_flight(laptop, provider, evalq, number):
     provider.delay = 0
     evalq("resume", run["id"])
     assert len(provider.ledger) == 30
+
+
+def test_a_hangup_that_nohup_ignores_stays_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert stop_signals() == [signal.SIGINT, signal.SIGTERM]
+    finally:
+        signal.signal(signal.SIGHUP, before)
 
 
 def test_a_second_ctrl_c_does_not_wait(laptop, provider):
@@ -102,6 +112,28 @@ def test_a_reader_that_leaves_changes_nothing(database, arguments, code):
     done = subprocess.run([*EVALQ, *arguments.split()], stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (done.returncode, done.stderr) == (code, b"")
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("line", "code", "said"),
+    [
+        ("list >/dev/full", 2, "Standard output cannot be written: No space left"),
+        ("list >/dev/full 2>&1", 2, ""),
+        ("show nothing 2>&-", 2, ""),
+        ("--help >/dev/full", 2, "No space left"),
+        ("--help", 2, ""),
+    ],
+)
+def test_output_that_cannot_be_written_is_no_failed_gate(database, line, code, said):
+    store_run(database, {"relevance": [0.5]})
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = ["sh", "-c", f'"$@" {line}', "sh", *EVALQ]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert done.returncode == code, done.stderr
+    assert said in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from urllib.parse import urlencode
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from evalq.web import deploy_events
 from evalq_core.errors import InputError
+from evalq_core.loading.loader import spec_from_mapping
 from evalq_core.planning.stored_benchmarks import Trigger
 from evalq_core.store.runs import find_run
 from evalq_core.store.service.deploys import DeployEvent, accept_deploy, settle_deploy
@@ -222,3 +224,25 @@ def test_nothing_offers_to_resume_a_replaced_deploy(idle, evalq, monkeypatch):
             assert ("evalq resume" in evalq(command, run).out) == is_offered
         assert ("/resume" in idle.get(f"/runs/{run}").text) == is_offered
     assert "Cancelled It was stopped on request." in evalq("show", new).out
+
+
+def test_a_benchmark_with_its_own_secret_takes_no_other(idle, serving, monkeypatch, tmp_path):
+    own = "a-secret-of-billing-alone"
+    idle.add("billing", hook_secret_env="BILLING_HOOK")
+
+    def status(name, secret, server=idle):
+        return github(server, github_body(1, "a"), name=name, secret=secret).status_code
+
+    assert [status("billing", secret) for secret in (SECRET, own, "")] == [401] * 3, "it is unset"
+    monkeypatch.setenv("BILLING_HOOK", own)
+    assert (status("billing", SECRET), status("support", own), idle.runs()) == (401, 401, [])
+    assert status("billing", own) == 202
+    assert status("billing", own, serving(webhook_secret=None)) == 200, "a duplicate"
+    assert not any(own.encode() in file.read_bytes() for file in tmp_path.glob("evalq.db*"))
+
+
+@pytest.mark.parametrize("secret", [SECRET, "d41d8cd98f00b204", "D41D8CD98F00B204"])
+def test_a_secret_in_place_of_its_variable_is_refused_unquoted(secret):
+    with pytest.raises(InputError, match="not the secret itself") as refusal:
+        spec_from_mapping({"name": "billing", "hook_secret_env": secret})
+    assert secret not in str(refusal.value)

@@ -16,6 +16,7 @@ from evalq_core.store.database import Database
 from evalq_scheduler.names import QUEUES
 from evalq_scheduler.redis_broker import RedisBroker
 from evalq_workers.logs import log_as_json
+from evalq_workers.signals import stop_signals
 from evalq_workers.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,8 @@ def run_worker(
             worker.stopping.set()
             state.should_stop = 0
 
-        signal.signal(signal.SIGTERM, stop)
-        signal.signal(signal.SIGINT, stop)
+        for number in stop_signals():
+            signal.signal(number, stop)
         status = worker.run()
         log.info("stopped")
         return status

@@ -9,7 +9,7 @@ from evalq_core.spec.base import Spec
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
-from evalq_core.spec.service import Environments, Schedule
+from evalq_core.spec.service import Environments, Schedule, SecretVariable
 from evalq_core.spec.target import TargetSpec, UrlTarget
 
 DEFAULT_JUDGE = "gpt-5.6-terra"
@@ -51,6 +51,7 @@ class BenchmarkSpec(RunSettings):
     max_cost: float | None = Field(default=None, gt=0)
     environments: Environments = Field(default_factory=dict)
     schedule: Schedule | None = None
+    hook_secret_env: SecretVariable | None = None
     # Of the dataset's file. It is not stored, as the cases are.
     encoding: str | None = Field(default=None, exclude=True)
 

@@ -1,5 +1,6 @@
 """What a benchmark says about deploys and schedules."""
 
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -65,5 +66,16 @@ def _check_schedule(schedule: str) -> str:
     return schedule
 
 
+def _refuse_the_secret_itself(name: str) -> str:
+    # The underscore tells a name from a secret in capital hexadecimal.
+    if not re.fullmatch(r"[A-Z][A-Z0-9]*(_[A-Z0-9]+)+|[A-Z]+", name):
+        raise ValueError(
+            "must be the name of an environment variable, such as SUPPORT_HOOK_SECRET, and not "
+            "the secret itself."
+        )
+    return name
+
+
+SecretVariable = Annotated[str, AfterValidator(_refuse_the_secret_itself)]
 Environments = Annotated[dict[str, EnvironmentSpec], BeforeValidator(_by_name)]
 Schedule = Annotated[str, AfterValidator(_check_schedule)]
