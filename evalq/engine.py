@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, suppress
 
 from evalq.workspace import keep_out_of_git
 from evalq_core.analysis.records import is_orphaned
-from evalq_core.errors import InputError, Unavailable
+from evalq_core.errors import DatabaseFault, InputError, Unavailable, is_outage
 from evalq_core.planning.checks import require_portable_code, require_prices
 from evalq_core.planning.plan import Plan
 from evalq_core.planning.steps import check_this_process
@@ -25,7 +25,7 @@ from evalq_core.store.service.outbox import watch_run
 from evalq_core.store.service.verdicts import note_baseline
 from evalq_scheduler.app import App
 from evalq_scheduler.dispatch_limits import queues_of, workers_for
-from evalq_scheduler.producer import Producer
+from evalq_scheduler.producer import LASTING_SECONDS, Producer
 from evalq_workers.embedded import EmbeddedWorker
 
 INTERRUPTED = "It was interrupted."
@@ -133,22 +133,32 @@ class Engine(AbstractContextManager["Engine"]):
     ) -> list[Run]:
         """Waits until each run has stopped, or is left with nobody to run it.
 
-        `watch` is shown each new reading. It outlasts a database outage, as the workers do.
+        `watch` is shown each new reading. It outlasts a database outage, as the workers do. It
+        raises DatabaseFault if the database keeps failing reads, or would not store a run's pause.
         """
         current = list(runs)
         orphans: set[str] = set()
         checked_at = float("-inf")
+        sound_at = time.monotonic()
         while True:
             try:
                 current = [get_run(self.database, r.id) if r.is_active else r for r in current]
                 if time.monotonic() - checked_at > _ORPHAN_CHECK_SECONDS:
                     checked_at = time.monotonic()
                     orphans = {run.id for run in current if self._is_abandoned(run)}
-            except Unavailable:
+                sound_at = time.monotonic()
+            except Unavailable as error:
+                if is_outage(error):
+                    sound_at = time.monotonic()
+                elif time.monotonic() - sound_at > LASTING_SECONDS:
+                    raise _stopped_by(str(error), current) from None
                 time.sleep(_ORPHAN_CHECK_SECONDS)
-                continue
             if watch is not None:
                 watch(current)
+            unstored = self._producer.unstored_pauses if self._producer else {}
+            for run in current:
+                if run.is_active and (reason := unstored.get(run.id)):
+                    raise _stopped_by(reason, current)
             if all(not run.is_active or run.id in orphans for run in current):
                 return current
             left = sum(run.tasks_total - run.tasks_done for run in current if run.is_active)
@@ -164,8 +174,9 @@ class Engine(AbstractContextManager["Engine"]):
         try:
             self.wait(runs, watch)
         except KeyboardInterrupt:
-            for run in runs:
-                self.pause(run)
+            with suppress(Unavailable):
+                for run in runs:
+                    self.pause(run)
             raise
         finally:
             self._stop_worker()
@@ -246,3 +257,8 @@ class Engine(AbstractContextManager["Engine"]):
         if self._worker is not None:
             self._worker.stop()
             self._worker = self._producer = None
+
+
+def _stopped_by(reason: str, runs: Sequence[Run]) -> DatabaseFault:
+    commands = "".join(f"\n  evalq resume {run.id}" for run in runs if run.is_active)
+    return DatabaseFault(f"{reason} Then continue with:{commands}")

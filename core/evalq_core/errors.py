@@ -26,6 +26,18 @@ class Unavailable(EvalqError):
     """The database or the broker cannot be reached."""
 
 
+class DatabaseFault(Unavailable):
+    """The database is there, but fails a statement: an SQL error, say, or a full disk.
+
+    If that lasts, the run pauses.
+    """
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a server is away, which is waited out however long it takes."""
+    return isinstance(error, Unavailable) and not isinstance(error, DatabaseFault)
+
+
 class CaseFailed(EvalqError):
     """A failure that trying again would not mend. It becomes an error row, with its `cause`."""
 

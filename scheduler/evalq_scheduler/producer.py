@@ -6,7 +6,8 @@ import time
 from typing import Any
 
 from evalq_core.analysis.summary import summarise
-from evalq_core.errors import Unavailable
+from evalq_core.errors import EvalqError, NotFound, Unavailable, is_outage
+from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.store import control
 from evalq_core.store.database import Database
 from evalq_core.store.queue import recovery
@@ -22,6 +23,15 @@ from evalq_scheduler.dispatch_limits import limits_for
 log = logging.getLogger(__name__)
 
 _WORKER_LIST_SECONDS = 1.0
+# A fault that goes on for this long will not pass by itself.
+LASTING_SECONDS = 10.0
+
+
+def reason_for(fault: BaseException) -> str:
+    if isinstance(fault, EvalqError):
+        return str(fault)
+    said = excerpt(str(fault).partition("\n")[0], secrets_in_environment())
+    return f"It met an unexpected {type(fault).__name__}: {said}"
 
 
 class Producer:
@@ -29,12 +39,14 @@ class Producer:
 
     `owner` is the id of this process's embedded worker, or None when a cluster does the work.
     A run is safe once it is stored: if the broker is down, a sweeper sends its tasks later.
+    `unstored_pauses` has the reason for each run that the database would not even pause.
     """
 
     def __init__(self, database: Database, app: App, owner: str | None) -> None:
         self.database = database
         self.app = app
         self.owner = owner
+        self.unstored_pauses: dict[str, str] = {}
         self._workers: list[StoredWorker] = []
         self._workers_read_at = float("-inf")
         self._opening = threading.Lock()
@@ -65,11 +77,27 @@ class Producer:
     def resume(self, run: Run, **changes: Any) -> Run:
         """Reopens a run with the `changes` that `reopen_run` takes, and sends its tasks."""
         run = control.reopen_run(self.database, run, self.owner, **changes)
+        self.unstored_pauses.pop(run.id, None)
         holders = recovery.holders(self.database, run.id)
         if dead := holders - {worker.id for worker in live_workers(self.database)}:
             recovery.free_leases(self.database, run.id, dead)
         self.start(run.id)
         return run
+
+    def pause_for(self, run_id: str, fault: BaseException) -> None:
+        """Pauses a run that a lasting fault keeps from going on. Never raises."""
+        reason = reason_for(fault)
+        try:
+            if get_run(self.database, run_id).is_active:
+                control.pause_run(self.database, run_id, reason)
+                log.info("paused the run", extra={"run": run_id, "cause": type(fault).__name__})
+        except NotFound:
+            pass
+        except Exception as error:
+            if not is_outage(error):
+                self.unstored_pauses[run_id] = reason
+        else:
+            self.unstored_pauses.pop(run_id, None)
 
     def forget(self, run_id: str) -> None:
         """Clears a stopped run out of the broker."""

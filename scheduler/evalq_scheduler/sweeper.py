@@ -1,17 +1,19 @@
 """Keeps runs moving when workers die, messages are lost or callbacks never come."""
 
 import logging
+import time
 from collections.abc import Sequence
 
-from evalq_core.errors import NotFound
+from evalq_core.errors import InputError, NotFound, is_outage
 from evalq_core.store.queue import recovery
 from evalq_core.store.queue.workers import live_workers
 from evalq_core.store.schema.tables import Run
 from evalq_scheduler.dispatch_limits import queues_of
 from evalq_scheduler.names import priority_of
-from evalq_scheduler.producer import Producer
+from evalq_scheduler.producer import LASTING_SECONDS, Producer
 
 log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())
 
 # Longer than it takes to publish a chunk, and for a delivered task to claim its row.
 LOST_AFTER_SECONDS = 5.0
@@ -24,19 +26,43 @@ class Sweeper:
         self._producer = producer
         self._database = producer.database
         self._interval = interval
+        self._failing_since: dict[str, float] = {}
+        self._unreadable: set[str] = set()
 
     def sweep(self, runs: Sequence[Run], *, trust_heartbeats: bool) -> None:
         """Recovers runs. `trust_heartbeats` is false for one lease after a start or an outage."""
-        for run in runs:
+        going = {run.id for run in runs}
+        self._failing_since = {id_: at for id_, at in self._failing_since.items() if id_ in going}
+        for run in filter(self._can_read, runs):
             try:
                 if recovery.take_sweep(self._database, run.id, self._interval * 0.8):
                     self._free_leases(run, trust_heartbeats)
                     self._requeue_lost(run)
                     self._producer.advance(run.id)
+                    self._failing_since.pop(run.id, None)
             except NotFound:
                 continue
-            except ValueError:
+            except Exception as error:
+                if is_outage(error):
+                    self._failing_since.clear()
+                    raise  # It is the same for every run.
+                self._note_failure(run, error)
+
+    def _can_read(self, run: Run) -> bool:
+        try:
+            return bool(run.config)
+        except InputError:
+            if run.id not in self._unreadable:
+                self._unreadable.add(run.id)
                 log.warning("The run needs a later release of evalq.", extra={"run": run.id})
+            return False
+
+    def _note_failure(self, run: Run, error: Exception) -> None:
+        if run.id not in self._failing_since:
+            self._failing_since[run.id] = time.monotonic()
+            log.error("The run's sweep failed.", exc_info=error, extra={"run": run.id})
+        elif time.monotonic() - self._failing_since[run.id] > LASTING_SECONDS:
+            self._producer.pause_for(run.id, error)
 
     def _free_leases(self, run: Run, trust_heartbeats: bool) -> None:
         holders = recovery.holders(self._database, run.id) - {self._producer.owner}

@@ -79,6 +79,20 @@ def test_a_commit_that_is_repeated_counts_once(database):
     assert (run.tasks_done, run.spent) == (1, 0.25)
 
 
+@pytest.mark.parametrize("charges", [{}, {"c1": Charge("judge", Usage(1, 1), None)}])
+@pytest.mark.parametrize("first_try_was_stored", [True, False])
+def test_a_retried_commit_counts_calls_once(database, charges, first_try_was_stored):
+    run = new_run(database)
+    task = claim(database, "a", run, *send(database, run))
+    write = Save(run.id, task, Spending(charges, presumed=0.5, calls=3, refusals=2))
+    if first_try_was_stored:
+        commit(database, "a", write)
+    commit(database, "a", write, again=True)
+    run = get_run(database, run.id)
+    assert (run.calls, run.refusals, run.presumed) == (3, 2, 0.5)
+    assert run.unpriced_calls == len(charges)
+
+
 def test_a_worker_that_wakes_late_adds_its_cost_but_not_its_result(database):
     run = new_run(database)
     frozen = claim(database, "a", run, *send(database, run))

@@ -8,9 +8,10 @@ from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any, cast
 
-from evalq_core.errors import Unavailable
+from evalq_core.errors import DatabaseFault, Unavailable, is_outage
 from evalq_core.store.queue.commit import Committer
-from evalq_core.store.queue.writes import Denied, Result, Write
+from evalq_core.store.queue.writes import Claim, Denied, Requeue, Result, Save, Saved, Write
+from evalq_scheduler.producer import LASTING_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,9 @@ _LONGEST_REST = 0.02
 _RESERVATION_POLL_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _PRICED_A_COMMIT = 8
+_HELD_RETRY_SECONDS = 1.0
+# How long a worker that was told to stop waits for a database that is away.
+STOPPING_PATIENCE_SECONDS = 30.0
 
 Price = Callable[[], Write[Any]]
 
@@ -39,9 +43,22 @@ class _PendingWrite:
 
 
 class BatchWriter:
-    """Commits writes in groups. While the database is away they wait here, so none is lost."""
+    """Commits writes in groups. While the database is away they wait here, so none is lost.
 
-    def __init__(self, committer: Committer, stopping: threading.Event) -> None:
+    When the database keeps failing a write, `pause` is called for its run and its task is let go.
+    What the task paid for is held, and tried again for as long as the worker lives.
+    """
+
+    def __init__(
+        self,
+        committer: Committer,
+        stopping: threading.Event,
+        pause: Callable[[str, Exception], None],
+    ) -> None:
+        self._pause = pause
+        self._held: list[Save] = []
+        self._failing_since: dict[str, float] = {}
+        self._final_outage: Unavailable | None = None
         self._committer = committer
         self._stopping = stopping
         self._inbox: SimpleQueue[_PendingWrite | None] = SimpleQueue()
@@ -67,10 +84,11 @@ class BatchWriter:
 
     def _write(self) -> None:
         waiting: list[_PendingWrite] = []
-        next_commit = 0.0
+        next_commit = next_retry = 0.0
         while True:
+            idle = _HELD_RETRY_SECONDS if self._held else None
             try:
-                arrived = [self._inbox.get(timeout=_RESERVATION_POLL_SECONDS if waiting else None)]
+                arrived = [self._inbox.get(timeout=_RESERVATION_POLL_SECONDS if waiting else idle)]
             except Empty:
                 arrived = []
             if (pause := next_commit - time.monotonic()) > 0:
@@ -82,18 +100,23 @@ class BatchWriter:
                 waiting = self._commit(batch)
             ended = time.monotonic()
             next_commit = max(began + COMMIT_INTERVAL, ended + min(ended - began, _LONGEST_REST))
+            if self._held and not self._final_outage and (ended > next_retry or None in arrived):
+                self._retry_held()
+                next_retry = time.monotonic() + _HELD_RETRY_SECONDS
             if None in arrived:
+                if lost := sum(save.spending.calls for save in self._held):
+                    log.warning("%d calls could not be stored, and are not in the cost.", lost)
                 return
 
-    def _commit(self, batch: list[_PendingWrite]) -> list[_PendingWrite]:
+    def _commit(self, batch: list[_PendingWrite], *, again: bool = False) -> list[_PendingWrite]:
         """Stores the batch, and returns the reservations that must wait."""
         try:
-            results = self._commit_when_possible([entry.write for entry in batch])
+            results = self._commit_when_possible([entry.write for entry in batch], again)
         except Exception as error:
             if len(batch) > 1:
                 # A write that cannot be stored must not take the others with it.
-                return [waiter for entry in batch for waiter in self._commit([entry])]
-            batch[0].resolve(error)
+                return [waiter for entry in batch for waiter in self._commit([entry], again=True)]
+            batch[0].resolve(self._give_up(batch[0].write, error))
             return []
         waiting = []
         for entry, result in zip(batch, results, strict=True):
@@ -103,16 +126,59 @@ class BatchWriter:
                 entry.resolve(result)
         return waiting
 
-    def _commit_when_possible(self, writes: list[Write[Any]]) -> list[Any]:
-        again = False
-        while True:
+    def _commit_when_possible(self, writes: list[Write[Any]], again: bool) -> list[Any]:
+        runs = {write.run_id for write in writes}
+        stopped_at: float | None = None
+        while self._final_outage is None:
+            began = time.monotonic()
             try:
-                return self._committer.commit(writes, again=again)
+                results = self._committer.commit(writes, again=again)
+            except DatabaseFault:
+                since = min(self._failing_since.setdefault(run_id, began) for run_id in runs)
+                if time.monotonic() - since > LASTING_SECONDS:
+                    raise
             except Unavailable as error:
                 if not again:
                     log.warning("%s Results wait in memory until it is back.", error)
-                again = True
-                time.sleep(_RETRY_SECONDS)
+                if self._stopping.is_set():
+                    stopped_at = stopped_at or time.monotonic()
+                    if time.monotonic() - stopped_at > STOPPING_PATIENCE_SECONDS:
+                        self._final_outage = error
+            else:
+                if self._failing_since:
+                    for run_id in runs - {save.run_id for save in self._held}:
+                        self._failing_since.pop(run_id, None)
+                return results
+            again = True
+            time.sleep(_RETRY_SECONDS)
+        raise self._final_outage
+
+    def _give_up(self, write: Write[Any], error: Exception) -> object:
+        """The outcome of a write that cannot be stored: as a rule, that its run has stopped."""
+        if isinstance(write, Save):
+            is_last_resort = write.pause and isinstance(write.result, Requeue)
+            if not (is_last_resort or isinstance(error, Unavailable)):
+                return error  # The fault is in what it holds, and the task can end as an error.
+            self._held.append(write)
+        if not is_outage(error):
+            self._pause(write.run_id, error)
+        if isinstance(write, Save):
+            return Saved(active=False, cached={})
+        return None if isinstance(write, Claim) else Denied.RUN_STOPPED
+
+    def _retry_held(self) -> None:
+        faults: dict[str, Exception] = {}
+        for save in list(self._held):
+            try:
+                self._committer.commit([save], again=True)
+            except Exception as error:
+                if is_outage(error):
+                    return
+                faults[save.run_id] = error
+            else:
+                self._held.remove(save)
+        for run_id, fault in faults.items():
+            self._pause(run_id, fault)
 
 
 def _price_the_first(batch: list[_PendingWrite]) -> None:

@@ -6,6 +6,8 @@ import time
 SAME_REJECTIONS_TO_PAUSE = 10
 FAILURES_OF_AN_OUTAGE = 16
 OUTAGE_PATIENCE_SECONDS = 120
+UNANSWERED_CASES_TO_PAUSE = 10
+UNANSWERED_SECONDS_TO_PAUSE = 60
 
 _IDS_AND_NUMBERS = re.compile(r"\S*\d\S*")
 
@@ -20,10 +22,12 @@ class Breaker:
         self._has_worked = False
         self._new_failures = 0
         self._outage_began: float | None = None
+        self._unanswered = 0
+        self._unanswered_since = 0.0
 
     def succeeded(self) -> None:
         self._has_worked = True
-        self._rejections = self._new_failures = 0
+        self._rejections = self._new_failures = self._unanswered = 0
         self._outage_began = None
 
     def is_same_rejection_again(self, message: str) -> bool:
@@ -32,6 +36,19 @@ class Breaker:
         self._rejections = self._rejections + 1 if rejection == self._rejection else 1
         self._rejection = rejection
         return self._rejections >= self._rejections_to_pause
+
+    def never_answers(self, failed_before: bool) -> bool:
+        """Whether case after case has got no answer, for longer than a restart takes.
+
+        A case that failed before does not count: a few that always hang are a finding.
+        """
+        if not self._unanswered:
+            self._unanswered_since = time.monotonic()
+        self._unanswered += not failed_before
+        lasted = time.monotonic() - self._unanswered_since
+        return (
+            self._unanswered >= UNANSWERED_CASES_TO_PAUSE and lasted >= UNANSWERED_SECONDS_TO_PAUSE
+        )
 
     def is_outage(self, failed_before: bool) -> bool:
         """Whether a provider that was working has lately failed case after case."""

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from evalq_core.errors import Unavailable
+from evalq_core.errors import Unavailable, is_outage
 from evalq_core.store.database import Database
 from evalq_core.store.queue.workers import beat, retire
 from evalq_core.store.schema.tables import StoredWorker
+from evalq_scheduler.producer import LASTING_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,8 @@ _TRUSTED_SHARE = 0.75
 
 
 class Heartbeat:
+    """`lasting_fault` is why the database keeps failing the beats, short of an outage."""
+
     def __init__(
         self,
         database: Database,
@@ -53,6 +56,7 @@ class Heartbeat:
         self._lock.acquire()
         self._trusted_until = 0.0
         self._term_began = 0.0
+        self.lasting_fault: Exception | None = None
         self._beat()
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._keep_beating, name="evalq-beat", daemon=True)
@@ -73,20 +77,26 @@ class Heartbeat:
     def leave(self) -> None:
         self._leaving.set()
         self._thread.join()
+        self._lock.release()
+        # If the worker's row stays, so must the free lock, which shows that it has ended.
         with suppress(Unavailable):
             retire(self._database, self.worker.id)
-        self._lock.release()
-        Path(self.worker.lock_path).unlink(missing_ok=True)
+            Path(self.worker.lock_path).unlink(missing_ok=True)
 
     def _keep_beating(self) -> None:
+        failing_since: float | None = None
         while not self._leaving.wait(self.worker.lease / _BEATS_A_LEASE):
             try:
                 self._beat()
+                failing_since = self.lasting_fault = None
                 # Here, because every other thread may be waiting for that very lock.
                 if self._database.end_silent_blockers():
                     log.warning("Took a database lock back from a process that had fallen silent.")
-            except Unavailable as error:
+            except Exception as error:
                 log.debug("No heartbeat: %s", error)
+                failing_since = None if is_outage(error) else failing_since or time.monotonic()
+                if failing_since and time.monotonic() - failing_since > LASTING_SECONDS:
+                    self.lasting_fault = error
 
     def _beat(self) -> None:
         sent = time.monotonic()

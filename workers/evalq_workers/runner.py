@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from http import HTTPStatus
 
 from evalq_core.cases import reasoning
 from evalq_core.errors import (
@@ -14,15 +15,17 @@ from evalq_core.errors import (
     Rejected,
     RunBlocked,
     TransientError,
-    Unavailable,
+    is_outage,
 )
 from evalq_core.metrics.base import Metric, Skip, cause_of
 from evalq_core.providers.scrub import scrub
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.queue.writes import Claim, Claimed, Requeue, Save, TaskResult
 from evalq_core.store.schema.tables import ANSWER
+from evalq_scheduler.producer import reason_for
 from evalq_workers.call_context import Shared, TaskCallContext
 from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
+from evalq_workers.missing_code import MissingCode
 from evalq_workers.rate_limit.limiter import Postponed
 from evalq_workers.retries import backoff, outage_wait
 
@@ -37,9 +40,10 @@ PASS_ON_SECONDS = 1.0
 class Runner:
     """Runs the tasks that Celery delivers to one worker."""
 
-    def __init__(self, shared: Shared, runs: LoadedRuns) -> None:
+    def __init__(self, shared: Shared, runs: LoadedRuns, missing: MissingCode) -> None:
         self._shared = shared
         self._runs = runs
+        self._missing = missing
         self._in_hand: set[tuple[str, int]] = set()
         self._pauses_logged: set[tuple[str, int]] = set()
         self._lock = threading.Lock()
@@ -63,10 +67,17 @@ class Runner:
         if task is None:
             return None
         try:
-            loaded = self._runs.get(run_id, task.run_resumes)
-        except Unavailable:
-            self._shared.writer.submit(Save(run_id, task, result=Requeue()))
+            return self._run_claimed(run_id, task, claimed_at)
+        except Exception as error:
+            # Or the task would stay with this worker, and its run never end.
+            pause = None if is_outage(error) else reason_for(error)
+            if pause and self._is_new_pause(run_id, task.run_resumes):
+                log.warning("paused the run", extra=_fields(run_id, task, error))
+            self._shared.writer.submit(Save(run_id, task, result=Requeue(), pause=pause))
             return None
+
+    def _run_claimed(self, run_id: str, task: Claimed, claimed_at: float) -> float | None:
+        loaded = self._runs.get(run_id, task.run_resumes)
         call_context = TaskCallContext(self._shared, loaded, task, claimed_at)
         result, pause, error = self._attempt(loaded, task, call_context)
         if pause:
@@ -94,6 +105,8 @@ class Runner:
             worker = self._shared.heartbeat.worker
             if worker.embedded:
                 return Requeue(), str(error), error
+            if self._missing.on_every_worker(loaded.run, task.step):
+                return Requeue(), f"No worker has the code that this run needs. {error}", error
             call_context.note(f"The worker on {worker.host} left tasks to others. {error}")
             return Requeue(delay=PASS_ON_SECONDS), None, error
         try:
@@ -141,6 +154,9 @@ def _after_failure(
     if isinstance(error, TransientError):
         if _may_wait_out(loaded, task, error) and breaker.is_outage(task.failed_before):
             return Requeue(outage_wait(error.retry_after), failed=True, is_attempt=False), None
+        if _is_unanswered(loaded, task, error) and breaker.never_answers(task.failed_before):
+            why = f"Case after case gets no answer. Check that the server is up. {error}"
+            return Requeue(failed=True, is_attempt=False), why
         failures = task.attempts + 1
         if failures < loaded.run.config.max_attempts:
             return Requeue(backoff(failures, error.retry_after), failed=True), None
@@ -159,9 +175,19 @@ def _after_failure(
 
 def _may_wait_out(loaded: LoadedRun, task: Claimed, error: TransientError) -> bool:
     """Not for the application, whose failures are the finding, nor for calls that may be billed."""
-    config = loaded.run.config
-    is_application = task.step == ANSWER and isinstance(config.target, ApplicationTarget)
-    return config.max_attempts > 1 and not is_application and not isinstance(error, NoReply)
+    may_retry = loaded.run.config.max_attempts > 1
+    return may_retry and not _is_application(loaded, task) and not isinstance(error, NoReply)
+
+
+def _is_unanswered(loaded: LoadedRun, task: Claimed, error: TransientError) -> bool:
+    """A refusal for the rate limit is an answer, and has a patience of its own."""
+    return isinstance(error, NoReply) or (
+        _is_application(loaded, task) and error.http_status != HTTPStatus.TOO_MANY_REQUESTS
+    )
+
+
+def _is_application(loaded: LoadedRun, task: Claimed) -> bool:
+    return task.step == ANSWER and isinstance(loaded.run.config.target, ApplicationTarget)
 
 
 def _log(

@@ -19,6 +19,7 @@ from evalq_workers.batch_writer import BatchWriter
 from evalq_workers.call_context import Shared
 from evalq_workers.heartbeat import Heartbeat
 from evalq_workers.loaded_runs import LoadedRuns
+from evalq_workers.missing_code import MissingCode
 from evalq_workers.pool import celery_worker
 from evalq_workers.rate_limit.limiter import RateLimiter
 from evalq_workers.runner import Runner
@@ -63,7 +64,8 @@ class Worker:
         app = App(broker)
         self.producer = Producer(database, app, owner)
         self._runs = LoadedRuns(database, owner)
-        self._writer = BatchWriter(Committer(database, self.id, owner), self.stopping)
+        committer = Committer(database, self.id, owner)
+        self._writer = BatchWriter(committer, self.stopping, self.producer.pause_for)
         shared = Shared(
             self._writer,
             Slots(concurrency),
@@ -72,7 +74,8 @@ class Worker:
             self.stopping,
             Servers(concurrency),
         )
-        register_tasks(app, Runner(shared, self._runs), self.producer)
+        missing = MissingCode(database, self._heartbeat.worker)
+        register_tasks(app, Runner(shared, self._runs, missing), self.producer)
         self._controller = celery_worker(app, self.id, queues, threads, self._announce)
         self._sweeping = threading.Thread(target=self._sweep, name="evalq-sweeper", daemon=True)
 
@@ -99,6 +102,9 @@ class Worker:
         while not self.stopping.wait(SWEEP_SECONDS):
             try:
                 runs = self._runs.refresh()
+                if fault := self._heartbeat.lasting_fault:
+                    for run in runs:
+                        self.producer.pause_for(run.id, fault)
                 sweeper.sweep(runs, trust_heartbeats=self._heartbeat.can_judge_others)
                 complaint = None
             except Unavailable as error:

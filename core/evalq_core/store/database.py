@@ -15,7 +15,7 @@ from sqlalchemy.sql import Executable
 from sqlmodel import Session
 from sqlmodel.sql.expression import SelectOfScalar
 
-from evalq_core.errors import InputError, Unavailable
+from evalq_core.errors import DatabaseFault, InputError, Unavailable
 from evalq_core.settings import address_of
 from evalq_core.store.schema.columns import Now, upsert
 from evalq_core.store.schema.migrate import is_up_to_date, migrate
@@ -25,6 +25,8 @@ Model = TypeVar("Model")
 SQLITE_BUSY_SECONDS = 120
 # A frozen or cut-off process may hold a run's lock, and loses it after this long.
 SILENT_SECONDS = 10
+# PostgreSQL's codes for a lost connection, too many connections, and a server going down or up.
+_OUTAGE_CODES = ("08", "53300", "57P")
 _POSTGRESQL_DEFAULTS = {
     "application_name": "evalq",
     "client_encoding": "utf8",
@@ -143,10 +145,17 @@ class Database:
             raise
         except (exc.DBAPIError, exc.TimeoutError) as error:
             cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise Unavailable(
+            raise (Unavailable if self._is_away(error) else DatabaseFault)(
                 f"The database at {self.address} cannot be used: {cause}. "
                 "Check it, and EVALQ_DATABASE_URL."
             ) from None
+
+    def _is_away(self, error: exc.DBAPIError | exc.TimeoutError) -> bool:
+        if isinstance(error, exc.TimeoutError) or error.connection_invalidated:
+            return True
+        # An error with no code did not come from the server.
+        code = getattr(error.orig, "sqlstate", None) or "08"
+        return not self.is_sqlite and code.startswith(_OUTAGE_CODES)
 
 
 def session_on(connection: Connection) -> Session:

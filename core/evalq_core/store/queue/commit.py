@@ -17,7 +17,7 @@ from evalq_core.store.queue.notes import add_notes, add_servers
 from evalq_core.store.queue.writes import Claim, Denied, Reserve, Save, Saved, Write
 from evalq_core.store.records import TOKEN_KINDS, refresh_cost
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
-from evalq_core.store.schema.tables import ACTIVE, CACHE, CAP_REACHED, CHARGES, RUNS
+from evalq_core.store.schema.tables import ACTIVE, CACHE, CAP_REACHED, CHARGES, RUNS, TASKS
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())
@@ -41,6 +41,7 @@ _RECALL = select(CACHE.c.key, CACHE.c.value).where(
     CACHE.c.key.in_(bindparam("keys", expanding=True))
 )
 _CHARGE = CHARGES.insert()
+_MARK_SAVED = TASKS.update().where(TASKS.c.id == bindparam("task"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,9 +81,11 @@ class Committer:
     ) -> dict[Write[Any], Any] | None:
         """The results of one run's claims and reservations, or None if the run has stopped."""
         saves = [write for write in writes if isinstance(write, Save)]
+        if again:
+            saves = _not_yet_stored(connection, run.id, saves)
         requests = [write for write in writes if isinstance(write, Reserve)]
         claims = [write for write in writes if isinstance(write, Claim)]
-        spent = run.spent + run.presumed + self._settle(connection, run, saves, again)
+        spent = run.spent + run.presumed + self._settle(connection, run, saves)
         add_notes(connection, run.id, [note for save in saves for note in save.spending.notes])
         add_servers(connection, run.id, saves)
         reservations.release(connection, run.id, saves, requests if again else ())
@@ -103,10 +106,11 @@ class Committer:
             _set_status(connection, run, "running")
         return granted | {claim: claimed.get(claim.task_id) for claim in claims}
 
-    def _settle(self, connection: Connection, run: AnyRow, saves: list[Save], again: bool) -> float:
+    def _settle(self, connection: Connection, run: AnyRow, saves: list[Save]) -> float:
         """Stores results and charges, even for a stopped run: they were paid for."""
         done, failed = transitions.finish(connection, run.id, self.worker_id, saves)
-        costs = _record_charges(connection, run.id, saves, again)
+        costs = _record_charges(connection, run.id, saves)
+        _mark_uncharged(connection, saves)
         spent = sum(cost for cost in costs if cost is not None)
         presumed = sum(save.spending.presumed for save in saves)
         added = {
@@ -131,9 +135,26 @@ def _set_status(
     connection.execute(_UPDATE_RUN, {"run": run.id, "status": to, "reason": why, "cause": cause})
 
 
-def _record_charges(
-    connection: Connection, run_id: str, saves: list[Save], again: bool
-) -> list[float | None]:
+def _not_yet_stored(connection: Connection, run_id: str, saves: list[Save]) -> list[Save]:
+    """A save that adds to the counters leaves a trace: its charges, or else its task's mark."""
+    charge_ids = [charge_id for save in saves for charge_id in save.spending.charges]
+    charged = select(CHARGES.c.id).where(CHARGES.c.run_id == run_id, CHARGES.c.id.in_(charge_ids))
+    marks = select(TASKS.c.last_save).where(TASKS.c.id.in_([save.task.id for save in saves]))
+    traces = {*connection.scalars(charged), *connection.scalars(marks)}
+    return [save for save in saves if traces.isdisjoint([save.spending.id, *save.spending.charges])]
+
+
+def _mark_uncharged(connection: Connection, saves: list[Save]) -> None:
+    marks = [
+        {"task": save.task.id, "last_save": save.spending.id}
+        for save in saves
+        if (save.spending.calls or save.spending.presumed) and not save.spending.charges
+    ]
+    if marks:
+        connection.execute(_MARK_SAVED, marks)
+
+
+def _record_charges(connection: Connection, run_id: str, saves: list[Save]) -> list[float | None]:
     rows = {
         charge_id: {
             "run_id": run_id,
@@ -147,10 +168,6 @@ def _record_charges(
         for save in saves
         for charge_id, charge in save.spending.charges.items()
     }
-    if rows and again:
-        stored = select(CHARGES.c.id).where(CHARGES.c.run_id == run_id, CHARGES.c.id.in_(rows))
-        for charge_id in connection.scalars(stored):
-            del rows[charge_id]
     if rows:
         connection.execute(_CHARGE, list(rows.values()))
     return [row["cost"] for row in rows.values()]

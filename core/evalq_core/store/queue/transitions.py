@@ -49,7 +49,7 @@ _READ = (
 )
 _CLAIM = (
     TASKS.update()
-    .where(_AMONG)
+    .where(_AMONG, TASKS.c.status != "running")
     .values(status="running", worker_id=bindparam("me"), claims=TASKS.c.claims + 1)
 )
 _end = TASKS.update().where(_THIS_TASK)

@@ -15,7 +15,7 @@ _FORGOTTEN_AFTER_SECONDS = 3600
 
 
 def beat(database: Database, worker: StoredWorker) -> None:
-    database.put(WORKERS, worker.model_dump() | {"seen_at": Now()}, "seen_at")
+    database.put(WORKERS, worker.model_dump() | {"seen_at": Now()}, "seen_at", "lacks")
 
 
 def retire(database: Database, worker_id: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.providers.call_context import Charge
+from evalq_core.tags import new_tag
 
 Result = TypeVar("Result")
 
@@ -67,6 +68,7 @@ class Spending:
     notes: list[str] = field(default_factory=list)
     server: tuple[str, str] | None = None
     reservation: str | None = None
+    id: str = field(default_factory=new_tag)
 
 
 @dataclass(frozen=True, slots=True)

@@ -152,7 +152,8 @@ class Task(Stored, table=True):
     scored, skipped or error. A suspect is ready, but workers have died holding it (`losses`).
     `cause` marks the skips and errors that are told apart: unsampled, inapplicable (the metric is
     not meant for the case), no_context, target (there was no answer to score), rejected (an
-    unexplained 400) and user_fault (the user's own code or settings).
+    unexplained 400) and user_fault (the user's own code or settings). `last_save` is the id of
+    its latest spending that had calls but no charge, by which a retried commit knows that spending.
     """
 
     __tablename__ = "evalq_task"
@@ -192,6 +193,7 @@ class Task(Stored, table=True):
     context: list[str] | None = column(JsonText, None)
     cut_off: bool = False
     unmetered: bool = False
+    last_save: str | None = column(Label, None)
     search_output: str | None = column(Label, None)
 
 
@@ -231,7 +233,10 @@ class CacheEntry(Stored, table=True):
 
 
 class StoredWorker(Stored, table=True):
-    """A worker process. Its heartbeat, `seen_at`, is the lease on every task that it holds."""
+    """A worker process. Its heartbeat, `seen_at`, is the lease on every task that it holds.
+
+    `lacks` names the steps of runs that it has tried to load, and could not.
+    """
 
     __tablename__ = "evalq_worker"
     id: str = column(Label, primary_key=True)
@@ -244,6 +249,7 @@ class StoredWorker(Stored, table=True):
     threads: int
     lease: float = column(Double)
     seen_at: float = column(Double, 0.0)
+    lacks: list[str] | None = column(JsonText, None)
 
 
 class BenchmarkRecord(Stored, table=True):
