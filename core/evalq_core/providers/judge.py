@@ -88,12 +88,18 @@ class Judge:
             system = f"{prompt.system}\n\nAn earlier reply could not be used, because {problem}."
             asked = replace(prompt, system=system)
         raw = completion.text or completion.refusal or json.dumps(reply.body)
+        details = {"raw_reply": scrub(raw, api.endpoint.secrets)}
         if completion.cut_off:
+            # The fix comes early, as a summary shortens long reasons.
             now = f" from {limit}" if (limit := self.spec.max_output_tokens) else ""
-            problem += f" at its token limit. Raise the judge's `max_output_tokens`{now}"
+            raise CaseFailed(
+                f"Raise the judge's `max_output_tokens`{now}: {self.spec.model} gave no usable "
+                f"verdict in {MAX_ASKS} tries, and the last was cut off.",
+                details,
+            )
         raise CaseFailed(
             f"The judge {self.spec.model} gave no usable verdict in {MAX_ASKS} tries: {problem}.",
-            {"raw_reply": scrub(raw, api.endpoint.secrets)},
+            details,
         )
 
     @contextmanager

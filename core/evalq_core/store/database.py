@@ -27,6 +27,7 @@ SQLITE_BUSY_SECONDS = 120
 SILENT_SECONDS = 10
 # PostgreSQL's codes for a lost connection, too many connections, and a server going down or up.
 _OUTAGE_CODES = ("08", "53300", "57P")
+_IS_POOLED = "is_pooled"
 _POSTGRESQL_DEFAULTS = {
     "application_name": "evalq",
     "client_encoding": "utf8",
@@ -85,6 +86,8 @@ class Database:
             if self.is_sqlite:
                 # A deferred transaction that reads and then writes fails instead of waiting.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
+            elif connection.info[_IS_POOLED]:
+                connection.exec_driver_sql(f"SET LOCAL {_silence_limit()}")
             yield connection
 
     def rows(self, query: Executable) -> Sequence[Any]:
@@ -218,6 +221,10 @@ def _use_write_ahead_log(connection: sqlite3.Connection) -> None:
             return
 
 
+def _silence_limit() -> str:
+    return f"idle_in_transaction_session_timeout = '{SILENT_SECONDS}s'"
+
+
 def _postgresql_engine(url: URL) -> Engine:
     try:
         engine = create_engine(
@@ -233,8 +240,15 @@ def _postgresql_engine(url: URL) -> Engine:
         ) from None
 
     @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: Any) -> None:
-        connection.execute(f"SET idle_in_transaction_session_timeout = '{SILENT_SECONDS}s'")
+    def configure(connection: Any, record: Any) -> None:
+        # A pooler greets its client with a made-up process id. It lends a session for one
+        # transaction, so nothing may be left in it: no prepared statement, and no setting.
+        (process,) = connection.execute("SELECT pg_backend_pid()").fetchone()
+        record.info[_IS_POOLED] = process != connection.info.backend_pid
+        if record.info[_IS_POOLED]:
+            connection.prepare_threshold = None
+        else:
+            connection.execute(f"SET {_silence_limit()}")
         connection.commit()
 
     return engine
