@@ -46,7 +46,7 @@ def add_standings(
 ) -> None:
     """Quality, latency and cost, side by side. Recorded answers have only the first."""
     metrics = _metrics(records) if means else []
-    has_target = any(record.model for record in records)
+    has_target = any(record.target for record in records)
     unbeaten = unbeaten if has_target else ()
     rows: list[Row] = [
         [
@@ -112,5 +112,5 @@ def _mark(record: RunRecord) -> StyledText:
 
 
 def _speed_and_cost(record: RunRecord) -> list[str]:
-    cost = MISSING if record.model is None else money(record.cost.answers)
+    cost = MISSING if record.target is None else money(record.cost.answers)
     return [seconds(record.latency.p95 if record.latency else None), cost]

@@ -107,9 +107,10 @@ def _particulars(record: RunRecord) -> Iterator[str]:
 def _cost(record: RunRecord) -> str:
     cost = record.cost
     text = money(cost.total)
-    if record.model and not (cost.answers is None and cost.total == cost.scoring):
+    has_target = record.target or record.cost.answers != 0
+    if has_target and not (cost.answers is None and cost.total == cost.scoring):
         text += f" (answers {money(cost.answers)}, scoring {money(cost.scoring)})"
-    elif cost.total != 0 or record.model:
+    elif cost.total != 0 or has_target:
         text += " for scoring"
     if cost.spent != cost.total:
         text += f"; this run spent {money(cost.spent)}"
