@@ -1,6 +1,6 @@
 """A named set of cases, and its runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
@@ -26,7 +26,7 @@ from evalq_core.analysis.gate.group import gate_group, noting_ungated
 from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.analysis.ranking import Ranking, rank_runs, runs_to_rank
-from evalq_core.cases.dataset import read_dataset
+from evalq_core.cases.dataset import DatasetSource, read_dataset
 from evalq_core.errors import InputError, NotFound
 from evalq_core.loading.loader import load_benchmark, spec_from_mapping
 from evalq_core.loading.overrides import Overrides, apply_overrides
@@ -71,20 +71,25 @@ class RunOptions(ScoringOptions, total=False):
 class Benchmark:
     """A named set of cases. Its runs are stored where the command stores them, under its name."""
 
-    def __init__(
-        self, name: str, cases: str | PathLike[str] | Iterable[Mapping[str, Any]], **settings: Any
-    ) -> None:
+    def __init__(self, name: str, cases: DatasetSource, **settings: Any) -> None:
         """The cases are read now. `settings` are the keys of a benchmark file."""
         for key in settings.keys() & {"target", "targets"}:
             settings[key] = target_entries(settings[key])
         self._spec = spec_from_mapping({"name": name, **settings})
-        self._dataset = read_dataset(cases, self._spec.encoding)
+        self._dataset = read_dataset(cases, self._spec.encoding, self._spec.columns)
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str], *, encoding: str | None = None) -> Self:
+    def from_file(
+        cls,
+        path: str | PathLike[str],
+        *,
+        encoding: str | None = None,
+        columns: Mapping[str, str] | None = None,
+    ) -> Self:
         """Reads a benchmark file, or a dataset whose stem is then the name."""
         spec, dataset = load_benchmark(Path(path))
-        benchmark = cls(spec.name, dataset, encoding=encoding or spec.encoding)
+        columns = {**spec.columns, **(columns or {})}
+        benchmark = cls(spec.name, dataset, encoding=encoding or spec.encoding, columns=columns)
         benchmark._spec = spec
         return benchmark
 

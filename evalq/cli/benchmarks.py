@@ -28,7 +28,7 @@ def add(
 
     session = Session.of(context, as_json)
     spec, path = load_benchmark(file)
-    dataset = read_dataset(path, spec.encoding)
+    dataset = read_dataset(path, spec.encoding, spec.columns)
     warnings = plan_benchmark(spec, dataset).warnings
     add_benchmark(session.database, spec, dataset)
     for warning in warnings:

@@ -31,7 +31,7 @@ def calibrate_source(
 ) -> list[Calibration]:
     if (run := _run_named(session, source)) is None:
         spec, path = load_benchmark(Path(source))
-        dataset = read_dataset(path, spec.encoding)
+        dataset = read_dataset(path, spec.encoding, spec.columns)
         dataset = dataset if limit is None else dataset.head(limit)
         plans = plan_for_dataset(spec, dataset, scorings, random_labels)
     elif limit is not None:

@@ -21,7 +21,8 @@ def _dollars(amount: float | None) -> float | None:
 RunName = Annotated[str, Argument(metavar="RUN", help=RUN_HELP)]
 AsJson = Annotated[bool, Option("--json", help="Write one JSON value to standard output.")]
 Metrics = Annotated[
-    list[str] | None, Option("--metric", metavar="NAME", help="A metric to score. Repeatable.")
+    list[str] | None,
+    Option("--metric", metavar="NAME", help="A metric to score, or `none`. Repeatable."),
 ]
 Judge = Annotated[str | None, Option(metavar="MODEL", help="The model that judges.")]
 Embedder = Annotated[str | None, Option(metavar="MODEL", help="The model that embeds.")]
@@ -29,6 +30,12 @@ Nli = Annotated[str | None, Option(metavar="MODEL", help="The local model for `c
 Slices = Annotated[
     list[str] | None,
     Option("--slice", metavar="COLUMN", help="Break scores down by this column. Repeatable."),
+]
+Columns = Annotated[
+    list[str] | None,
+    Option(
+        "--column", metavar="FIELD=NAME", help="The column or JMESPath for a field. Repeatable."
+    ),
 ]
 Concurrency = Annotated[
     int | None, Option(metavar="N", min=1, max=1024, help="Provider calls in flight.")

@@ -32,6 +32,7 @@ def run(
     concurrency: options.Concurrency = None,
     repeats: Annotated[int | None, Option(metavar="N", help="Answers for each case.")] = None,
     limit: options.Limit = None,
+    columns: options.Columns = None,
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="The dataset's encoding, if the guess is wrong.")
     ] = None,
@@ -57,6 +58,7 @@ def run(
     """
     from evalq.cli.following import carry_out
     from evalq_core.cases.dataset import read_dataset
+    from evalq_core.cases.mapping import parse_column_options
     from evalq_core.loading.loader import load_benchmark
     from evalq_core.planning.plan import in_groups, plan_benchmark
 
@@ -65,7 +67,9 @@ def run(
     plans = in_groups(
         plan_benchmark(
             spec,
-            read_dataset(path, encoding or spec.encoding),
+            read_dataset(
+                path, encoding or spec.encoding, spec.columns | parse_column_options(columns)
+            ),
             options.overrides_of(context),
             limit=limit,
             commit=commit,

@@ -54,7 +54,7 @@ def _check_benchmark(path: Path) -> tuple[list[SetupCheck], list[RunConfig]]:
     fix = f"Correct {path}."
     try:
         spec, dataset_path = load_benchmark(path)
-        dataset = read_dataset(dataset_path, spec.encoding)
+        dataset = read_dataset(dataset_path, spec.encoding, spec.columns)
         planned = plan_benchmark(spec, dataset)
     except EvalqError as error:
         return [from_message("benchmark", "failed", str(error), fix)], []

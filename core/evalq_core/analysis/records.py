@@ -69,6 +69,10 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         for name, summary in results.scores.items()
         if (problem := _too_many_errors(name, summary, run))
     ]
+    summaries = results.scores.values()
+    if not problems and summaries and all(summary.mean is None for summary in summaries):
+        reasons = dict.fromkeys(why for summary in summaries for why in summary.skip_reasons)
+        problems.append(f"Nothing was scored ({', '.join(reasons) or 'every case failed'}).")
     has_work_left = status != "complete" or run.tasks_failed
     outdated = [OUTDATED] if has_work_left and is_outdated(database, run) else []
     return RunRecord(

@@ -23,12 +23,14 @@ class BadValue(Exception):
 class Source:
     """A dataset's name in messages, and the warnings about it, one of each kind.
 
-    `mapped` has the plain names of the columns that the user mapped to fields.
+    `mapped` has the plain names of the columns that the user mapped to fields. `readings` say
+    how the reader filled cells that the file leaves empty.
     """
 
     name: str
     warnings: dict[str, str] = field(default_factory=dict)
     mapped: frozenset[str] = frozenset()
+    readings: dict[str, None] = field(default_factory=dict)
 
     def locate(self, problem: str, place: str | None = None) -> str:
         return f"{self.name}, {place}: {problem}" if place else f"{self.name}: {problem}"

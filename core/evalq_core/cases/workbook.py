@@ -16,10 +16,12 @@ from python_calamine import (
     SheetVisibleEnum,
 )
 
+from evalq_core.cases.columns import field_of
 from evalq_core.cases.source import Row, Source, quoted
 from evalq_core.cases.table import HEADER_SEARCH_ROWS, find_header, no_header, table_rows
 from evalq_core.cases.workbook_archive import check_archive
 
+_MERGED = "a merged cell's value is given to each row that it covers"
 _DAMAGED = "this is not a readable workbook. Save it again as .xlsx or CSV."
 
 
@@ -49,23 +51,30 @@ def read_workbook(path: Path, source: Source) -> Iterator[Row]:
 
 
 def _with_merged_cells(sheet: CalamineSheet, header: int, source: Source) -> Iterator[list[str]]:
-    """The rows, with a merged cell's value in each cell that it covers under the header."""
+    """The rows, with a merged cell's value in each row that it covers under the header.
+
+    It is not copied sideways, where a section's title would become its own right answer.
+    """
     # Rows are read from the top of the sheet, but from its first filled column.
     left = sheet.start[1] if sheet.start else 0
     starting = defaultdict(list)
-    for (top, first), (bottom, last) in sheet.merged_cell_ranges or ():
-        if top > header and first >= left:
-            starting[top].append((bottom, first - left, last - left))
+    for (top, first), (bottom, _) in sheet.merged_cell_ranges or ():
+        if top > header:
+            starting[top].append((bottom, first - left))
     covering: dict[int, tuple[int, str]] = {}
+    fillable: set[int] = set()
     for row, cells in enumerate(_cells(sheet)):
-        for bottom, first, last in starting.get(row, ()):
-            for column in range(first, min(last + 1, len(cells))):
-                covering[column] = (bottom, cells[first])
+        if row == header:
+            fillable = {column for column, name in enumerate(cells) if field_of(name) != "id"}
+        for bottom, column in starting.get(row, ()):
+            if column in fillable:
+                covering[column] = (bottom, cells[column])
         covering = {column: span for column, span in covering.items() if span[0] >= row}
         # A row that merged cells alone fill is only the lower part of the row above.
         for column, (_, text) in covering.items() if any(cells) else ():
             if text and not cells[column]:
-                source.warn("a merged cell's value was given to each cell that it covers.")
+                source.warn(f"{_MERGED}.")
+                source.readings[_MERGED] = None
                 cells[column] = text
         yield cells
 

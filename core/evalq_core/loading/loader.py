@@ -13,32 +13,40 @@ from evalq_core.loading.shapes import Shape
 from evalq_core.loading.target_entries import LOADER_KEYS, listed, path_at, read_targets
 from evalq_core.loading.yaml_file import read_yaml
 from evalq_core.metrics.registry import parse_metric
-from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.benchmark import NO_METRIC, BenchmarkSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.target import TargetSpec
 
 BENCHMARK_SUFFIXES = (".yaml", ".yml")
+# Fields of the spec that evalq works out, and that a benchmark file cannot set.
+_DERIVED = ("code_root", "readings", "unscored")
 
 
-def load_benchmark(path: Path, overrides: Overrides = NO_OVERRIDES) -> tuple[BenchmarkSpec, Path]:
-    """Reads a benchmark, and finds the path of its dataset, which is not read yet."""
+def load_benchmark(
+    path: Path, overrides: Overrides = NO_OVERRIDES
+) -> tuple[BenchmarkSpec, Path | list[Path]]:
+    """Reads a benchmark, and finds its dataset's file or files, which are not read yet."""
     if path.suffix.lower() not in BENCHMARK_SUFFIXES:
         if not _exists(path):
             raise InputError(f"{path}: there is no such file. Give a benchmark file or a dataset.")
-        return _spec({"name": path.stem}, overrides, path.parent, Origin(str(path))), path
+        name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
+        return _spec({"name": name}, overrides, path.parent, Origin(str(path))), path
     document, origin = read_yaml(path)
     if not isinstance(document, dict):
         raise origin.error((), "a benchmark file holds settings, such as `dataset: cases.jsonl`.")
     settings = {"name": path.stem} | _given(document)
     dataset = settings.pop("dataset", None)
     spec = _spec(settings, overrides, path.parent, origin)
-    if dataset is None:
+    if dataset in (None, []):
         raise origin.error((), "`dataset` is missing. Add a line such as `dataset: cases.jsonl`.")
-    dataset_path = path_at(dataset, ("dataset",), path.parent, origin)
-    if not _exists(dataset_path):
-        problem = f"there is no file {dataset_path}. Paths are relative to the benchmark file."
-        raise origin.error(("dataset",), problem)
-    return spec, dataset_path
+    files = []
+    for place, entry in listed(dataset, ("dataset",)):
+        file = path_at(entry, ("dataset",), path.parent, origin)
+        if not _exists(file):
+            problem = f"there is no file {file}. Paths are relative to the benchmark file."
+            raise origin.error(place, problem)
+        files.append(file)
+    return spec, files if len(files) > 1 else files[0]
 
 
 def spec_from_mapping(
@@ -58,7 +66,7 @@ def _exists(path: Path) -> bool:
 
 
 def _top_keys() -> list[str]:
-    settings = [key for key in Shape.of(BenchmarkSpec).keys if key != "code_root"]
+    settings = [key for key in Shape.of(BenchmarkSpec).keys if key not in _DERIVED]
     return [*settings, "dataset", "target"]
 
 
@@ -74,7 +82,9 @@ def _spec(
     _check_keys(settings, origin)
     key = "target" if "target" in settings else "targets"
     targets = read_targets(settings.pop(key, []), (key,), base, origin)
-    metrics = _metrics(settings.pop("metrics", []), origin)
+    settings["unscored"] = settings.get("metrics") in ([], (), NO_METRIC, [NO_METRIC])
+    entries = settings.pop("metrics", [])
+    metrics = [] if settings["unscored"] else _metrics(entries, origin)
     if "slices" in settings:
         settings["slices"] = [item for _, item in listed(settings["slices"], ())]
     shape = Shape.of(BenchmarkSpec)

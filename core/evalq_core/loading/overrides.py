@@ -12,7 +12,7 @@ from evalq_core.loading.shapes import Shape
 from evalq_core.metrics.registry import parse_metric
 from evalq_core.providers.catalog import provider_of
 from evalq_core.spec.base import Spec
-from evalq_core.spec.benchmark import BenchmarkSpec
+from evalq_core.spec.benchmark import NO_METRIC, BenchmarkSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ModelTarget, TargetSpec
@@ -63,7 +63,13 @@ def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
     if overrides.slices:
         changes["slices"] = _several(overrides.slices)
     if overrides.metrics:
-        changes["metrics"] = _metrics(spec.metrics, _split(_several(overrides.metrics)))
+        entries = _split(_several(overrides.metrics))
+        changes["unscored"] = NO_METRIC in entries and NO_METRIC not in [
+            m.name for m in spec.metrics
+        ]
+        if changes["unscored"] and len(entries) > 1:
+            raise InputError("--metric none scores nothing, so it cannot go with other metrics.")
+        changes["metrics"] = [] if changes["unscored"] else _metrics(spec.metrics, entries)
     targets = spec.targets
     if overrides.model is not None:
         targets = _with_model(targets, overrides.model)

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
+from evalq_core.cases.choices import options_of
 from evalq_core.cases.dataset import Dataset
 from evalq_core.errors import InputError
 from evalq_core.loading.overrides import Overrides, own_model
@@ -12,11 +14,12 @@ from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
 from evalq_core.spec.run_config import RunConfig
-from evalq_core.spec.target import ModelTarget
+from evalq_core.spec.target import ModelTarget, TargetSpec
 from evalq_core.spec.template import FIELDS, METADATA, placeholders
 from evalq_core.store.creation import NewRun
 from evalq_core.wording import count
 
+_CASES_LOOKED_AT = 200
 _PATH_START = re.compile(r"(\.\.?|~|[A-Za-z]:)?[/\\]")
 
 
@@ -33,6 +36,22 @@ def prompt_warnings(target: ModelTarget, folder: str | None) -> Iterator[str]:
             f"The system prompt is the name of the file {name}, and the model gets that name. "
             "To send the file's text, write `system_file` in the benchmark file."
         )
+
+
+def choices_warnings(targets: list[TargetSpec], cases: Dataset) -> Iterator[str]:
+    """Says which targets get a multiple-choice question's options, and which may not."""
+    if not targets or not any(options_of(case) for case in islice(cases, _CASES_LOOKED_AT)):
+        return
+    for target in targets:
+        if not isinstance(target, ModelTarget):
+            continue
+        if target.template is None:
+            yield "Each question's options are sent under it, and the model is asked for a letter."
+        elif not any(name.startswith(METADATA) for name in placeholders(target.template)):
+            yield (
+                "The template leaves out the questions' options. Remove it, or put their column "
+                "in it, as in {metadata.choices}."
+            )
 
 
 def refuse_a_bare_path(model: ModelSpec, folder: str | None) -> None:

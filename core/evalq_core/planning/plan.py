@@ -8,12 +8,15 @@ from evalq_core.loading.overrides import NO_OVERRIDES, Overrides, apply_override
 from evalq_core.metrics.registry import check_metrics, default_metrics, freeze_metric
 from evalq_core.planning import likely_mistakes
 from evalq_core.planning.checks import Cases, check_slices, models_of, require_prices
+from evalq_core.planning.scorable import require_scorable
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ApplicationTarget, ModelTarget, TargetSpec
 from evalq_core.store.creation import NewRun, new_id
 from evalq_core.targets.build import build_target, check_columns
+
+_JSON_METRICS = ("json_match", "json_valid")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +48,14 @@ def plan_benchmark(
     if environment:
         environment = spec.require_environment(environment)
         spec = spec.in_environment(environment)
+    if isinstance(cases, Dataset):
+        wants_json = any(metric.kind in _JSON_METRICS for metric in spec.metrics)
+        # A user's own metric may parse an answer's JSON too.
+        keeps_json = wants_json or any(metric.is_custom for metric in spec.metrics)
+        cases = cases.read_for(
+            has_target=bool(spec.targets), keeps_json=keeps_json, wants_json=wants_json
+        )
+        spec = spec.model_copy(update={"readings": cases.readings})
     # Against every case, so that a limit changes neither what is valid nor the default metrics.
     shared = replace(_scoring(spec, cases), commit=commit or None, environment=environment or None)
     columns = sorted(cases.metadata_columns)
@@ -59,6 +70,8 @@ def plan_benchmark(
         if limit < len(cases):
             limited_from, cases = len(cases), cases.head(limit)
             notes += likely_mistakes.must_pass_left_out(spec.gate, cases)
+    if isinstance(cases, Dataset):
+        require_scorable(shared.config, cases, spec.targets)
     for at, run in enumerate(runs):
         stale = likely_mistakes.stale_label(run, written, overrides)
         runs[at] = replace(run, limited_from=limited_from, notes=(*run.notes, *notes, *stale))
@@ -95,12 +108,12 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
             cases.require_target_ready()
         else:
             cases.require_recorded()
-        warnings += cases.warnings
+        warnings += [*cases.warnings, *likely_mistakes.choices_warnings(spec.targets, cases)]
     settings = {name: getattr(spec, name) for name in RunSettings.model_fields}
     brings_context = any(isinstance(target, ApplicationTarget) for target in spec.targets)
-    metrics = spec.metrics or default_metrics(
-        cases.columns, spec, bool(spec.targets), brings_context
-    )
+    metrics = spec.metrics
+    if not metrics and not spec.unscored:
+        metrics = default_metrics(cases.columns, spec, bool(spec.targets), brings_context)
     metadata_columns = sorted(cases.metadata_columns)
     warnings += check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
     spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)

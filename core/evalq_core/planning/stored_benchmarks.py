@@ -27,9 +27,12 @@ def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> 
                 f"environments.{name}.url takes the place of a target's `url`, so the benchmark "
                 f"needs exactly one `url` target. It has {urls}."
             )
-    for run in plan_benchmark(spec, dataset).runs:
+    plan = plan_benchmark(spec, dataset)
+    for run in plan.runs:
         require_portable_code(run.config)
-    return store_benchmark(database, spec, freeze_dataset(database, dataset).id)
+    assert isinstance(plan.cases, Dataset)
+    spec = spec.model_copy(update={"readings": plan.cases.readings})
+    return store_benchmark(database, spec, freeze_dataset(database, plan.cases).id)
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,8 @@ from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.service import Environments, Schedule, SecretVariable
 from evalq_core.spec.target import TargetSpec, UrlTarget
 
+# The name that stands for no metric at all.
+NO_METRIC = "none"
 DEFAULT_JUDGE = "gpt-5.6-terra"
 DEFAULT_EMBEDDER = "text-embedding-3-large"
 DEFAULT_NLI = "local/cross-encoder/nli-deberta-v3-xsmall"
@@ -22,6 +24,7 @@ class RunSettings(Spec):
 
     `code_root` is a folder that is searched first for the user's Python targets and metrics.
     With no `nli`, a local judge takes its place, or else the default.
+    `readings` say which inputs or expected answers were taken from another column or shape.
     """
 
     judge: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_JUDGE))
@@ -34,12 +37,14 @@ class RunSettings(Spec):
     slices: list[str] = Field(default_factory=list)
     gate: GateSpec = Field(default_factory=GateSpec)
     code_root: str | None = None
+    readings: list[str] = Field(default_factory=list, exclude_if=lambda readings: not readings)
 
 
 class BenchmarkSpec(RunSettings):
     """A benchmark's settings.
 
-    No `targets` means the recorded outputs; no `metrics` means those that the columns allow.
+    No `targets` means the recorded outputs; no `metrics` means those that the columns allow,
+    unless the benchmark is `unscored` and only collects answers.
     `prompt_version` labels a run whose target gives no label, as recorded outputs cannot.
     """
 
@@ -47,13 +52,15 @@ class BenchmarkSpec(RunSettings):
     targets: list[TargetSpec] = Field(default_factory=list)
     prompt_version: str | None = None
     metrics: list[MetricSpec] = Field(default_factory=list)
+    unscored: bool = Field(default=False, exclude_if=lambda unscored: not unscored)
     concurrency: int | None = Field(default=None, ge=1, le=1024)
     max_cost: float | None = Field(default=None, gt=0)
     environments: Environments = Field(default_factory=dict)
     schedule: Schedule | None = None
     hook_secret_env: SecretVariable | None = None
-    # Of the dataset's file. It is not stored, as the cases are.
+    # Of the dataset's file. They are not stored, as the cases are.
     encoding: str | None = Field(default=None, exclude=True)
+    columns: dict[str, str] = Field(default_factory=dict, exclude=True)
 
     def listed_environment(self, name: str) -> str | None:
         """The benchmark's own spelling of an environment, or None if it lists only others."""

@@ -24,6 +24,9 @@ def check_finished(run: RunRecord, baseline: RunRecord | None) -> Iterator[Check
 
 
 def check_run(run: RunScores, max_error_rate: float) -> Iterator[Check]:
+    if not run.metrics:
+        reason = f"The run has no metric. Score its answers with `evalq rescore {run.record.id}`."
+        yield Check(rule="tested", verdict="incomplete", reason=reason)
     for name, scores in run.metrics.items():
         if errors := _scoring_errors(run, name, max_error_rate):
             yield errors
@@ -41,7 +44,22 @@ def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
     """Checks that the runs can be paired. Cases come first: if they differ, rescoring is no use."""
     sizes = pairing.counts.shared, len(pairing.after.ids), len(pairing.before.ids)
     for name in pairing.after.metrics:
-        yield from _check_pairs(pairing, name, max_error_rate, _too_few_pairs(name, *sizes))
+        for check in _check_pairs(pairing, name, max_error_rate, _too_few_pairs(name, *sizes)):
+            if check.rule == "pairs" and (cause := other_reading(pairing)):
+                check = check.model_copy(update={"reason": f"{check.reason} {cause}"})
+            yield check
+
+
+def other_reading(pairing: Pairing) -> str | None:
+    """Says how the dataset was read differently for the two runs, if that left cases unpaired."""
+    counts, old = pairing.counts, pairing.before.config.readings
+    new = [reading for reading in pairing.after.config.readings if reading not in old]
+    if not new or not (counts.changed or (counts.added and counts.removed)):
+        return None
+    return (
+        f"The dataset is now read differently than it was for the baseline: {'; '.join(new)}. "
+        "That changes the cases even if the file is the same, so pin a new baseline."
+    )
 
 
 def _check_pairs(

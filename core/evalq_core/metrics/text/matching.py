@@ -7,9 +7,10 @@ import regex
 from pydantic import Field, field_validator
 
 from evalq_core.cases.case import Answer, Case
+from evalq_core.cases.choices import options_of, picked_option, right_options
 from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
-from evalq_core.metrics.expected import ReferenceMetric, acceptable
+from evalq_core.metrics.expected import ReferenceMetric, acceptable, choice_score
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
 from evalq_core.metrics.text.words import comparable, essence, holds_words
 from evalq_core.providers.call_context import CallContext
@@ -23,6 +24,10 @@ class ExactMatchOptions(Options):
 
 
 class ExactMatch(ReferenceMetric[ExactMatchOptions]):
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
+        choice = choice_score(case, answer) if self.options.normalize else None
+        return choice or super().score(case, answer, call_context)
+
     def compare(self, output: str, expected: str) -> Score:
         if not self.options.normalize:
             return Score(float(output.strip() == expected.strip()))
@@ -51,6 +56,17 @@ class Contains(BuiltIn[ContainsOptions]):
         wanted = self.options.text or acceptable(case)
         if not wanted:
             return NO_EXPECTED
+        if (
+            not self.options.text
+            and self.options.require == "any"
+            and (options := options_of(case))
+        ):
+            # Nearly any text contains an option's letter.
+            if picked_option(answer.text, options) is not None and (
+                choice := choice_score(case, answer)
+            ):
+                return choice
+            wanted = [options[at] for at in sorted(right_options(case, options))] or wanted
         output = comparable(answer.text, case_sensitive=self.options.case_sensitive)
         found = [text for text in wanted if self._occurs(text, output)]
         missing = [text for text in wanted if text not in found]
