@@ -131,6 +131,10 @@ def cancel(context: Context, name: options.RunName, as_json: options.AsJson = Fa
 def rescore(
     context: Context,
     name: options.RunName,
+    from_file: Annotated[
+        Path | None,
+        Option("--from", metavar="FILE", help="Take this benchmark file's metrics and models."),
+    ] = None,
     metrics: options.Metrics = None,
     judge: options.Judge = None,
     embedder: options.Embedder = None,
@@ -151,7 +155,7 @@ def rescore(
     session = Session.of(context, as_json)
     _check_detach(session, detach)
     source = session.find(name)
-    plan = plan_rescore(session.database, source, options.overrides_of(context))
+    plan = plan_rescore(session.database, source, options.overrides_of(context), from_file)
     carry_out(session, lambda: session.engine.start(plan), detach)
 
 
@@ -165,11 +169,12 @@ def _check_detach(session: Session, detach: bool) -> None:
 
 def _report_estimates(session: Session, plans: list["Plan"]) -> None:
     from evalq.views.estimate import estimates_page
+    from evalq_core.planning.dataset_size import too_few_cases
     from evalq_core.planning.estimate import estimate_run
 
     estimates = []
     for plan in plans:
-        for warning in plan.warnings:
+        for warning in (*plan.warnings, *too_few_cases(plan)):
             session.console.warn(warning)
         estimates += [estimate_run(new, plan.cases) for new in plan.runs]
     session.report_each(estimates, estimates_page)

@@ -43,8 +43,9 @@ class FilledMetric(Metric):
         self._options, self._build = options, build
         self._unfilled = build(dict(options))
         # Scores from when such braces were plain text must not compare with these.
-        self.version = f"{self._unfilled.version}+metadata"
+        self.version = f"{self._unfilled.version}-metadata"
         self.queue = self._unfilled.queue
+        self.reads_transcript = self._unfilled.reads_transcript
 
     @property
     def models(self) -> list[ModelSpec]:

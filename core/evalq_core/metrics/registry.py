@@ -10,6 +10,7 @@ from evalq_core.jsontext import digest
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.entries import read_entry
 from evalq_core.metrics.options import BuiltIn, Options, naming, suggest, validated
+from evalq_core.metrics.placeholders import FilledMetric, columns_in
 from evalq_core.spec.benchmark import DEFAULT_NLI, RunSettings
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
@@ -59,7 +60,12 @@ def build_metric(spec: MetricSpec, settings: RunSettings) -> Metric:
     """Builds a metric, without loading a model or opening a connection."""
     spec = parse_metric(spec)
     with naming(spec.name):
-        return _build(spec, settings)
+        if spec.is_custom or not any(columns_in(spec.options)):
+            return _build(spec, settings)
+        return FilledMetric(
+            spec.options,
+            lambda options: _build(spec.model_copy(update={"options": options}), settings),
+        )
 
 
 def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:

@@ -3,6 +3,7 @@
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.registry import build_metric
+from evalq_core.metrics.upgrades import upgraded
 from evalq_core.providers.registry import check_key
 from evalq_core.sourcehash import is_same_version
 from evalq_core.spec.run_config import RunConfig
@@ -27,13 +28,15 @@ def load_metric(config: RunConfig, name: str) -> Metric:
     if not is_same_version(frozen.version, metric.version):
         raise InputError(
             f"The run needs version {frozen.version} of {name}, and this is {metric.version}. "
-            "Use the code that the run started with, or `evalq rescore` it."
+            "Use the code that the run started with, or `evalq rescore` it. "
+            "For a free built-in metric, `evalq resume` moves the run to this version."
         )
     return metric
 
 
 def check_this_process(config: RunConfig, *, generates: bool) -> None:
     """Refuses a run whose code, keys or local models this process lacks."""
+    config = upgraded(config)  # As a resume will.
     if generates and config.target is not None:
         load_target(config)
         check_credentials(config.target)

@@ -4,7 +4,7 @@ from sqlalchemy import ColumnElement, Connection, null
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
-from evalq_core.spec.run_config import RunConfig
+from evalq_core.metrics.upgrades import upgraded
 from evalq_core.store.creation import answer_is, recount
 from evalq_core.store.database import Database
 from evalq_core.store.queue.notes import add_notes
@@ -30,11 +30,10 @@ def reopen_run(
     max_cost: float | None = None,
     concurrency: int | None = None,
     retry_errors: bool = False,
-    upgraded: RunConfig | None = None,
 ) -> Run:
     """Hands the run to `owner`, unless someone else has reopened it since it was `seen`.
 
-    `upgraded` is its config with corrected free metrics, which then score every answer again.
+    Free metrics that were corrected since it began score every answer again.
     """
     with database.write() as connection:
         run = lock_run(connection, seen.id)
@@ -54,8 +53,7 @@ def reopen_run(
         _reopen(
             connection, run.id, failed if retry_errors else failed & (TASKS.c.cause == "rejected")
         )
-        if upgraded is not None:
-            _upgrade(connection, run, upgraded)
+        _upgrade(connection, run)
         recount(connection, run.id)
         connection.execute(RECORDS.delete().where(RECORDS.c.run_id == run.id))
         connection.execute(
@@ -84,7 +82,8 @@ def _stop(database: Database, run_id: str, among: tuple[str, ...], status: str, 
     return get_run(database, run_id)
 
 
-def _upgrade(connection: Connection, run: Run, config: RunConfig) -> None:
+def _upgrade(connection: Connection, run: Run) -> None:
+    config = upgraded(run.config)
     names = [metric.name for metric in config.metrics if metric not in run.config.metrics]
     if not names:
         return

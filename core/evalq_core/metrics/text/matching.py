@@ -24,6 +24,8 @@ class ExactMatchOptions(Options):
 
 
 class ExactMatch(ReferenceMetric[ExactMatchOptions]):
+    version = "2"
+
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         choice = choice_score(case, answer) if self.options.normalize else None
         return choice or super().score(case, answer, call_context)
@@ -49,6 +51,8 @@ class ContainsOptions(Options):
 
 
 class Contains(BuiltIn[ContainsOptions]):
+    version = "2"
+
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         return [] if self.options.text or "expected" in columns else ["expected"]
 

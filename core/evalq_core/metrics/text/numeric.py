@@ -50,6 +50,8 @@ class NumericOptions(Options):
 class Numeric(ReferenceMetric[NumericOptions]):
     """Compares numbers within a tolerance. It works in decimal, so 0.3 is within 0.1 of 0.2."""
 
+    version = "2"
+
     def compare(self, output: str, expected: str) -> Score | Skip:
         options = self.options
         # A numeric cell arrives as "1.234" whatever the language, so there a point is decimal.

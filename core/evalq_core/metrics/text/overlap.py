@@ -11,6 +11,8 @@ from evalq_core.metrics.text.words import essence, tokens
 
 
 class TokenF1(ReferenceMetric[Options]):
+    version = "2"
+
     def compare(self, output: str, expected: str) -> Score:
         given, wanted = tokens(output), tokens(expected)
         if not given or not wanted:
