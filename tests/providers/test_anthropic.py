@@ -81,6 +81,27 @@ def test_an_applications_cached_tokens_are_priced(provider, call_context, model)
     assert call_context.cost == pytest.approx(0.0915)
 
 
+def test_an_hours_cache_costs_more(claude, call_context):
+    kept = {"ephemeral_1h_input_tokens": 20_000, "ephemeral_5m_input_tokens": 0}
+    claude.script = lambda request: Raw(message(usage=CACHED | {"cache_creation": kept}))
+    ask(call_context)
+    assert call_context.cost == pytest.approx(0.0915 + 0.02 * (6 - 3.75))
+
+
+def test_earlier_tool_calls_are_sent_in_anthropics_form(claude, call_context):
+    call = {"id": "c1", "type": "function", "function": {"name": "stock", "arguments": '{"a": 7}'}}
+    talk = [
+        {"role": "user", "content": "Any left?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "3", "tool_call_id": "c1"},
+    ]
+    ask(call_context, talk)
+    assert [turn["content"] for turn in claude.requests[0].body["messages"][1:]] == [
+        [{"type": "tool_use", "id": "c1", "name": "stock", "input": {"a": 7}}],
+        [{"type": "tool_result", "tool_use_id": "c1", "content": "3"}],
+    ]
+
+
 def test_a_judge_gets_structured_output_and_its_bounds_still_hold(claude, call_context):
     claude.script = lambda r: Raw(message('{"score": 9}' if r.number == 1 else '{"score": 4}'))
     assert Judge(ModelSpec(model=MODEL)).ask(QUESTION, call_context) == {"score": 4}

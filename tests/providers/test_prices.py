@@ -5,7 +5,7 @@ import pytest
 from genai_prices.data_snapshot import get_snapshot
 
 from evalq_core.providers.call_context import Usage
-from evalq_core.providers.openai.fields import read_usage
+from evalq_core.providers.fields import read_usage
 from evalq_core.providers.prices import _listed_cost, charge_for, cost_of, is_priced
 from evalq_core.providers.tokens import estimate_tokens, fewest_tokens
 from evalq_core.spec.model import ModelSpec

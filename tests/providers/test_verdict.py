@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from evalq_core.providers.openai.fields import read_usage
+from evalq_core.providers.fields import read_usage
 from evalq_core.providers.prompt import Prompt
 from evalq_core.providers.registry import chat_api
 from evalq_core.providers.verdict import Unusable, read_verdict

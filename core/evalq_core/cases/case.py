@@ -97,9 +97,13 @@ class Case:
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    """The seconds that an answer took, in the attempt that succeeded."""
+    """The seconds that an answer took, in the attempt that succeeded.
+
+    `first_token` is the wait for a stream's first text or tool call.
+    """
 
     latency: float
+    first_token: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,3 +143,7 @@ class Answer:
     @property
     def latency(self) -> float | None:
         return self.timing.latency if self.timing else None
+
+    @property
+    def first_token(self) -> float | None:
+        return self.timing.first_token if self.timing else None

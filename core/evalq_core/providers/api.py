@@ -1,7 +1,8 @@
 """The provider interface. An adapter implements it, and `registry` picks the adapter."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from evalq_core.errors import EvalqError
@@ -9,6 +10,8 @@ from evalq_core.providers.call_context import AnnouncedLimits, Usage
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.streams.events import Event
+from evalq_core.providers.streams.fold import Folded
 from evalq_core.spec.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ class Completion:
     cut_off: bool = False
     filtered: bool = False
     reasoning: str | None = None  # Where the server sends it apart from the text.
+    messages: list[Body] = field(default_factory=list)  # As the API wrote them, with tool calls.
     error: EvalqError | None = None
     usage: Usage | None = None
     service_tier: str | None = None
@@ -48,6 +52,9 @@ class Client(Protocol):
     def post(self, path: str, body: Body) -> "Response": ...
 
     def get(self, path: str) -> "Response": ...
+
+    def reading(self, response: "Response") -> AbstractContextManager[None]:
+        """For the body of a reply to a request that streams, which `post` leaves unread."""
 
 
 class Api(Protocol):
@@ -76,6 +83,9 @@ class ChatApi(Api, Protocol):
     """A language model's API. Each question gets its own, which knows what was tried for it."""
 
     def encode(self, prompt: Prompt) -> Request: ...
+
+    def fold(self, events: Iterable[Event]) -> Folded:
+        """Gathers a stream's events into a body for `fault` and `decode`. Raises CutShort."""
 
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         """Reads the reply to the request that was last encoded."""

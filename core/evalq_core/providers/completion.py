@@ -22,7 +22,7 @@ def complete(
     while True:
         with call_context.permit(call) as permit:
             # Encoded after the wait, to profit from what other calls found out meanwhile.
-            reply = attempt(api, api.encode(prompt), permit)
+            reply = attempt(api, api.encode(prompt), permit, api.fold)
             if reply is None:
                 continue
             if isinstance(reply, Fault):

@@ -2,13 +2,21 @@
 
 import json
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from evalq_core.errors import NoReply, RunBlocked, TransientError
+from evalq_core.jsontext import to_json
 from evalq_core.providers.api import Api, Body, Request
 from evalq_core.providers.call_context import Permit
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.scrub import excerpt
+from evalq_core.providers.streams.events import CutShort, Event, is_stream, read_events
+from evalq_core.providers.streams.fold import Folded
+
+if TYPE_CHECKING:
+    from httpx2 import Response
 
 _LONGEST_RETRY_AFTER = 300
 
@@ -19,6 +27,7 @@ class Reply:
 
     body: Body
     latency: float
+    first_token: float | None = None
 
 
 def prepare(api: Api) -> None:
@@ -31,18 +40,35 @@ def prepare(api: Api) -> None:
     api.client(api.spec.timeout)
 
 
-def attempt(api: Api, request: Request, permit: Permit) -> Reply | Fault | None:
+def attempt(
+    api: Api,
+    request: Request,
+    permit: Permit,
+    fold: Callable[[Iterable[Event]], Folded] | None = None,
+) -> Reply | Fault | None:
     """Sends the request. None means a rate limit or an adapted request: send again."""
     client = api.client(api.spec.timeout)
-    started = time.perf_counter()
+    started, first_token = time.perf_counter(), None
     try:
         response = client.post(*request)
+        with client.reading(response):
+            if fold is not None and is_stream(response):
+                folded = fold(read_events(response))
+                first_token = folded.first_token_at and folded.first_token_at - started
+                response = _with_body(response, folded.body)
+            response.read()
+    except CutShort:
+        permit.unanswered()
+        raise NoReply(f"The stream of {api.spec.model} ended before its reply did.") from None
     except NoReply:
         permit.unanswered()
         raise
     latency = time.perf_counter() - started
     body = _json_object(response.content) if response.is_success else None
     fault, limits = api.fault(response, body), api.limits(response.headers)
+    if fault and first_token is not None:
+        permit.unanswered()  # What came before the error may be billed.
+        return fault
     if fault and fault.kind == "rate_limit":
         if (fault.retry_after or 0) > _LONGEST_RETRY_AFTER:
             return replace(fault, kind="quota")
@@ -57,7 +83,11 @@ def attempt(api: Api, request: Request, permit: Permit) -> Reply | Fault | None:
         raise TransientError(
             f"{api.endpoint.base_url} sent no JSON. Is it the API's address? It said: {page}"
         )
-    return Reply(body, latency)
+    return Reply(body, latency, first_token)
+
+
+def _with_body(response: "Response", body: Body) -> "Response":
+    return type(response)(200, headers=response.headers.raw, content=to_json(body).encode())
 
 
 def _json_object(content: bytes) -> Body | None:

@@ -12,6 +12,7 @@ from evalq_core.providers.api import Api
 from evalq_core.providers.call_context import Charge, Usage
 from evalq_core.providers.catalog import AZURE, OLLAMA, PROVIDERS, Provider
 from evalq_core.providers.endpoint import Endpoint, endpoint_of
+from evalq_core.providers.fields import HourCacheUsage
 from evalq_core.spec.model import ModelSpec, Price
 
 if TYPE_CHECKING:
@@ -164,6 +165,9 @@ def _listed_cost(prices: ModelPrice, usage: Usage) -> float | None:
     )
     if (reasoning_rate := rate("output_reasoning_mtok")) is not None:
         cost += usage.reasoning_tokens * (reasoning_rate - output_rate) / _MILLION
+    if isinstance(usage, HourCacheUsage) and (hour_rate := rate("cache_write_1h_mtok")):
+        dearer = hour_rate - (rate("cache_write_mtok") or input_rate)
+        cost += usage.hour_write_tokens * dearer / _MILLION
     return cost + (rate("requests_kcount") or 0) / 1000
 
 

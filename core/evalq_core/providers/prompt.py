@@ -19,6 +19,7 @@ class Prompt:
     schema: dict[str, Any] = field(default_factory=dict)
     name: str = "reply"
     reply_tokens: int = 0
+    stream: bool = False
 
     @property
     def text(self) -> str:

@@ -6,12 +6,13 @@ from importlib.util import find_spec
 from evalq_core.errors import InputError
 from evalq_core.providers.anthropic import limits as anthropic_limits
 from evalq_core.providers.anthropic.chat import NEEDS_THE_EXTRA, AnthropicChat
-from evalq_core.providers.api import ChatApi, EmbeddingApi
+from evalq_core.providers.api import ChatApi, Completion, EmbeddingApi
 from evalq_core.providers.call_context import AnnouncedLimits
 from evalq_core.providers.catalog import ANTHROPIC
 from evalq_core.providers.endpoint import endpoint_of
+from evalq_core.providers.fields import read_usage
+from evalq_core.providers.openai import chat_completions
 from evalq_core.providers.openai.chat import OpenAIChat
-from evalq_core.providers.openai.fields import read_usage
 from evalq_core.providers.openai.limits import read_limits
 from evalq_core.spec.model import ModelSpec
 
@@ -21,6 +22,12 @@ application_usage = read_usage
 
 def application_limits(headers: Mapping[str, str]) -> AnnouncedLimits:
     return read_limits(headers) or anthropic_limits.read_limits(headers)
+
+
+def application_ending(finish_reason: object) -> tuple[Completion, bool]:
+    """What the finish reason in an application's stream means, and whether it is a failure."""
+    ending, failure = chat_completions.decode({"choices": [{"finish_reason": finish_reason}]})
+    return ending, failure is not None
 
 
 def chat_api(spec: ModelSpec) -> ChatApi:

@@ -1,10 +1,11 @@
 """What the clients over providers' SDKs share. Import it only to call."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from functools import lru_cache
 from types import ModuleType
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 from urllib.parse import parse_qsl
 
 import httpx2
@@ -24,8 +25,8 @@ _building = threading.Lock()
 class SdkClient:
     """An endpoint's client, shared by every thread. The SDKs have the same shape."""
 
-    package: ClassVar[ModuleType]
-    maker: ClassVar[Provider]  # Whose variables the SDK reads by itself.
+    package: ModuleType
+    maker: Provider  # Whose variables the SDK reads by itself.
 
     def __init__(self, endpoint: Endpoint, timeout: float) -> None:
         self._endpoint, self._timeout = endpoint, timeout
@@ -69,6 +70,14 @@ class SdkClient:
         }
         again = self._send(self._sdk.get, path, options={"headers": headers})
         return again if again.is_success else response
+
+    @contextmanager
+    def reading(self, response: httpx2.Response) -> Iterator[None]:
+        try:
+            with closing(response):
+                yield
+        except (self.package.APIError, httpx2.HTTPError) as error:
+            raise self._failure(error) from None
 
     def _build(self, **settings: Any) -> Any:
         raise NotImplementedError

@@ -16,7 +16,7 @@ from pydantic import (
 from evalq_core.spec.address import check_address, names_a_secret
 from evalq_core.spec.base import Spec
 from evalq_core.spec.headers import VARIABLE, check_headers
-from evalq_core.spec.model import MAX_TIMEOUT, ModelSpec, Price
+from evalq_core.spec.model import MAX_TIMEOUT, ModelSpec, Price, is_unset
 from evalq_core.spec.template import check_template
 from evalq_core.spec.version import Version
 
@@ -29,6 +29,7 @@ class ModelTarget(ModelSpec):
     system: str | None = None
     template: Annotated[str, AfterValidator(check_template)] | None = None
     concurrency: int | None = Field(default=None, gt=0)
+    stream: bool = Field(default=False, exclude_if=is_unset)
 
     @model_validator(mode="after")
     def _refuse_a_local_model(self) -> Self:

@@ -6,6 +6,7 @@ from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
 from evalq_core.cases.choices import with_options
 from evalq_core.cases.reasoning import NO_ANSWER
+from evalq_core.cases.returned import Returned
 from evalq_core.errors import CaseFailed, TransientError, UserFault
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.completion import complete
@@ -16,6 +17,7 @@ from evalq_core.spec.target import ModelTarget
 from evalq_core.spec.template import placeholders
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill, messages_of
+from evalq_core.targets.tool_use import calls_tools
 
 WITH_CONTEXT = "Context:\n{context}\n\n{input}"
 TYPICAL_ANSWER_TOKENS = 200
@@ -31,15 +33,25 @@ class ModelAnswerer(Target):
         with complete(chat_api(self.spec), self._prompt(case), call_context) as (output, reply):
             cut_off = output.cut_off
         text = output.text or output.refusal or output.text
+        has_calls = calls_tools(output.messages)
         if not text and cut_off:
             raise UserFault(
                 f"{model} ran out of tokens before its answer. Raise max_output_tokens."
             )
-        if output.reasoning and not (text or "").strip():
+        if has_calls:
+            text = text or ""
+        elif output.reasoning and not (text or "").strip():
             raise CaseFailed(NO_ANSWER, {"raw_output": output.reasoning})
         if text is None:
             raise TransientError(f"{model} replied without an answer.")
-        return parse_answer(text, timing=Timing(reply.latency), cut_off=cut_off)
+        answer = parse_answer(
+            text, timing=Timing(reply.latency, reply.first_token), cut_off=cut_off
+        )
+        if has_calls:
+            return Returned({"messages": output.messages}, case, call_context.note).attach_to(
+                answer
+            )
+        return answer
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         answer = min(self.spec.max_output_tokens or TYPICAL_ANSWER_TOKENS, TYPICAL_ANSWER_TOKENS)
@@ -58,4 +70,4 @@ class ModelAnswerer(Target):
             messages = messages_of(case)
             last = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
             last["content"] = fill(template, replace(case, input=last["content"]))
-        return Prompt(self.spec.system, messages, self.spec.temperature)
+        return Prompt(self.spec.system, messages, self.spec.temperature, stream=self.spec.stream)

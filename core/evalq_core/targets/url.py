@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -10,17 +11,20 @@ import jmespath
 
 from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.cases.returned import Returned
 from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError, UserFault
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.faults import retry_after
-from evalq_core.providers.registry import application_limits
+from evalq_core.providers.registry import application_ending, application_limits
 from evalq_core.providers.scrub import excerpt
+from evalq_core.providers.streams.events import is_stream, read_events
 from evalq_core.spec.headers import expand, variables_in
 from evalq_core.spec.target import UrlTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill_json
+from evalq_core.targets.stream import Streamed, read_stream
 from evalq_core.transport import TooLarge, http_client
 
 DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
@@ -51,16 +55,20 @@ class UrlAnswerer(Target):
         request, client = self._request(case, variables), self._client
         with call_context.permit(Call(self.spec.url, None)) as permit:
             started = time.perf_counter()
-            response, text = self._send(client, request, secrets)
+            response, reply = self._send(client, request, secrets)
             timing = Timing(time.perf_counter() - started)
             if response.status_code == 429:
                 permit.refused(application_limits(response.headers), retry_after(response.headers))
             else:
                 permit.accepted(application_limits(response.headers))
+            if isinstance(reply, Streamed):
+                first_token = reply.first_token_at and reply.first_token_at - started
+                timing = Timing(timing.latency, first_token)
+                return self._read_stream(reply, case, timing, call_context, secrets)
             if not response.is_success:
-                error = self._error(response, excerpt(text, secrets, limit=200))
+                error = self._error(response, excerpt(reply, secrets, limit=200))
                 raise error.with_status(response.status_code)
-            return self._read(response, text, timing, call_context, secrets)
+            return self._read(response, reply, timing, call_context, secrets)
 
     def _request(self, case: Case, variables: dict[str, str]) -> httpx2.Request:
         """Built apart from the client, whose cookies would carry one case's session to the next."""
@@ -82,11 +90,15 @@ class UrlAnswerer(Target):
 
     def _send(
         self, client: httpx2.Client, request: httpx2.Request, secrets: list[str]
-    ) -> tuple[httpx2.Response, str]:
+    ) -> tuple[httpx2.Response, str | Streamed]:
         label, deadline = self.spec.label, time.monotonic() + self.spec.timeout
         try:
             for _ in range(_MOST_REDIRECTS + 1):
                 response = client.send(request, stream=True)
+                if is_stream(response):
+                    with closing(response):
+                        events = read_events(response)
+                        return response, read_stream(events, self.spec.response, _search)
                 text = self._text(response, deadline)
                 if (onward := _redirect_within_origin(response)) is None:
                     break
@@ -102,17 +114,11 @@ class UrlAnswerer(Target):
         return response, text
 
     def _text(self, response: httpx2.Response, deadline: float) -> str:
-        """The limits again, for a reply that is compressed or that came through a proxy."""
-        content = bytearray()
-        try:
-            for chunk in response.iter_bytes():
-                content += chunk
-                if len(content) > self.spec.max_response_bytes:
-                    raise TooLarge("too large")
-                if time.monotonic() > deadline:
-                    raise httpx2.ReadTimeout("timed out")
-        finally:
-            response.close()
+        """The transport bounds each reply. The deadline is for redirects too."""
+        with closing(response):
+            content = response.read()
+        if time.monotonic() > deadline:
+            raise httpx2.ReadTimeout("timed out")
         return content.decode(response.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
 
     def _error(self, response: httpx2.Response, said: str) -> EvalqError:
@@ -153,6 +159,42 @@ class UrlAnswerer(Target):
         if context is None and paths.context is not None:
             raise failure(f"has nothing at `{paths.context}`. Check `response.context`.")
         return parse_answer(output, context, timing=timing, metered=metered)
+
+    def _read_stream(
+        self,
+        reply: Streamed,
+        case: Case,
+        timing: Timing,
+        call_context: CallContext,
+        secrets: list[str],
+    ) -> Answer:
+        paths, stream = self.spec.response, f"The stream of {self.spec.label}"
+        metered = [charge_usage(self.spec, usage, call_context) for usage in reply.usages]
+        ending, has_failed = application_ending(reply.finish_reason)
+        if ending.filtered:
+            raise CaseFailed(f"{stream} was stopped by a content filter.")
+        if reply.error or has_failed:
+            said = (reply.error or {}).get("message") or reply.error or reply.finish_reason
+            raise TransientError(f"{stream} ended in an error: {excerpt(str(said), secrets)}")
+        if not reply.is_whole:
+            raise TransientError(f"{stream} ended before its reply did.")
+        for note in ending.notes:
+            call_context.note(f"{self.spec.label} {note}")
+        output, context = reply.fields.get("output"), reply.fields["context"]
+        shown = {"raw_reply": excerpt(reply.sample, secrets, limit=2000)}
+        if output is None:
+            raise UserFault(
+                f"{stream} has no text at `{paths.output}` in any event. Set `response.output` to "
+                'the place of the text in an event, or to "@" if the events are plain text.',
+                shown,
+            )
+        if context is None and paths.context is not None:
+            problem = f"{stream} has nothing at `{paths.context}`. Check `response.context`."
+            raise UserFault(problem, shown)
+        answer = parse_answer(
+            output, context, timing=timing, cut_off=ending.cut_off, metered=any(metered)
+        )
+        return Returned(reply.fields, case, call_context.note).attach_to(answer)
 
 
 def _search(expression: str, body: Any) -> Any:

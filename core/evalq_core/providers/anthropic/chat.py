@@ -1,21 +1,25 @@
 """The `ChatApi` over Anthropic's Messages API."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from evalq_core.errors import RunBlocked, TransientError
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.anthropic.limits import read_limits
+from evalq_core.providers.anthropic.messages import SYSTEM_ROLES, encode_messages
 from evalq_core.providers.api import Body, Client, Completion, Request
 from evalq_core.providers.call_context import AnnouncedLimits
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.fields import as_objects, joined, read_usage
 from evalq_core.providers.merging import merged
 from evalq_core.providers.openai.faults import read_fault
-from evalq_core.providers.openai.fields import as_objects, joined, read_usage
 from evalq_core.providers.openai.quirks import Quirk, Quirks, dialect_of, relevant
 from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.streams.events import Event
+from evalq_core.providers.streams.fold import Folded, fold_reply
+from evalq_core.providers.streams.other_forms import AnthropicFold
 from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.model import ModelSpec
 
@@ -26,7 +30,6 @@ NEEDS_THE_EXTRA = "Anthropic's SDK is not installed. Run: pip install 'evalq[ant
 PATH = "/messages"
 _DEFAULT_OUTPUT_TOKENS = 8192  # The API needs a limit.
 _SHORTEST_CACHED = 1024
-_SYSTEM_ROLES = ("system", "developer")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded", "pause_turn")
 _FINISHED = ("end_turn", "stop_sequence", "tool_use", "refusal", "schema_enforcement_failed")
 _REFUSALS = {
@@ -68,7 +71,7 @@ class AnthropicChat:
         self._possible = relevant(frozenset(_REFUSALS), spec, prompt)
         quirks = self._sent = self._possible & (self._dialect.quirks | self._suspected)
         system = [prompt.system or ""]
-        system += [m["content"] for m in prompt.messages if m["role"] in _SYSTEM_ROLES]
+        system += [m["content"] for m in prompt.messages if m["role"] in SYSTEM_ROLES]
         output: Body = {"effort": spec.reasoning_effort} if spec.reasoning_effort else {}
         if Quirk.NO_SCHEMA in quirks:
             system.append(
@@ -83,14 +86,11 @@ class AnthropicChat:
             "model": self.endpoint.model,
             "max_tokens": spec.max_output_tokens or _DEFAULT_OUTPUT_TOKENS,
             "system": self._system(well_formed("\n\n".join(filter(None, system)))),
-            "messages": [
-                {"role": message["role"], "content": well_formed(message["content"])}
-                for message in prompt.messages
-                if message["role"] not in _SYSTEM_ROLES
-            ],
+            "messages": encode_messages(prompt.messages),
             "temperature": None if Quirk.NO_TEMPERATURE in quirks else prompt.temperature,
             "output_config": output or None,
             "service_tier": spec.service_tier,
+            "stream": prompt.stream or None,
         }
         return Request(PATH, merged(body, spec.request))
 
@@ -101,6 +101,9 @@ class AnthropicChat:
         self._suspected |= found
         return not found <= self._sent
 
+    def fold(self, events: Iterable[Event]) -> Folded:
+        return fold_reply(AnthropicFold(), events)
+
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         self._dialect.learn(self._suspected)
         text, reason = (
@@ -109,6 +112,7 @@ class AnthropicChat:
         )
         completion = Completion(
             text=text,
+            messages=[{"role": "assistant", "content": as_objects(body.get("content"))}],
             cut_off=reason in _CUT_OFF,
             filtered=reason == "refusal",  # A classifier stopped it. The model's own is text.
             usage=read_usage(body.get("usage")),

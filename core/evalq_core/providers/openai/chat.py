@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from evalq_core.cases.case import Message
@@ -12,13 +13,16 @@ from evalq_core.providers.call_context import Usage
 from evalq_core.providers.catalog import AZURE, OLLAMA, OPENAI
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.fields import as_object, as_objects, count, read_usage
 from evalq_core.providers.merging import merged
 from evalq_core.providers.openai import chat_completions, responses
 from evalq_core.providers.openai.base import OpenAIApi
 from evalq_core.providers.openai.faults import read_fault
-from evalq_core.providers.openai.fields import as_object, count, read_usage
 from evalq_core.providers.openai.quirks import Quirk, Quirks, dialect_of, quirks_behind, relevant
 from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.streams.events import Event
+from evalq_core.providers.streams.fold import Folded, fold_reply
+from evalq_core.providers.streams.openai_forms import ChatFold, ResponsesFold
 from evalq_core.providers.tokens import fewest_tokens
 from evalq_core.spec.model import ModelSpec
 
@@ -65,6 +69,7 @@ class OpenAIChat(OpenAIApi):
             "temperature": None if Quirk.NO_TEMPERATURE in quirks else prompt.temperature,
             "store": False if stores and Quirk.NO_STORE not in quirks else None,
             "service_tier": spec.service_tier,
+            "stream": prompt.stream or None,
         }
         if self._path == responses.PATH:
             body |= responses.encode(spec, system, messages, schema)
@@ -72,6 +77,8 @@ class OpenAIChat(OpenAIApi):
             # Elsewhere the older name goes first: Ollama ignores the newer one without a word.
             newer = self._prefers_the_newer_limit != (Quirk.OTHER_LIMIT_NAME in quirks)
             body |= chat_completions.encode(spec, system, messages, schema, newer)
+            if prompt.stream and Quirk.NO_STREAM_OPTIONS not in quirks:
+                body["stream_options"] = {"include_usage": True}
         return Request(self._path, merged(body, spec.request))
 
     def adapt(self, request: Request, fault: Fault) -> bool:
@@ -102,11 +109,16 @@ class OpenAIChat(OpenAIApi):
         is_open = self.spec.api == "auto" and request.path == responses.PATH
         return is_untried and is_open and fault.kind == "rejected"
 
+    def fold(self, events: Iterable[Event]) -> Folded:
+        return fold_reply(ResponsesFold() if self._path == responses.PATH else ChatFold(), events)
+
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         self._dialect.learn(self._suspected)
         self._dialect.has_replied |= self._path == responses.PATH
         decode = chat_completions.decode if body.get("choices") else responses.decode
         reply, failure = decode(body)
+        choices = [as_object(choice.get("message")) for choice in as_objects(body.get("choices"))]
+        reply.messages = choices[:1] or as_objects(body.get("output"))
         reply.usage, tier = read_usage(body.get("usage")), body.get("service_tier")
         reply.service_tier = tier if isinstance(tier, str) else self.spec.service_tier
         reply.notes = (

@@ -4,7 +4,7 @@ import re
 
 from evalq_core.cases.case import Message
 from evalq_core.providers.api import Body, Completion
-from evalq_core.providers.openai.fields import as_object, as_objects, joined
+from evalq_core.providers.fields import as_object, as_objects, joined
 from evalq_core.spec.model import ModelSpec
 
 PATH = "/chat/completions"

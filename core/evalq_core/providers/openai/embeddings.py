@@ -9,10 +9,10 @@ from evalq_core.providers.api import BatchLimits, Body, Request
 from evalq_core.providers.call_context import Usage
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.fields import read_usage
 from evalq_core.providers.merging import merged
 from evalq_core.providers.openai.base import OpenAIApi
 from evalq_core.providers.openai.faults import BAD_REQUEST
-from evalq_core.providers.openai.fields import read_usage
 from evalq_core.spec.model import ModelSpec
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from evalq_core.providers.faults import Fault, FaultKind, retry_after
-from evalq_core.providers.openai.fields import as_object
+from evalq_core.providers.fields import as_object
 from evalq_core.providers.scrub import excerpt
 
 BAD_REQUEST = (400, 422)

@@ -21,6 +21,7 @@ class Quirk(Enum):
     NO_SCHEMA = "refuses a JSON schema, so the schema is in the prompt and replies are validated."
     IGNORES_SCHEMA = "ignored the JSON schema, so the schema is in the prompt too."
     NO_STORE = "refuses `store: false`, so the provider's own retention applies."
+    NO_STREAM_OPTIONS = "refuses `stream_options`, so its streams were not asked for their usage."
     OTHER_LIMIT_NAME = "takes the other of `max_tokens` and `max_completion_tokens`."
 
 
@@ -31,6 +32,7 @@ _UNSUPPORTED = re.compile(r"support|unknown|unrecognized|extra|not permitted|not
 _REFUSED_FIELDS = (
     ("temperature", r"\btemperature\b", Quirk.NO_TEMPERATURE),
     ("store", r"\bstore\b", Quirk.NO_STORE),
+    ("stream_options", r"stream_options", Quirk.NO_STREAM_OPTIONS),
     ("max_tokens", r"\bmax_tokens\b", Quirk.OTHER_LIMIT_NAME),
     ("max_completion_tokens", r"\bmax_completion_tokens\b", Quirk.OTHER_LIMIT_NAME),
     ("text", _SCHEMA_WORDS, Quirk.NO_SCHEMA),
@@ -79,6 +81,8 @@ def relevant(quirks: Quirks, spec: ModelSpec, prompt: Prompt) -> Quirks:
     idle: set[Quirk] = set()
     if prompt.temperature is None:
         idle.add(Quirk.NO_TEMPERATURE)
+    if not prompt.stream:
+        idle.add(Quirk.NO_STREAM_OPTIONS)
     if not prompt.schema:
         idle |= {Quirk.NO_SCHEMA, Quirk.IGNORES_SCHEMA, Quirk.SCHEMA_NEEDS_CHAT}
     if spec.api != "auto":

@@ -1,10 +1,20 @@
 """Reads a reply's usage and other fields. The SDK validates nothing, so any may be anything."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from evalq_core.providers.call_context import Usage
 
 _MOST_TOKENS = 10**9
+
+
+@dataclass(frozen=True, slots=True)
+class HourCacheUsage(Usage):
+    """Usage in which some of the cache writes are kept for an hour, at a higher price."""
+
+    hour_write_tokens: int = 0
 
 
 def read_usage(reported: Any) -> Usage | None:
@@ -26,7 +36,10 @@ def read_usage(reported: Any) -> Usage | None:
     read = read or count(inputs, "cached_tokens") or count(usage, "prompt_cache_hit_tokens")
     # xAI and Gemini bill reasoning on top of the output count, which only the total shows.
     on_top = max(count(usage, "total_tokens") - asked - answered, 0)
-    return Usage(
+    usage_of: Callable[..., Usage] = Usage
+    if hourly := count(as_object(usage.get("cache_creation")), "ephemeral_1h_input_tokens"):
+        usage_of = partial(HourCacheUsage, hour_write_tokens=min(hourly, written))
+    return usage_of(
         input_tokens=asked,
         output_tokens=answered + on_top,
         cache_read_tokens=min(read, asked),

@@ -1,0 +1,99 @@
+"""The reply of an application that streams it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from evalq_core.providers.streams.events import DONE, CutShort, Event
+from evalq_core.providers.streams.fold import Fold
+from evalq_core.providers.streams.openai_forms import ChatFold, ResponsesFold
+from evalq_core.providers.streams.other_forms import AnthropicFold, GeminiFold, VercelFold
+from evalq_core.spec.target import ResponsePaths
+from evalq_core.targets.tool_use import calls_tools
+
+Search = Callable[[str, Any], Any]
+
+_FORMS: tuple[type[Fold], ...] = (ChatFold, ResponsesFold, AnthropicFold, GeminiFold, VercelFold)
+_NOT_TEXT = ("ping", "heartbeat", "keepalive", "keep-alive", "start", "done", "end", "close")
+
+
+@dataclass(slots=True)
+class Streamed:
+    """A stream's reply. `fields` are those of a JSON reply, and lack `output` if none was found.
+
+    `usages` has one entry for each call of a model that the stream passed on.
+    """
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    usages: list[Any] = field(default_factory=list)
+    first_token_at: float | None = None
+    finish_reason: Any = None
+    error: dict[str, Any] | None = None
+    is_whole: bool = True
+    sample: str = ""  # The first events, for a message.
+
+
+def read_stream(events: Iterable[Event], paths: ResponsePaths, search: Search) -> Streamed:
+    reply, seen = Streamed(), []
+    try:
+        for event in events:
+            if error := event.error:
+                reply.error = error
+                break
+            seen.append(event)
+    except CutShort:
+        reply.is_whole = False
+    reply.sample = "\n".join(event.data for event in seen[:20])
+    form = next((form for event in seen for form in _FORMS if form.knows(event.fields)), None)
+    if form is None:
+        _join(reply, [event for event in seen if event.data != DONE], paths.output, search)
+    else:
+        _fold(reply, seen, form)
+
+    def last(path: str) -> Any:
+        found = (search(path, event.value) for event in reversed(seen) if event.fields)
+        return next((value for value in found if value is not None), None)
+
+    for key in ("messages", "tool_calls", "documents"):
+        reply.fields.setdefault(key, last(key))
+    context = last(paths.context or "context")
+    is_token_ids = isinstance(context, list) and context and isinstance(context[0], int)  # Ollama
+    reply.fields["context"] = None if is_token_ids else context
+    if (paths.usage or not reply.usages) and (usage := last(paths.usage or "usage")):
+        reply.usages = [usage]
+    return reply
+
+
+def _fold(reply: Streamed, events: list[Event], form: type[Fold]) -> None:
+    folds = [form()]
+    for event in events:
+        if folds[-1].is_whole and form.begins(event.fields):
+            folds.append(form())
+        folds[-1].add(event)
+    reply.fields["output"] = next(filter(None, (fold.text for fold in reversed(folds))), "")
+    messages = [message for fold in folds for message in fold.messages]
+    if calls_tools(messages):
+        reply.fields["messages"] = messages
+    reply.usages = [{"model": fold.model, **fold.usage} for fold in folds if fold.usage]
+    reply.first_token_at = next(filter(None, (fold.first_token_at for fold in folds)), None)
+    reply.finish_reason = folds[-1].finish_reason
+    reply.is_whole &= folds[-1].is_whole
+
+
+def _join(reply: Streamed, events: list[Event], path: str, search: Search) -> None:
+    """For events of no known form, whose text is where `response.output` says."""
+    if path == "@":
+        texts = [each for each in events if each.name not in _NOT_TEXT and not each.fields]
+        are_quoted = all(isinstance(each.value, str) for each in texts)
+        pieces = [(each.value if are_quoted else each.data, each.at) for each in texts]
+    else:
+        found = ((search(path, each.value), each.at) for each in events)
+        pieces = [(piece, at) for piece, at in found if isinstance(piece, str)]
+    if pieces:
+        reply.fields["output"] = "".join(piece for piece, _ in pieces)
+    reply.first_token_at = next((at for piece, at in pieces if piece), None)
+    ending = events[-1].fields if events else {}
+    reply.finish_reason = ending.get("done_reason") or ending.get("finish_reason")
+    # An event that is half an object was cut, whatever came after it.
+    is_broken = path != "@" and any(each.value is None and each.data[:1] == "{" for each in events)
+    reply.is_whole &= bool(events) and ending.get("done") is not False and not is_broken

@@ -1,0 +1,215 @@
+import gzip
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evalq_core.cases.case import Case
+from evalq_core.errors import CaseFailed, NoReply, TransientError, UserFault
+from evalq_core.providers.streams.events import Event
+from evalq_core.spec.target import ModelTarget, ResponsePaths, UrlTarget
+from evalq_core.targets.build import build_target
+from evalq_core.targets.stream import read_stream
+from evalq_core.targets.url import _search
+from tests.support.provider import Raw, error, in_turn
+from tests.support.streams import anthropic, chat, chunk, gemini, responses, sse, streamed, vercel
+
+CASE = Case("port", "Which city is the port?")
+FORMS = [chat, responses, anthropic, gemini, vercel]
+LINES = "application/x-ndjson"
+
+
+@pytest.fixture
+def ask(provider, call_context):
+    def ask(reply, output="output", **settings):
+        provider.script = lambda request: reply if isinstance(reply, Raw) else streamed(reply)
+        spec = UrlTarget(url=f"{provider.url}/ask", response={"output": output}, **settings)
+        return build_target(spec, None).answer(CASE, call_context)
+
+    return ask
+
+
+@pytest.fixture(params=[chat, responses, anthropic])
+def model(request, provider, call_context, monkeypatch):
+    """A form, and a function that has a model of that API stream the given events."""
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    settings = {"model": "gpt-4o", "api": request.param.__name__}
+    if request.param is anthropic:
+        settings = {"provider": "anthropic", "model": "claude-sonnet-4-5"}
+
+    def ask(events, **reply):
+        provider.script = lambda request: streamed(sse(*events), **reply)
+        return build_target(ModelTarget(**settings, stream=True), None).answer(CASE, call_context)
+
+    return request.param, ask
+
+
+def calls_of(answer):
+    return [(call.name, call.arguments) for call in answer.tool_calls]
+
+
+@pytest.mark.parametrize("output", ["output", "@"])
+@pytest.mark.parametrize(
+    ("form", "cost"), list(zip(FORMS, [0.0035, 0.0035, 0.0045, 0.00055, 0], strict=True))
+)
+def test_a_known_form_needs_no_settings(ask, call_context, form, cost, output):
+    answer = ask(sse(*form()), output)
+    assert (answer.text, answer.messages, answer.metered) == ("Marseille", (), cost > 0)
+    assert 0 < answer.first_token <= answer.latency
+    assert call_context.cost == pytest.approx(cost) and call_context.notes == []
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tool_calls_are_kept(ask, form):
+    answer = ask(sse(*form(calls=True)))
+    assert (answer.text, calls_of(answer)) == ("Marseille", [("stock", {"sku": 7})])
+    assert answer.tool_calls[0].result == ("3" if form is vercel else None)
+
+
+def test_an_agent_that_passes_on_two_replies_is_charged_for_both(ask, call_context):
+    first = json.loads(json.dumps(anthropic(calls=True)).replace("Mar", "Not Mar"))
+    answer = ask(sse(*first, *anthropic()))
+    assert (answer.text, len(answer.tool_calls)) == ("Marseille", 1)
+    assert call_context.cost == pytest.approx(0.009)
+
+
+def until_the_first_piece(form):
+    events = form()
+    return events[: next(n for n, event in enumerate(events) if '"Mar"' in json.dumps(event)) + 1]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_stream_that_is_cut_short_or_ends_in_an_error_is_no_answer(ask, form):
+    with pytest.raises(TransientError, match="ended before its reply did"):
+        ask(sse(*until_the_first_piece(form)))
+    with pytest.raises(TransientError, match="ended in an error: Overloaded"):
+        ask(sse(*until_the_first_piece(form), {"error": {"message": "Overloaded"}}, "[DONE]"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "output"),
+    [
+        (sse(chunk(content="Mar"), chunk("abort"), "[DONE]"), "output"),
+        (sse(*responses()[:2], {"type": "response.failed", "response": {}}), "output"),
+        (sse(*vercel()[:-2], {"type": "error", "errorText": "No"}, "[DONE]"), "output"),
+        (sse(*vercel()[:-2], {"type": "abort"}, "[DONE]"), "output"),
+        (sse("Mar") + "event: error\ndata: No\n\n", "@"),
+        (sse("Mar") + "data: sei", "@"),
+        (sse({"t": "Mar"}) + 'data: {"t": "sei', "t"),
+        ("", "t"),
+        (streamed('{"t": "Mar", "done": false}\n', LINES), "t"),
+        (streamed(sse({"t": "Mar"}), headers={"content-length": "999"}), "t"),
+        (streamed("5\r\ndata:\r\n", headers={"transfer-encoding": "chunked"}), "@"),
+    ],
+)
+def test_other_bad_endings(ask, reply, output):
+    with pytest.raises(TransientError):
+        ask(reply, output)
+
+
+def test_the_finish_reason_counts(ask):
+    assert ask(sse(chunk(content="Mar"), chunk("length"))).cut_off
+    with pytest.raises(CaseFailed, match="content filter"):
+        ask(sse(*gemini()).replace("STOP", "RECITATION"))
+
+
+@pytest.mark.parametrize(
+    ("reply", "output"),
+    [
+        ("retry: 9\n\n: hello\n\n" + sse({"t": "Port"}, {"step": 1}, {"t": " é 13"}), "t"),
+        ("\ufeff" + sse("Port", " é ", "13", "[DONE]", "after", end="\r\n\r\n"), "@"),
+        (sse('"Port é"', '" 13"') + "event: end\ndata: bye\n\n", "@"),
+        (sse({"output": "Port é"}) + 'data: {"output": " 13"}', "output"),
+        (streamed('{"t": "Port é"}\r\n\n{"t": " 13", "done": true, "context": [1]}', LINES), "t"),
+        (
+            streamed(
+                gzip.compress(sse("Port é 13").encode()), headers={"content-encoding": "gzip"}
+            ),
+            "@",
+        ),
+    ],
+)
+def test_other_events_are_joined(ask, reply, output):
+    assert ask(reply, output).text == "Port é 13"
+
+
+def test_an_event_may_bring_the_context_and_the_usage(ask, call_context):
+    usage = {"input_tokens": 9, "output_tokens": 1, "cost": 0.5}
+    answer = ask(sse({"context": ["A port."]}, {"output": "Marseille"}, {"usage": usage}))
+    assert (answer.context, call_context.cost) == (["A port."], 0.5)
+
+
+@pytest.mark.parametrize("output", ["output", "@"])
+def test_frames_are_never_the_answer(ask, output):
+    with pytest.raises(UserFault, match=r"The stream of .* Set `response.output`"):
+        ask(sse({"token": "Marseille"}), output)
+
+
+def test_the_limits_hold(ask):
+    with pytest.raises(CaseFailed, match="Raise `max_response_bytes`"):
+        ask(sse(*["a" * 100] * 100), "@", max_response_bytes=5000)
+    with pytest.raises(TransientError, match=r"timed out after 0\.2 s"):
+        ask(
+            Raw(sse("a") * 999, headers={"content-type": "text/event-stream"}, drip=0.01),
+            timeout=0.2,
+        )
+
+
+def test_the_first_token_is_timed_as_it_arrives_and_the_connection_is_kept(provider, call_context):
+    body = sse("a", "b" * 200, "[DONE]").encode()
+    framed = b"%x\r\n%s\r\n0\r\n\r\n" % (len(body), body)
+    headers = {"transfer-encoding": "chunked", "connection": ""}
+    slow = streamed(framed, headers=headers, drip=0.002)
+    provider.script = in_turn(*[streamed(framed, headers=headers)], slow)
+    target = build_target(UrlTarget(url=provider.url, response={"output": "@"}), None)
+    _, answer = target.answer(CASE, call_context), target.answer(CASE, call_context)
+    assert answer.first_token < answer.latency and provider.connections_made == 1
+    assert answer.latency - answer.first_token > 0.1  # 200 bytes came later, 2 ms apart.
+
+
+def test_a_model_streams(model, provider, call_context):
+    form, ask = model
+    answer = ask(form(calls=True))
+    assert (answer.text, calls_of(answer)) == ("Marseille", [("stock", {"sku": 7})])
+    assert 0 < answer.first_token <= answer.latency
+    assert call_context.cost == pytest.approx(0.0045 if form is anthropic else 0.0035)
+    sent = provider.requests[0].body
+    assert sent["stream"] is True and ("stream_options" in sent) == (form is chat)
+
+
+def test_a_models_broken_stream_is_tried_again(model):
+    form, ask = model
+    with pytest.raises(NoReply, match="ended before its reply did"):
+        ask(until_the_first_piece(form))
+    with pytest.raises(NoReply, match="broke off"):
+        ask(until_the_first_piece(form), headers={"content-length": "99999"})
+    failure = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
+    with pytest.raises(TransientError, match="Overloaded"):
+        ask([*until_the_first_piece(form), failure])
+
+
+def test_a_server_that_refuses_stream_options_or_does_not_stream(provider, call_context):
+    provider.script = in_turn(error(422, "Extra inputs are not permitted: stream_options"), "Hi")
+    target = build_target(ModelTarget(model="m", api="chat", stream=True), None)
+    answer = target.answer(CASE, call_context)
+    assert (answer.text, answer.first_token) == ("Hi", None)
+    assert "stream_options" not in provider.requests[1].body
+
+
+def leaves(value):
+    """Each place in a JSON value, as its container and key."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        yield value, key
+        if isinstance(item, dict | list):
+            yield from leaves(item)
+
+
+@given(st.sampled_from(FORMS), st.data())
+def test_any_field_of_an_event_may_be_anything(form, data):
+    events = [event for event in form(calls=True) if isinstance(event, dict)]
+    events = json.loads(json.dumps(events))
+    for holder, key in data.draw(st.lists(st.sampled_from(list(leaves(events))), max_size=12)):
+        holder[key] = data.draw(st.sampled_from([None, 1, "x", [], [[]], {}, {"a": 1}]))
+    read = [Event("message", json.dumps(event), event, 1.0) for event in events]
+    assert isinstance(read_stream(read, ResponsePaths(), _search).fields.get("output", ""), str)
