@@ -6,6 +6,7 @@ import pytest
 from evalq.reports.archive import import_archive, write_archive
 from evalq_core.analysis.calibration.agreement import calibrate_run
 from evalq_core.analysis.random_labels import corrected_means, random_sample
+from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.statistics.correction import corrected_mean
 from evalq_core.store.database import Database
@@ -40,7 +41,7 @@ def test_only_thirty_random_labels_correct_a_mean(database):
     # Stored samples rest on this order.
     assert positions[:4].tolist() == [46, 70, 20, 79]
     expected = corrected_mean(1.0 * (positions % 4 > 0), 1.0 * (positions % 4 > 1), 0.5, 80)
-    found = corrected_means(database, run)["m"]
+    found = record_of(database, run).corrected["m"]
     assert (found.mean, found.ci95, found.labels) == (expected.mean, expected.ci95, 30)
     assert found.ci95[0] < 0.75 < found.ci95[1] and sample.other_labels == 50
     assert calibrate_run(database, run, "m").corrected == found

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from evalq_core.analysis.random_labels import corrected_means
 from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import well_formed
 from evalq_core.record import MetricSummary, Progress, Results, RunRecord
@@ -20,7 +21,12 @@ def record_of(database: Database, run: Run) -> RunRecord:
     """A run's record. An unfinished run's scores are those of the cases that have ended."""
     stored = stored_results(database, [run.id]) if run.status == "complete" else {}
     record = _record(database, run, stored.get(run.id) or summarise(database, run))
-    return record.model_copy(update={"steps_to_fix": steps_to_fix(database, run)})
+    return record.model_copy(
+        update={
+            "steps_to_fix": steps_to_fix(database, run),
+            "corrected": corrected_means(database, run),
+        }
+    )
 
 
 def records_of(database: Database, runs: Sequence[Run]) -> list[RunRecord]:

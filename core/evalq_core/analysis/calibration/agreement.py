@@ -10,7 +10,7 @@ from evalq_core.analysis.calibration.labels import is_share, require_share
 from evalq_core.analysis.calibration.result import Bias, Calibration, Confusion, Disagreement
 from evalq_core.analysis.case_changes import repeats_at, telling_repeat, texts_of
 from evalq_core.analysis.pairing import cases, lowest_first
-from evalq_core.analysis.random_labels import correct, corrected_means
+from evalq_core.analysis.random_labels import correct
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.jsontext import well_formed
@@ -52,7 +52,7 @@ def calibrate_run(
     worst = [scored[at] for at in places]
     repeats = repeats_at(database, run, list({row.position for row in worst}))
     cost, notes = record.cost.scoring, [*labels.notes, *_notes(record, values, marks)]
-    corrected = corrected_means(database, run).get(metric)
+    corrected = record.corrected.get(metric)
     if random_labels and (corrected := _corrected(labels.column, record, metric)) is None:
         notes.append(f"A corrected mean takes {FEWEST_LABELS} scored cases with a `label`.")
     is_remote = not all(name.startswith(LOCAL_PREFIX) for name in record.scorers[metric]["models"])
