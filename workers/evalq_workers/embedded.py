@@ -23,4 +23,3 @@ class EmbeddedWorker(Worker):
         self.stopping.set()
         self._broker.close()
         self._thread.join()
-        self._runs.close()

@@ -87,6 +87,7 @@ class Worker:
         finally:
             self.stopping.set()
             self._sweeping.join()
+            self._runs.close()
             self._writer.close()
             self._heartbeat.leave()
             self.producer.app.close()

@@ -12,6 +12,7 @@ from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import ReferenceMetric, acceptable, choice_score
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
+from evalq_core.metrics.text.pattern_size import check_size
 from evalq_core.metrics.text.words import comparable, essence, holds_words
 from evalq_core.providers.call_context import CallContext
 from evalq_core.spec.benchmark import RunSettings
@@ -91,6 +92,7 @@ class RegexOptions(Options):
     @classmethod
     def _compiles(cls, pattern: str) -> str:
         try:
+            check_size(pattern)
             regex.compile(pattern)
         except (regex.error, RecursionError, OverflowError) as error:
             raise ValueError(f"not a regular expression: {error}") from None
