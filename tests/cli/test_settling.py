@@ -1,0 +1,92 @@
+"""How many cases it takes, and scoring stored answers again."""
+
+import json
+
+import numpy as np
+import pytest
+
+from evalq import Benchmark
+from evalq_core.metrics.text.matching import ExactMatch
+from evalq_core.statistics.paired import paired_difference
+from evalq_core.statistics.sample_size import cases_to_settle, fewest_cases_for, repeats_to_settle
+
+
+@pytest.fixture
+def write(tmp_path):
+    def benchmark(outputs, settings="metrics: [exact_match]"):
+        rows = [{"id": f"c{n}", "expected": "B+", "output": o} for n, o in enumerate(outputs)]
+        (tmp_path / "c.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        (tmp_path / "b.yaml").write_text(f"dataset: c.jsonl\n{settings}")
+
+    return benchmark
+
+
+def test_an_unclear_fall_has_one_word_and_says_what_would_settle_it(evalq, write):
+    write(["B+"] * 18 + ["O"] * 2)
+    evalq("baseline", evalq("run", "b.yaml", "--json").json["id"])
+    write(["B+"] * 16 + ["O"] * 4)
+    evalq("run", "b.yaml")
+    markdown = evalq("export", "latest", "--format", "markdown").out
+    assert "✅" not in markdown
+    for report in (
+        markdown,
+        evalq("compare", "latest~1", "latest").out,
+        evalq("gate", "latest").out,
+        evalq("export", "latest", "--format", "junit").out,
+        evalq("export", "latest", "--format", "html").out,
+    ):
+        assert "is unclear. If it is real, about 75 cases" in " ".join(report.split())
+
+
+def test_the_cases_named_find_such_a_change_about_four_times_in_five():
+    random, needed = np.random.default_rng(0), cases_to_settle(-0.05, 0.1475, pairs=50)
+    changes = random.choice([-1.0, 1.0, 0.0], (200, needed), p=[0.1, 0.05, 0.85])
+    found = [paired_difference(1.0 * (each < 0), 1.0 * (each > 0)).p < 0.05 for each in changes]
+    assert 0.7 < np.mean(found) < 0.9
+
+
+def test_repeats_settle_only_what_is_chance_among_repeats():
+    assert repeats_to_settle(0.05, 0.136, noise=0.086, pairs=300, repeats=2) == 4
+    assert repeats_to_settle(0.05, 0.136, noise=0.086, pairs=150, repeats=2) is None
+
+
+@pytest.mark.parametrize("max_drop", [0.01, 0.03, 0.2])
+def test_the_fewest_cases_for_a_max_drop_are_the_gates(max_drop):
+    fewest = fewest_cases_for(max_drop)
+    enough, short = (paired_difference(np.ones(n), np.ones(n)) for n in (fewest, fewest - 1))
+    assert short.ci95[0] < -max_drop <= enough.ci95[0]
+
+
+@pytest.mark.parametrize(("cases", "warned"), [(124, True), (125, False)])
+def test_a_dry_run_warns_of_a_max_drop_that_cannot_pass(evalq, write, cases, warned):
+    write(["B+"] * cases, "metrics: [exact_match]\ngate: {exact_match: {max_drop: 0.03}}")
+    said = " ".join(evalq("run", "b.yaml", "--dry-run").err.split())
+    assert ("at least 125 cases" in said) == warned
+
+
+def test_a_baseline_of_an_older_version_is_scored_again_and_kept(evalq, write, monkeypatch):
+    write(["B-"] * 10)
+    with monkeypatch.context() as older:
+        older.setattr(ExactMatch, "version", "1")
+        older.setattr("evalq_core.metrics.text.matching.essence", lambda text: text[0])
+        baseline = evalq("run", "b.yaml", "--json").json
+    evalq("baseline", baseline["id"])
+    evalq("run", "b.yaml")
+    gate = evalq("gate", "latest", "--json").json
+    assert (gate["metrics"]["exact_match"]["before"], gate["verdict"]) == (0, "pass")
+    assert "scored again" in gate["notes"][0]
+    assert evalq("compare", "latest", "latest~1", "--json").json["comparable"]
+    assert evalq("show", baseline["id"], "--json").json["scores"]["exact_match"]["mean"] == 1
+
+
+def test_a_rescore_takes_a_files_metrics_or_says_that_it_did_not(evalq, write):
+    write(["B-"], "metrics: [{kind: contains, text: A}]")
+    evalq("run", "b.yaml")
+    write(["other answers"] * 2, "metrics: [{kind: contains, text: B}]")
+    stored = evalq("rescore", "latest", "--json").json
+    assert stored["scores"]["contains"]["mean"] == 0
+    assert "--from FILE" in stored["notes"][0]
+    edited = Benchmark.from_file("b.yaml").rescore(from_file="b.yaml").to_dict()
+    for run in (edited, evalq("rescore", stored["id"], "--from", "b.yaml", "--json").json):
+        assert (run["scores"]["contains"]["mean"], run["cases"], run["notes"]) == (1, 1, [])
+    assert "benchmark file" in evalq("rescore", "latest", "--from", "c.jsonl", expect=2).err
