@@ -162,7 +162,9 @@ class Benchmark:
     def results(self, run: RunName = "latest") -> Iterator[dict[str, Any]]:
         """Each case and repeat, as in `evalq export --format jsonl`. They are read as needed."""
         with existing_database() as database:
-            yield from map(line_of, case_results(database, self._find(database, run)))
+            yield from map(
+                line_of, case_results(database, self._find(database, run), transcripts=True)
+            )
 
     def compare(self, *runs: RunName) -> Comparison:
         """Compares runs with the first. With none named: every stored run, with the oldest."""

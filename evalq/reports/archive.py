@@ -1,7 +1,8 @@
 """Carries a complete run from one database to another, as a file.
 
 An archive is JSON Lines in pure ASCII, so that no shell or editor can spoil its encoding: a
-heading, the cases, the dataset's id, the results, the ledger, people's labels, and a checksum.
+heading, the cases, the dataset's id, the results, the target's transcripts, the ledger, people's
+labels, and a checksum.
 """
 
 import hashlib
@@ -34,6 +35,7 @@ from evalq_core.store.labels import labelled_answers, restore_labels
 from evalq_core.store.records import stored_results
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run
+from evalq_core.store.transcripts import transcript_rows
 
 _FIRST_JSON_FIELD = len(PLAIN_FIELDS)
 _ASTRAL_ESCAPE = re.compile(rb"\\U(\w{8})")
@@ -57,7 +59,14 @@ def import_archive(database: Database, path: Path) -> Run:
         contents = Contents(copy, str(path))
         heading = contents.heading
         dataset = freeze_dataset(database, contents.dataset)
-        restore_run(database, heading, dataset.id, contents.results(), contents.charges())
+        restore_run(
+            database,
+            heading,
+            dataset.id,
+            contents.results(),
+            contents.charges(),
+            contents.transcripts(),
+        )
         labels = list(contents.labels())
     run = get_run(database, heading.run.id)
     stored = stored_results(database, [run.id]).get(run.id)
@@ -92,7 +101,7 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
     }
     yield json.dumps(heading, separators=(",", ":")) + "\n"
     dataset_id = DatasetDigest()
-    for case in StoredCases(database, run.dataset_id):
+    for case in StoredCases(database, run.dataset_id).with_recordings():
         body = to_json(case.to_dict())
         dataset_id.add(case.id, body)
         yield f'["case",{body}]\n'
@@ -105,6 +114,8 @@ def _lines(database: Database, run: Run) -> Iterator[str]:
             f"{','.join(row[_FIRST_JSON_FIELD:])}]\n"
             for row in page
         )
+    for row in transcript_rows(database, run):
+        yield f"{to_json(('transcript', *row))}\n"
     for page in charge_pages(database, run):
         yield "".join(f"{encode(('charge', *row)).decode()}\n" for row in page)
     for metric in run.config.metric_names:

@@ -5,19 +5,20 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import product
-from typing import IO, Any
+from itertools import chain, product
+from typing import IO, Any, NotRequired
 
 from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
 from evalq.reports.archive_file import EXPORT_AGAIN
 from evalq.reports.wording import excerpt
-from evalq_core.cases.case import Case
+from evalq_core.cases.case import Case, Recording
 from evalq_core.cases.dataset import DatasetDigest, fingerprint_of
 from evalq_core.cases.fields import read_id
 from evalq_core.cases.limits import MAX_CASES, MAX_NESTING
 from evalq_core.cases.source import BadValue
+from evalq_core.cases.transcript import ExpectedCall, Message
 from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
 from evalq_core.store.archive import queues_by_step
@@ -27,6 +28,7 @@ from evalq_core.store.archive_rows import (
     Heading,
     LabelRow,
     ResultRow,
+    TranscriptRow,
     from_version_1,
 )
 from evalq_core.store.schema.tables import ANSWER
@@ -40,23 +42,24 @@ class _FromLaterRelease(ValueError):
     """The archive holds something that an import would lose."""
 
 
-class _Message(TypedDict):
-    role: str
-    content: str
-
-
 class _Case(TypedDict):
     id: str
-    input: str | list[_Message] | None
+    input: str | list[Message] | None
     context: list[str] | None
     expected: str | list[str] | None
     output: str | None
     metadata: dict[str, Any]
+    expected_tool_calls: NotRequired[list[ExpectedCall] | None]
+    turns: NotRequired[list[str] | None]
+    goal: NotRequired[str | None]
+    recordings: NotRequired[list[Recording]]
+    input_varies: NotRequired[bool]
 
 
 _CASE = TypeAdapter(_Case)
 _RESULT = TypeAdapter(ResultRow)
 _LABEL = TypeAdapter(LabelRow)
+_TRANSCRIPT = TypeAdapter(TranscriptRow)
 _CHARGE = TypeAdapter(ChargeRow)
 
 
@@ -73,7 +76,7 @@ class Contents:
             self.dataset = _Dataset(self, lines)
             for step in queues_by_step(self.heading.config):
                 self._check_step(step, lines)
-            self._check_ledger_and_labels(lines)
+            self._check_ledger_and_labels(self._check_transcripts(lines))
 
     def rows(self, kind: str) -> Iterator[list[Any]]:
         """The rows of one kind. The file is rewound at the first read, so several may wait."""
@@ -86,6 +89,9 @@ class Contents:
         if self.heading.version == 1:
             return (from_version_1(row, self.heading.config) for row in rows)
         return rows
+
+    def transcripts(self) -> Iterator[TranscriptRow]:
+        return (TranscriptRow(**self._named("transcript", row)) for row in self.rows("transcript"))
 
     def charges(self) -> Iterator[ChargeRow]:
         return (ChargeRow(**self._named("charge", row)) for row in self.rows("charge"))
@@ -145,6 +151,22 @@ class Contents:
         ):
             raise ValueError(f"the results of {step} do not add up to the run's record")
 
+    def _check_transcripts(self, lines: Iterator[Any]) -> Iterator[Any]:
+        """Gives the lines that follow them."""
+        last = (-1, -1)
+        for line in lines:
+            if line[0] != "transcript":
+                return chain([line], lines)
+            row = TranscriptRow(**self._named("transcript", line[1:]))
+            _TRANSCRIPT.validate_python(tuple(row), strict=True)
+            in_run = (
+                row.position < self.heading.run.cases and row.repeat < self.heading.config.repeats
+            )
+            if not in_run or row[:2] <= last:
+                raise ValueError("this transcript belongs to no answer, or is out of order")
+            last = row[:2]
+        return lines
+
     def _check_ledger_and_labels(self, lines: Iterator[Any]) -> None:
         ids = set()
         for line in lines:
@@ -186,15 +208,14 @@ class _Dataset:
         dataset_id = DatasetDigest()
         questions: dict[str, str] = {}
         for _ in range(len(self)):
-            fields = _CASE.validate_python(_fields(next(lines, None), "case")[0], strict=True)
-            case = Case.from_dict(dict(fields))
+            case = _case(_fields(next(lines, None), "case")[0], contents.heading)
             if read_id(case.id) != case.id or case.id in questions:
                 raise ValueError(f"the id {case.id!r} is malformed, or used twice")
             questions[case.id] = case.question_hash
             dataset_id.add(case.id, to_json(case.to_dict()))
-            self.columns.update(name for name, value in fields.items() if value is not None)
-            self.metadata_columns.update(case.metadata)
-        self.columns -= {"id", "metadata"}
+            fields, metadata = case.columns()
+            self.columns.update(fields)
+            self.metadata_columns.update(metadata)
         self.digest = str(dataset_id)
         self.fingerprint = fingerprint_of(questions.items())
         if _fields(next(lines, None), "dataset") != (self.digest,):
@@ -205,7 +226,20 @@ class _Dataset:
 
     def __iter__(self) -> Iterator[Case]:
         for row in self._contents.rows("case"):
-            yield Case.from_dict(dict(_CASE.validate_python(row[0])))
+            yield Case.from_dict(row[0])
+
+
+def _case(fields: Any, heading: Heading) -> Case:
+    """Made of the row itself, since validation would reorder the keys that the hash covers."""
+    _CASE.validate_python(fields, strict=True)
+    case = Case.from_dict(fields)
+    if heading.config.recorded_repeats not in (0, len(case.recordings or ())):
+        raise ValueError("the case does not have a recording for each repeat")
+    for recording in case.recordings or ():
+        _CASE.validate_python(
+            fields | recording.get("changes", {}) | {"recordings": []}, strict=True
+        )
+    return case
 
 
 def _fields(line: list[Any] | None, kind: str) -> tuple[Any, ...]:

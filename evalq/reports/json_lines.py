@@ -9,7 +9,7 @@ from evalq_core.store.schema.tables import Run
 
 
 def write_jsonl(database: Database, run: Run, out: BinaryIO) -> None:
-    for result in case_results(database, run):
+    for result in case_results(database, run, transcripts=True):
         out.write(to_json_bytes(line_of(result)) + b"\n")
 
 
@@ -27,6 +27,10 @@ def line_of(result: CaseResult) -> dict[str, Any]:
         "latency": result.answer and result.answer.latency,
         "error": result.error,
     }
+    if result.answer and result.answer.messages:
+        line["messages"] = result.answer.messages
+    if result.answer and result.answer.documents:
+        line["documents"] = result.answer.documents
     if result.error_details:
         line["error_details"] = result.error_details
     if result.answer and result.answer.raw is not None:

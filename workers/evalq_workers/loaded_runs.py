@@ -2,6 +2,7 @@
 
 import threading
 from collections import defaultdict
+from dataclasses import replace
 
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import Metric
@@ -9,8 +10,10 @@ from evalq_core.metrics.heavy import with_heavy_cases_isolated
 from evalq_core.planning.steps import load_metric, load_target
 from evalq_core.processes.pool import close_pools
 from evalq_core.store.database import Database
+from evalq_core.store.queue.writes import Claimed
 from evalq_core.store.runs import active_runs, get_run
 from evalq_core.store.schema.tables import ANSWER, Run
+from evalq_core.store.transcripts import with_transcript
 from evalq_core.targets.base import Target
 from evalq_workers.breaker import Breaker
 from evalq_workers.forecast import Forecast
@@ -73,6 +76,13 @@ class LoadedRuns:
                     loaded.close()
                 loaded = self._runs[run_id] = LoadedRun(get_run(self._database, run_id))
             return loaded
+
+    def with_transcript(self, run: Run, task: Claimed) -> Claimed:
+        """Read apart from the claim, which holds the run's lock."""
+        if task.answer is None:
+            return task
+        answer = with_transcript(self._database, run, task.position, task.repeat, task.answer)
+        return replace(task, answer=answer)
 
     def refresh(self) -> list[Run]:
         """Stops the work on runs that were paused or cancelled elsewhere, and lists the rest."""

@@ -21,7 +21,7 @@ from evalq_core.metrics.base import Metric, Skip, cause_of
 from evalq_core.providers.scrub import scrub
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.queue.writes import Claim, Claimed, Requeue, Save, TaskResult
-from evalq_core.store.schema.tables import ANSWER
+from evalq_core.store.schema.tables import ANSWER, NOT_RECORDED
 from evalq_scheduler.producer import reason_for
 from evalq_workers.call_context import Shared, TaskCallContext
 from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
@@ -109,6 +109,8 @@ class Runner:
                 return Requeue(), f"No worker has the code that this run needs. {error}", error
             call_context.note(f"The worker on {worker.host} left tasks to others. {error}")
             return Requeue(delay=PASS_ON_SECONDS), None, error
+        if isinstance(step, Metric) and step.reads_transcript:
+            task = self._runs.with_transcript(loaded.run, task)
         try:
             call_context.check()
             if isinstance(step, Metric):
@@ -133,7 +135,7 @@ class Runner:
 
 def _score(metric: Metric, task: Claimed, call_context: TaskCallContext) -> TaskResult:
     if task.answer is None:
-        return TaskResult("error", cause="target", reason="the case has no recorded output")
+        return TaskResult("error", cause="target", reason=NOT_RECORDED)
     if task.answer.is_only_reasoning:
         return TaskResult("error", cause="target", reason=reasoning.NO_ANSWER)
     if task.answer.raw is not None:

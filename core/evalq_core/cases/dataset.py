@@ -1,6 +1,7 @@
 """A dataset, validated as a whole and then read as often as needed."""
 
 import hashlib
+import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from evalq_core.cases.known_shapes import case_rows
 from evalq_core.cases.limits import MAX_CASE_CHARACTERS, MAX_CASES, TOO_LARGE
 from evalq_core.cases.mapping import ColumnMapping
 from evalq_core.cases.objects import read_objects
+from evalq_core.cases.recordings import for_target, in_each_repeat, merged
 from evalq_core.cases.row_parser import RowParser
 from evalq_core.cases.source import Row, Source, quoted
 from evalq_core.cases.spool import Entry, Spool
@@ -25,8 +27,6 @@ from evalq_core.jsontext import to_json
 File = str | os.PathLike[str]
 DatasetSource = File | Sequence[File] | Iterable[Mapping[str, Any]]
 
-_FIELDS = ("input", "context", "expected", "output")
-
 
 @dataclass
 class _Columns:
@@ -34,12 +34,15 @@ class _Columns:
 
     fields: dict[str, int] = field(default_factory=dict)
     metadata: dict[str, int] = field(default_factory=dict)
+    recorded_repeats: int = 0
 
     def note(self, case: Case, position: int) -> None:
-        for name in _FIELDS:
-            if getattr(case, name) is not None:
-                self.fields.setdefault(name, position)
-        for name in case.metadata:
+        fields, metadata = case.columns()
+        if case.recordings:
+            self.recorded_repeats = len(case.recordings)
+        for name in fields:
+            self.fields.setdefault(name, position)
+        for name in metadata:
             self.metadata.setdefault(name, position)
 
 
@@ -76,6 +79,7 @@ class Dataset:
         self.readings = list(findings.readings)
         self.columns = frozenset(name for name, at in columns.fields.items() if at < size)
         self.metadata_columns = frozenset(n for n, at in columns.metadata.items() if at < size)
+        self.recorded_repeats = columns.recorded_repeats
         self.warnings = list(source.warnings.values())
 
     def __iter__(self) -> Iterator[Case]:
@@ -114,6 +118,8 @@ class Dataset:
         findings = replace(self._findings, readings=dict(self._findings.readings))
         source = replace(self._source, warnings=dict(self._source.warnings))
         dataset = Dataset(self._spool, self._size, self._columns, source, findings)
+        if has_target and self.recorded_repeats:
+            dataset = dataset._changed(for_target)
         column = findings.answer_column
         if (
             has_target
@@ -150,7 +156,7 @@ class Dataset:
             for entry, case in zip(
                 self._spool.entries(), self._spool.cases(self._spool.size), strict=True
             ):
-                changed = replace(change(case), id=entry.id or "")
+                changed = replace(in_each_repeat(case, change), id=entry.id or "")
                 columns.note(changed, entry.position)
                 yield _entry(changed, entry.position, entry.place, entry.stem)._replace(id=case.id)
 
@@ -207,14 +213,14 @@ def read_dataset(
     filled, findings = _Columns(), Findings()
     try:
         spool = Spool(_entries(parts, mapping, filled, findings))
+        mapping.require_found(origin)
+        repeats = spool.most_rows()
+        if repeats > 1 or filled.recorded_repeats:
+            filled = _Columns()
+            spool = Spool(_merged_entries(spool, repeats, filled, origin))
     except sqlite3.OperationalError as error:
         problem = f"cannot be copied to a temporary file ({error}). Free some space, or set TMPDIR."
         raise origin.error(problem) from error
-    mapping.require_found(origin)
-    if duplicate := spool.first_duplicate():
-        (case_id, first), (_, second) = duplicate
-        problem = f"the id {case_id!r} is already used on {first}. Give each case its own id."
-        raise origin.error(problem, second)
     for part, _ in parts:
         origin.warnings = part.warnings | origin.warnings
     return Dataset(spool, spool.size, filled, origin, findings)
@@ -265,6 +271,23 @@ def _entries(
             raise source.error("there are no cases in it.")
         if not has_expected:
             findings.answer_column = findings.answer_column or parser.answer_column
+
+
+def _merged_entries(
+    rows: Spool, repeats: int, columns: _Columns, source: Source
+) -> Iterator[Entry]:
+    """An entry for each id, with its rows as the case's recordings."""
+    for position, (case_id, same) in enumerate(rows.by_id()):
+        cases = [
+            (row.place, Case.from_dict(json.loads(row.body) | {"id": case_id})) for row in same
+        ]
+        first = same[0]
+        case = replace(merged(cases, repeats, source), id=first.id or "")
+        entry = _entry(case, position, first.place, first.stem)
+        if len(entry.body) > MAX_CASE_CHARACTERS:
+            raise source.error(TOO_LARGE, first.place)
+        columns.note(case, position)
+        yield entry
 
 
 def _entry(case: Case, position: int, place: str, stem: str | None) -> Entry:

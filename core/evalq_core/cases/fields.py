@@ -6,6 +6,7 @@ from typing import Any
 from evalq_core.cases.case import Message
 from evalq_core.cases.limits import MAX_ID_CHARACTERS
 from evalq_core.cases.list_cells import parse_list
+from evalq_core.cases.messages import NotMessages, parse_messages, unsupported_in
 from evalq_core.cases.passages import passage_text
 from evalq_core.cases.source import BadValue, quoted
 from evalq_core.cases.values import as_text, plain
@@ -34,7 +35,9 @@ def read_input(value: Any, from_table: bool) -> str | list[Message] | None:
         return None
     items = _spelt_list(value) if from_table else value
     if isinstance(items, list) and items and all(map(is_message, items)):
-        return [read_message(item) for item in items]
+        if all(map(is_text_message, items)):
+            return [read_message(item) for item in items]
+        return _with_tools(items)
     return as_text(value)
 
 
@@ -92,3 +95,24 @@ def _part(part: Any) -> str:
     if not isinstance(text, str):
         raise BadValue("a chat message has a part that is not text. Only text can be sent.")
     return text
+
+
+def refuse_unsupported(asked: list[Message]) -> None:
+    """A question without its picture is another question, so it is never asked."""
+    for message in asked:
+        if message["role"] != "tool" and (kind := unsupported_in(message)):
+            raise BadValue(
+                f"a chat message has a part that is not text ({kind}), which is not supported."
+                " Only text can be sent."
+            )
+
+
+def _with_tools(items: list[Any]) -> list[Message]:
+    try:
+        messages = parse_messages(items).messages
+    except NotMessages as problem:
+        raise BadValue(f"{problem}. Mend or remove it.") from None
+    if any(not (m["content"] or "tool_calls" in m or m["role"] == "tool") for m in messages):
+        raise BadValue("a chat message has no text, and calls no tool. Fill or remove it.")
+    refuse_unsupported(messages)
+    return messages

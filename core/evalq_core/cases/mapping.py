@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from evalq_core.cases.agent_columns import AGENT_NAMES
 from evalq_core.cases.columns import NAMES, plain_name
 from evalq_core.cases.list_cells import parse_structure
 from evalq_core.cases.source import BadValue, Source, quoted
@@ -32,7 +33,7 @@ class ColumnMapping:
     """The fields that the user mapped. It remembers which of them any row has filled."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
-        known = [*NAMES, "choices"]
+        known = [*NAMES, "choices", *AGENT_NAMES]
         for field in columns:
             if field not in known and not field.startswith(METADATA):
                 raise InputError(

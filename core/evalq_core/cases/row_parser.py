@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from evalq_core.cases import fields, known_shapes, promptfoo
+from evalq_core.cases.agent_columns import AGENT_NAMES, with_agent_columns
 from evalq_core.cases.case import Case
 from evalq_core.cases.choices import options_of
 from evalq_core.cases.columns import NAME_THE_COLUMNS, field_of, is_unnamed, plain_name, rank_of
@@ -78,6 +80,9 @@ class RowParser:
             output=read("output", fields.read_output),
             metadata=metadata,
         )
+        passages = named["context"][1] if "context" in named else None
+        warn = partial(self._source.warn, place=row.place)
+        case = with_agent_columns(case, passages, "output" in named, warn)
         if not (case.input or case.context or case.expected or case.output):
             self._refuse_hollow(row, named)
         self._note_objects(row, named, case)
@@ -284,6 +289,8 @@ def _mapped_fields(mapped: Named, metadata: dict[str, Any]) -> Named:
     for field, cell in mapped.items():
         if field == "choices" or field.startswith(METADATA):
             _keep(metadata, field.removeprefix(METADATA), cell[1])
+        elif field in AGENT_NAMES:
+            _keep(metadata, AGENT_NAMES[field][0], cell[1])
         else:
             named[field] = cell
     return named

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from evalq_core.cases.case import Case
@@ -50,10 +51,11 @@ WITH twins AS MATERIALIZED (
 )
 UPDATE cases SET id = id || '-' || suffix FROM suffixes WHERE cases.position = suffixes.position
 """
-_FIRST_DUPLICATE = """
-SELECT id, place FROM cases WHERE id = (
-    SELECT id FROM cases GROUP BY id HAVING count(*) > 1 ORDER BY min(position) LIMIT 1
-) ORDER BY position LIMIT 2
+_MOST_ROWS = "SELECT count(*) FROM cases GROUP BY id ORDER BY 1 DESC LIMIT 1"
+_BY_ID = "SELECT min(position) OVER (PARTITION BY id), position, id FROM cases ORDER BY 1, 2"
+_ENTRIES = """
+SELECT position, place, given_id, question, has_input, has_output, stem, body
+FROM cases JOIN bodies USING (position)
 """
 _DERIVED_ID_LENGTH = 16
 _PAGE_CHARACTERS = 500_000
@@ -84,9 +86,15 @@ class Spool:
         self._db.execute(_TELL_APART)
         self._db.commit()
 
-    def first_duplicate(self) -> list[tuple[str, str]]:
-        """The id and place of two cases that share an id, or nothing."""
-        return self._select(_FIRST_DUPLICATE)
+    def most_rows(self) -> int:
+        """How many rows share the commonest id."""
+        return int(self._select(_MOST_ROWS)[0][0])
+
+    def by_id(self) -> Iterator[tuple[str, list[Entry]]]:
+        """Each id with its rows, in the order of their first."""
+        query = f"{_ENTRIES} WHERE position = ?"
+        for case_id, rows in groupby(self._select(_BY_ID), lambda row: row[2]):
+            yield case_id, [Entry._make(self._select(query, row[1])[0]) for row in rows]
 
     def cases(self, count: int) -> Iterator[Case]:
         for case_id, body in self.texts(count):
@@ -96,9 +104,7 @@ class Spool:
         return self._pages("SELECT id, body FROM cases JOIN bodies USING (position)", count)
 
     def entries(self) -> Iterator[Entry]:
-        columns = "position, place, given_id, question, has_input, has_output, stem, body"
-        select = f"SELECT {columns} FROM cases JOIN bodies USING (position)"
-        return map(Entry._make, self._pages(select, self.size))
+        return map(Entry._make, self._pages(_ENTRIES, self.size))
 
     def questions(self, count: int) -> Iterator[tuple[str, str]]:
         """Each case's id, less any suffix that tells it apart, and its question's hash."""

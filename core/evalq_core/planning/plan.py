@@ -118,7 +118,12 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
     warnings += check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
     spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)
     check_slices(spec.slices, cases)
-    if spec.repeats > 1 and not spec.targets:
+    settings["recorded_repeats"] = recorded = 0 if spec.targets else cases.recorded_repeats
+    if recorded > 1:
+        settings["repeats"] = recorded
+        if spec.repeats not in (1, recorded):
+            warnings.append(f"`repeats` is ignored: the dataset records {recorded} of each case.")
+    elif spec.repeats > 1 and not spec.targets:
         warnings.append("With no target, every repeat scores the same recorded output.")
     scoring = RunConfig(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
     for model in models_of(scoring):

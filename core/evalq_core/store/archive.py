@@ -7,14 +7,14 @@ from sqlalchemy import Connection, Table, Text, func, select, text, type_coerce
 
 from evalq_core.jsontext import to_json
 from evalq_core.spec.run_config import RunConfig
-from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow
+from evalq_core.store.archive_rows import ChargeRow, Heading, ResultRow, TranscriptRow
 from evalq_core.store.creation import recount
 from evalq_core.store.database import Database
 from evalq_core.store.paging import PAGE, batches, pages
 from evalq_core.store.records import insert_record, refresh_cost
 from evalq_core.store.schema.columns import JsonText, upsert
 from evalq_core.store.schema.search import search_text
-from evalq_core.store.schema.tables import ANSWER, CHARGES, RUNS, TASKS, Run
+from evalq_core.store.schema.tables import ANSWER, CHARGES, RUNS, TASKS, TRANSCRIPTS, Run
 
 _LEDGER_PAGE = 5000
 JSON_FIELDS = [name for name in ResultRow._fields if isinstance(TASKS.c[name].type, JsonText)]
@@ -23,7 +23,7 @@ PLAIN_FIELDS = [name for name in ResultRow._fields if name not in JSON_FIELDS]
 
 def queues_by_step(config: RunConfig) -> dict[str, str]:
     """Each step's queue, in the order in which an archive holds the steps."""
-    answer = {ANSWER: "generate"} if config.target else {}
+    answer = {ANSWER: "generate"} if config.has_answer_rows else {}
     return answer | {metric.name: metric.queue for metric in config.metrics}
 
 
@@ -58,6 +58,7 @@ def restore_run(
     dataset_id: str,
     results: Iterable[ResultRow],
     charges: Iterable[ChargeRow],
+    transcripts: Iterable[TranscriptRow],
 ) -> None:
     """Stores the run whole or not at all. Does nothing if its id is taken."""
     run = Run(
@@ -84,6 +85,9 @@ def restore_run(
         )
         _insert(connection, TASKS, tasks)
         _insert(connection, CHARGES, (row._asdict() | {"run_id": run.id} for row in charges))
+        _insert(
+            connection, TRANSCRIPTS, (row._asdict() | {"run_id": run.id} for row in transcripts)
+        )
         insert_record(connection, run, heading.record)
         if not database.is_sqlite:
             # Plans made while the tables were small would scan them whole for every page.

@@ -5,8 +5,10 @@ The heading names each section's fields, so a row may gain a field that has a de
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, with_config
+from typing_extensions import TypedDict
 
+from evalq_core.cases.transcript import Document, Message
 from evalq_core.errors import UserFault
 from evalq_core.record import Results
 from evalq_core.spec.run_config import RunConfig
@@ -91,7 +93,25 @@ class LabelRow(NamedTuple):
     updated_at: Moment
 
 
-SECTIONS = {"result": ResultRow._fields, "charge": ChargeRow._fields, "label": LabelRow._fields}
+@with_config(ConfigDict(extra="forbid"))
+class Transcript(TypedDict):
+    messages: list[Message]
+    documents: list[Document] | None
+    added_from: Count
+
+
+class TranscriptRow(NamedTuple):
+    position: Count
+    repeat: Count
+    transcript: Transcript
+
+
+SECTIONS = {
+    "transcript": TranscriptRow._fields,
+    "result": ResultRow._fields,
+    "charge": ChargeRow._fields,
+    "label": LabelRow._fields,
+}
 _SECTIONS_OF_VERSION_1 = {"result": ResultRow._fields[:14], "charge": ChargeRow._fields[:10]}
 
 

@@ -10,6 +10,7 @@ from sqlalchemy.exc import IntegrityError
 from evalq_core.jsontext import to_json
 from evalq_core.spec.run_config import FrozenMetric, RunConfig
 from evalq_core.store.database import Database, session_on
+from evalq_core.store.recordings import insert_recorded_answers
 from evalq_core.store.runs import get_run
 from evalq_core.store.schema.columns import Now
 from evalq_core.store.schema.tables import (
@@ -18,8 +19,10 @@ from evalq_core.store.schema.tables import (
     CHARGES,
     FINAL,
     NO_ANSWER,
+    NOT_RECORDED,
     RUNS,
     TASKS,
+    TRANSCRIPTS,
     Run,
     StoredDataset,
 )
@@ -122,7 +125,10 @@ def _insert_tasks(connection: Connection, run: Run) -> None:
     for repeat, step in product(range(config.repeats), steps):
         _insert_step(connection, run, repeat, step)
     if run.rescored_from is not None:
-        _inherit_answers(connection, run.id, run.rescored_from)
+        reason = NO_ANSWER if config.target else NOT_RECORDED
+        _inherit_answers(connection, run.id, run.rescored_from, reason)
+    elif config.recorded_repeats:
+        insert_recorded_answers(connection, run)
 
 
 def _insert_step(connection: Connection, run: Run, repeat: int, step: _Step) -> None:
@@ -155,8 +161,8 @@ def _in_sample(connection: Connection, run: Run, metric: FrozenMetric) -> Column
     return CASES.c.draw.between(0, highest)
 
 
-def _inherit_answers(connection: Connection, run_id: str, source_id: str) -> None:
-    """A rescored run keeps the answers, with their latency and cost."""
+def _inherit_answers(connection: Connection, run_id: str, source_id: str, why_none: str) -> None:
+    """A rescored run keeps the answers, with their transcripts, latency and cost."""
     for table, changed in (
         (TASKS, {"run_id": literal(run_id)}),
         (CHARGES, {"run_id": literal(run_id), "inherited": true()}),
@@ -166,10 +172,13 @@ def _inherit_answers(connection: Connection, run_id: str, source_id: str) -> Non
             table.c.run_id == source_id, table.c.step == ANSWER
         )
         connection.execute(table.insert().from_select(names, rows))
+    kept = ("position", "repeat", "transcript")
+    copies = select(literal(run_id), *TRANSCRIPTS.c[kept]).where(TRANSCRIPTS.c.run_id == source_id)
+    connection.execute(TRANSCRIPTS.insert().from_select(["run_id", *kept], copies))
     connection.execute(
         TASKS.update()
         .where(TASKS.c.run_id == run_id, TASKS.c.status == "ready", answer_is(run_id, "error"))
-        .values(status="error", cause="target", reason=NO_ANSWER)
+        .values(status="error", cause="target", reason=why_none)
     )
 
 

@@ -1,6 +1,7 @@
 """Frozen datasets: workers read cases from here, and need no shared files."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Protocol
 
 from sqlalchemy import select
@@ -8,10 +9,16 @@ from sqlalchemy import select
 from evalq_core.cases.case import Case
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database, session_on
-from evalq_core.store.paging import PAGE, batches, pages
+from evalq_core.store.paging import PAGE, among, batches, pages, spans
+from evalq_core.store.recordings import (
+    count_repeats,
+    recording_rows,
+    recordings_at,
+    recordings_read,
+)
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
 from evalq_core.store.schema.search import case_search_columns
-from evalq_core.store.schema.tables import CASES, DATASETS, StoredDataset
+from evalq_core.store.schema.tables import CASES, DATASETS, RECORDINGS, StoredDataset
 
 CASE_COLUMNS = (CASES.c.id.label("case_id"), CASES.c.body, CASES.c.extra)
 
@@ -48,7 +55,10 @@ def freeze_dataset(database: Database, dataset: Freezable) -> StoredDataset:
         if connection.scalar(first) is None:
             rows = (_row(dataset.digest, position, case) for position, case in enumerate(dataset))
             for batch in batches(rows):
+                recordings = [each for row in batch for each in row.pop("recordings")]
                 connection.execute(CASES.insert(), batch)
+                if recordings:
+                    connection.execute(RECORDINGS.insert(), recordings)
     return get_dataset(database, dataset.digest)
 
 
@@ -65,12 +75,26 @@ class StoredCases:
         self.dataset = get_dataset(database, dataset_id)
         self.columns = frozenset(self.dataset.columns)
         self.metadata_columns = self.dataset.metadata_columns
+        self.recorded_repeats = count_repeats(database, dataset_id)
 
     def __iter__(self) -> Iterator[Case]:
         query = select(*CASE_COLUMNS).where(CASES.c.dataset_id == self.dataset.id)
         query = query.order_by(CASES.c.position)
         for page in pages(self._database, query, CASES.c.position, self.dataset.size, PAGE):
             yield from map(case_from, page)
+
+    def with_recordings(self) -> Iterator[Case]:
+        """The cases whole, as they were frozen."""
+        if not self.recorded_repeats:
+            yield from self
+            return
+        database, at, dataset = self._database, CASES.c.position, self.dataset
+        query = select(at, *CASE_COLUMNS).where(CASES.c.dataset_id == dataset.id).order_by(at)
+        reads = (query, at), recordings_read(dataset.id)
+        for span in spans(database, range(dataset.size), PAGE, *reads):
+            recordings = recordings_at(database, dataset.id, span)
+            for row in database.rows(query.where(among(at, span))):
+                yield replace(case_from(row), recordings=recordings[row.position])
 
 
 def case_from(row: AnyRow) -> Case:
@@ -84,7 +108,9 @@ def draw_of(case_id: str) -> float:
 
 def _row(dataset_id: str, position: int, case: Case) -> dict[str, Any]:
     body = case.to_dict()
+    body.pop("recordings", None)
     return {
+        "recordings": list(recording_rows(dataset_id, position, case)),
         "dataset_id": dataset_id,
         "position": position,
         "id": body.pop("id"),

@@ -14,6 +14,7 @@ from typing import Any
 from evalq_core import usercode
 from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.cases.returned import Returned
 from evalq_core.errors import InputError, RunBlocked, TransientError, UserFault
 from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
@@ -52,10 +53,13 @@ class FunctionAnswerer(Target):
             if not isinstance(result, Mapping):
                 return parse_answer(result, timing=timing, metered=False)
             metered = charge_usage(self.spec, result.get("usage"), call_context)
-            if "output" not in result:
+            returned = Returned(result, case, call_context.note)
+            returned.note_unused()
+            if "output" not in result and returned.last_text is None:
                 raise UserFault(f"{self.spec.label} returned a mapping without the key `output`.")
-            output, context = result["output"], result.get("context")
-            return parse_answer(output, context, timing=timing, metered=metered)
+            output = returned.last_text if result.get("output") is None else result["output"]
+            answer = parse_answer(output, result.get("context"), timing=timing, metered=metered)
+            return returned.attach_to(answer)
 
     def _call(self, case: Case) -> Outcome:
         positional, named = self._arguments(case)

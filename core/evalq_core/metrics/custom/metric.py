@@ -23,8 +23,10 @@ from evalq_core.metrics.custom.parameters import (
     SKIPS,
     Parameters,
     arguments,
+    asks_for_transcript,
     checked_options,
     parameters_of,
+    without_options,
 )
 from evalq_core.metrics.options import validated
 from evalq_core.providers.call_context import CallContext
@@ -70,9 +72,12 @@ class CustomMetric(Metric):
         self.version = settings.version or usercode.source_hash(self._code)
         if inspect.isclass(self._code):
             checked_options(self._parameters, {}, PROVIDED)
+            self._parameters = without_options(self._parameters, {})
             self._options = checked_options(parameters_of(self._code), options, ())
         else:
             self._options = checked_options(self._parameters, options, PROVIDED)
+            self._parameters = without_options(self._parameters, options)
+        self.reads_transcript = asks_for_transcript(self._parameters)
         self._lock = threading.Lock()
         self._scorer: Callable[..., Any] | None = None
 

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from evalq_core.cases.case import Answer, Case
+from evalq_core.cases.transcript import as_messages
 from evalq_core.errors import InputError
 from evalq_core.metrics.base import NO_CONTEXT, NO_EXPECTED, NO_INPUT, Skip
 from evalq_core.metrics.expected import acceptable
@@ -18,6 +19,8 @@ from evalq_core.metrics.judged.quoting import joined
 from evalq_core.metrics.options import unknown_option
 
 PROVIDED = ("output", "expected", "input", "context", "metadata", "case", "answer")
+# Unlike those, each of these may be an option, which then wins.
+TRANSCRIPT = ("messages", "tool_calls", "documents")
 SKIPS = {"expected": NO_EXPECTED, "input": NO_INPUT, "context": NO_CONTEXT}
 
 _A_LIST = re.compile(r"(?:Optional\[)?(?:[\w.]+\.)?(?:list|List|Sequence|Iterable|Collection)\b")
@@ -50,7 +53,8 @@ def checked_options(
     for name, parameter in named.items():
         if parameter.kind is Parameter.POSITIONAL_ONLY:
             raise InputError(f"its parameter {name!r} is positional-only. Remove the `/`.")
-        if name in settable and name not in options and parameter.default is Parameter.empty:
+        is_filled = name in options or bool(provided and name in TRANSCRIPT)
+        if name in settable and not is_filled and parameter.default is Parameter.empty:
             choices = f", or rename it to one of: {', '.join(provided)}" if provided else ""
             raise InputError(f"nothing fills its parameter {name!r}. Set it as an option{choices}.")
     return {
@@ -59,9 +63,25 @@ def checked_options(
     }
 
 
+def without_options(parameters: Parameters, options: Mapping[str, Any]) -> Parameters:
+    """Less any of TRANSCRIPT that is an option: one that is set, or has a real default."""
+    return {
+        name: each
+        for name, each in parameters.items()
+        if name not in TRANSCRIPT
+        or (name not in options and (each.default is Parameter.empty or not each.default))
+    }
+
+
+def asks_for_transcript(parameters: Parameters) -> bool:
+    if "answer" in parameters and not _A_TEXT.fullmatch(_annotation(parameters["answer"])):
+        return True
+    return any(name in parameters for name in TRANSCRIPT)
+
+
 def arguments(parameters: Parameters, case: Case, answer: Answer) -> list[dict[str, Any]] | Skip:
     """One call's arguments, or one call's for each expected answer. All are copies."""
-    available = {
+    available: dict[str, Any] = {
         "output": answer.text,
         "expected": acceptable(case) or None,
         "input": case.input,
@@ -74,6 +94,11 @@ def arguments(parameters: Parameters, case: Case, answer: Answer) -> list[dict[s
         is_required = name in parameters and parameters[name].default is Parameter.empty
         if is_required and available[name] is None:
             return skip
+    for name in parameters.keys() & TRANSCRIPT:
+        is_required = parameters[name].default is Parameter.empty
+        available[name] = _from_transcript(name, case, answer, is_required)
+        if is_required and available[name] is None:
+            return Skip("no documents with ids")
     given: dict[str, Any] = {
         name: deepcopy(available[name]) for name in parameters if available.get(name) is not None
     }
@@ -84,6 +109,18 @@ def arguments(parameters: Parameters, case: Case, answer: Answer) -> list[dict[s
     if "expected" in given and not _A_LIST.match(_annotation(parameters["expected"])):
         return [{**given, "expected": text} for text in given["expected"]]
     return [given]
+
+
+def _from_transcript(name: str, case: Case, answer: Answer, is_required: bool) -> Any:
+    """With no transcript, a parameter keeps its default, or gets what the text alone amounts to."""
+    if name == "documents":
+        return answer.documents or ([] if is_required and answer.context == [] else None)
+    if not (answer.messages or is_required):
+        return None
+    if name == "tool_calls":
+        return [call.to_dict() for call in answer.tool_calls]
+    reply = {"role": "assistant", "content": answer.text}
+    return list(answer.messages) or [*as_messages(case.input), reply]
 
 
 def _is_named(parameter: Parameter) -> bool:

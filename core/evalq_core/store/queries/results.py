@@ -1,7 +1,7 @@
 """Reads a run's rows, a page at a time so that memory stays flat."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,7 +14,9 @@ from evalq_core.store.answers import ANSWER_COLUMNS, answer_from
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import CASE_COLUMNS, case_from
 from evalq_core.store.paging import PAGE, Read, among, pages, spans
+from evalq_core.store.recordings import recordings_read
 from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
+from evalq_core.store.transcripts import stored_repeat, transcripts_at, transcripts_read
 
 _NUMBERS_PAGE = 5000
 
@@ -79,23 +81,34 @@ class StepRow(NamedTuple):
 
 
 def case_results(
-    database: Database, run: Run, positions: Sequence[int] | None = None
+    database: Database,
+    run: Run,
+    positions: Sequence[int] | None = None,
+    *,
+    transcripts: bool = False,
 ) -> Iterator[CaseResult]:
     """Every repeat of the cases at `positions`, or of all cases in the dataset's order."""
     wanted = range(run.cases) if positions is None else positions
-    for span in spans(database, wanted, max(1, PAGE // run.config.repeats), *_reads(run)):
-        yield from results_at(database, run, span)
+    reads = [*_reads(run)]
+    if run.config.recorded_repeats > 1:
+        reads.append(recordings_read(run.dataset_id, "changes"))
+    if transcripts and run.config.has_answer_rows:
+        reads.append(transcripts_read(run))
+    for span in spans(database, wanted, max(1, PAGE // run.config.repeats), *reads):
+        yield from results_at(database, run, span, transcripts=transcripts)
 
 
 def results_for(database: Database, run: Run, case_id: str) -> list[CaseResult]:
-    """One case's repeats."""
+    """One case's repeats, with their transcripts."""
     wanted = CASES.c.dataset_id == run.dataset_id, CASES.c.id == case_id
     if not (positions := database.scalars(select(CASES.c.position).where(*wanted))):
         raise NotFound(f"Run {run.id} has no case {case_id!r}.")
-    return results_at(database, run, positions)
+    return results_at(database, run, positions, transcripts=True)
 
 
-def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[CaseResult]:
+def results_at(
+    database: Database, run: Run, positions: Sequence[int], *, transcripts: bool = False
+) -> list[CaseResult]:
     """The repeats of a few cases, all at once and in the order given."""
     config = run.config
     steps = [ANSWER, *(metric.name for metric in config.metrics)]
@@ -103,13 +116,18 @@ def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[C
         database.rows(query.where(among(position, positions))) for query, position in _reads(run)
     )
     found = {row.position: case_from(row) for row in cases}
+    changes = {}
+    if config.recorded_repeats > 1:
+        query, at = recordings_read(run.dataset_id, "changes")
+        changes = {row[:2]: row[2] for row in database.rows(query.where(among(at, positions)))}
     results = {
         (position, repeat): CaseResult(
             position, repeat, case, recorded_answer(case), scores=dict.fromkeys(steps[1:], _PENDING)
         )
         for position in positions
-        if (case := found.get(position))
+        if (shared := found.get(position))
         for repeat in range(config.repeats)
+        for case in [shared.changed(changes.get((position, repeat)))]
     }
     for task in tasks:
         step, position, repeat, status, value, reason, details, cause, *answer = task
@@ -121,6 +139,10 @@ def results_at(database: Database, run: Run, positions: Sequence[int]) -> list[C
                 result.error, result.error_details = reason, details
         elif status in FINAL:
             result.scores[step] = MetricResult(status, value, reason, details, cause)
+    if transcripts and (kept := transcripts_at(database, run, positions)):
+        for (position, repeat), result in results.items():
+            if result.answer and (transcript := kept.get((position, stored_repeat(run, repeat)))):
+                result.answer = replace(result.answer, **transcript)
     return list(results.values())
 
 

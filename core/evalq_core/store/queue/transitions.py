@@ -12,7 +12,16 @@ from evalq_core.store.datasets import CASE_COLUMNS, case_from
 from evalq_core.store.queue.writes import Claimed, Requeue, Save, TaskResult
 from evalq_core.store.schema.columns import AnyRow, Now
 from evalq_core.store.schema.search import search_text
-from evalq_core.store.schema.tables import ANSWER, CASES, NO_ANSWER, RUNS, TASKS
+from evalq_core.store.schema.tables import (
+    ANSWER,
+    CASES,
+    NO_ANSWER,
+    RECORDINGS,
+    RUNS,
+    TASKS,
+    TRANSCRIPTS,
+)
+from evalq_core.store.transcripts import transcript_of
 
 # After this many workers have died holding a task, it runs apart from others like it.
 SUSPECT_LOSSES = 2
@@ -30,6 +39,7 @@ _READ = (
         *(TASKS.c[name] for name in ("attempts", "failed_before", "claims")),
         RUNS.c.resumes,
         *CASE_COLUMNS,
+        RECORDINGS.c.changes,
         *(_answer.c[name] for name in ANSWER_COLUMNS),
     )
     .join_from(TASKS, RUNS, RUNS.c.id == TASKS.c.run_id)
@@ -43,6 +53,14 @@ _READ = (
             _answer.c.step == literal_column(f"'{ANSWER}'"),
             _answer.c.position == TASKS.c.position,
             _answer.c.repeat == TASKS.c.repeat,
+        ),
+    )
+    .outerjoin(
+        RECORDINGS,
+        and_(
+            RECORDINGS.c.dataset_id == RUNS.c.dataset_id,
+            RECORDINGS.c.position == TASKS.c.position,
+            RECORDINGS.c.repeat == TASKS.c.repeat,
         ),
     )
     .where(_AMONG)
@@ -94,7 +112,7 @@ def finish(
 ) -> tuple[int, int]:
     """Ends or requeues the saves' tasks. Returns how many tasks ended, and how many as errors."""
     successes, answered = [], []
-    failed = 0
+    succeeded = failed = 0
     for save in saves:
         task, result = save.task, save.result
         if result is None:
@@ -103,11 +121,18 @@ def finish(
             _give_up(connection, task, worker_id, result)
         elif result.status == "error":
             failed += fail(connection, run_id, task, worker_id, result)
+        elif transcript := transcript_of(result.answer):
+            # Apart from the batch, so that only the answer that stands leaves its transcript.
+            if connection.execute(_SUCCEED, _result_values(task.id, result)).rowcount:
+                succeeded += 1
+                answered.append({"run": run_id, "at": task.position, "again": task.repeat})
+                key = {"run_id": run_id, "position": task.position, "repeat": task.repeat}
+                connection.execute(TRANSCRIPTS.insert(), key | {"transcript": transcript})
         else:
             successes.append(_result_values(task.id, result))
             if task.step == ANSWER:
                 answered.append({"run": run_id, "at": task.position, "again": task.repeat})
-    succeeded = connection.execute(_SUCCEED, successes).rowcount if successes else 0
+    succeeded += connection.execute(_SUCCEED, successes).rowcount if successes else 0
     if answered:
         connection.execute(_WAKE_SCORES, answered)
     return succeeded + failed, failed
@@ -142,7 +167,7 @@ def _result_values(task_id: int, result: TaskResult) -> dict[str, Any]:
 
 def _claimed(row: AnyRow) -> Claimed:
     task_id, _, _, step, position, repeat, attempts, failed_before, claims, resumes = row[:10]
-    stored = case_from(row)
+    stored = case_from(row).changed(row.changes)
     answer = answer_from(row[-len(ANSWER_COLUMNS) :], stored) or recorded_answer(stored)
     return Claimed(
         id=task_id,

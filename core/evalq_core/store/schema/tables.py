@@ -18,6 +18,7 @@ ANSWER = "_answer"
 ACTIVE = ("queued", "running")
 FINAL = ("answered", "scored", "skipped", "error")
 NO_ANSWER = "the target gave no answer"
+NOT_RECORDED = "the case has no recorded output"
 # The `cause` of a run that its money cap has paused.
 CAP_REACHED = "max_cost"
 
@@ -72,6 +73,24 @@ class StoredCase(Stored, table=True):
     search_input: str | None = column(Label, None)
     search_output: str | None = column(Label, None)
     slice_labels: str | None = column(Label, None)
+
+
+class StoredRecording(Stored, table=True):
+    """One recorded repeat of a case. A dataset has none, or the same number for every case."""
+
+    __tablename__ = "evalq_recording"
+    dataset_id: str = column(
+        Label, primary_key=True, foreign_key="evalq_dataset.id", ondelete="CASCADE"
+    )
+    position: int = Field(primary_key=True)
+    repeat: int = Field(primary_key=True)
+    latency: float | None = column(Double, None)
+    cost: float | None = column(Double, None)
+    is_example: bool | None = None
+    output: str | None = column(JsonText, None)
+    search_output: str | None = column(Label, None)
+    changes: dict[str, Any] | None = column(JsonText, None)
+    transcript: dict[str, Any] | None = column(JsonText, None)
 
 
 class Run(Stored, table=True):
@@ -197,6 +216,16 @@ class Task(Stored, table=True):
     search_output: str | None = column(Label, None)
 
 
+class StoredTranscript(Stored, table=True):
+    """The messages and documents of a target's answer, if it has any."""
+
+    __tablename__ = "evalq_transcript"
+    run_id: str = run_key(primary_key=True)
+    position: int = Field(primary_key=True)
+    repeat: int = Field(primary_key=True)
+    transcript: dict[str, Any] = column(JsonText)
+
+
 class StoredCharge(Stored, table=True):
     """The ledger. `inherited` marks the cost of answers that an earlier run paid for."""
 
@@ -286,6 +315,8 @@ DATASETS = table_of(StoredDataset)
 CASES = table_of(StoredCase)
 RUNS = table_of(Run)
 TASKS = table_of(Task)
+RECORDINGS = table_of(StoredRecording)
+TRANSCRIPTS = table_of(StoredTranscript)
 CHARGES = table_of(StoredCharge)
 RESERVATIONS = table_of(Reservation)
 CACHE = table_of(CacheEntry)
