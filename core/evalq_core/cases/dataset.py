@@ -201,14 +201,21 @@ class Dataset:
 
 
 def read_dataset(
-    source: DatasetSource, encoding: str | None = None, columns: Mapping[str, str] | None = None
+    source: DatasetSource,
+    encoding: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    *,
+    select: Callable[[Source, Iterable[Row]], Iterable[Row]] | None = None,
 ) -> Dataset:
     """Reads files, rows, a dict of columns or a DataFrame. Raises InputError for any fault.
 
     With no `encoding`, a text file's is guessed. `columns` maps fields to columns or JMESPaths.
+    `select` chooses among each file's rows.
     """
     mapping = ColumnMapping(columns or {})
     parts = _parts(source, encoding, mapping.header_names)
+    if select is not None:
+        parts = [(part, select(part, rows)) for part, rows in parts]
     origin = parts[0][0] if len(parts) == 1 else Source("The dataset")
     filled, findings = _Columns(), Findings()
     try:
