@@ -8,7 +8,7 @@ from evalq_core.analysis.comparison_result import CaseChange, Difference
 from evalq_core.analysis.gate.drops import check_drops
 from evalq_core.analysis.gate.limits import check_limits
 from evalq_core.analysis.gate.result import Check, GateResult, MetricVerdict, Verdict
-from evalq_core.analysis.gate.trust import check_finished, check_pairing, check_run
+from evalq_core.analysis.gate.trust import check_finished, check_pairing, check_run, other_reading
 from evalq_core.analysis.pairing import Pairing
 from evalq_core.analysis.records import limit_notes, record_of
 from evalq_core.record import RunRecord
@@ -111,6 +111,9 @@ def _metric_verdict(
 
 def _pairing_notes(pairing: Pairing) -> list[str]:
     notes = pairing.notes()
+    # With too few pairs, the cause is among the reasons already.
+    if not pairing.shares_too_few and (cause := other_reading(pairing)):
+        notes.append(cause)
     if dropped := [name for name in pairing.before.metrics if name not in pairing.after.metrics]:
         notes.append(
             f"Only the baseline was scored for {', '.join(dropped)}, so it is not compared."
