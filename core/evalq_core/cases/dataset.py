@@ -229,6 +229,7 @@ def read_dataset(
         problem = f"cannot be copied to a temporary file ({error}). Free some space, or set TMPDIR."
         raise origin.error(problem) from error
     for part, _ in parts:
+        findings.readings |= part.readings
         origin.warnings = part.warnings | origin.warnings
     return Dataset(spool, spool.size, filled, origin, findings)
 
