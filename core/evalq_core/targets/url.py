@@ -1,6 +1,7 @@
 """An application behind an HTTP endpoint."""
 
 import json
+import re
 import time
 from contextlib import closing
 from functools import cached_property
@@ -68,7 +69,7 @@ class UrlAnswerer(Target):
             if not response.is_success:
                 error = self._error(response, excerpt(reply, secrets, limit=200))
                 raise error.with_status(response.status_code)
-            return self._read(response, reply, timing, call_context, secrets)
+            return self._read(case, response, reply, timing, call_context, secrets)
 
     def _request(self, case: Case, variables: dict[str, str]) -> httpx2.Request:
         """Built apart from the client, whose cookies would carry one case's session to the next."""
@@ -134,6 +135,7 @@ class UrlAnswerer(Target):
 
     def _read(
         self,
+        case: Case,
         response: httpx2.Response,
         text: str,
         timing: Timing,
@@ -154,11 +156,15 @@ class UrlAnswerer(Target):
             raise failure('is not JSON. For plain text, set `response: {output: "@"}`.') from None
         metered = charge_usage(self.spec, _search(paths.usage or "usage", body), call_context)
         output, context = _search(paths.output, body), _search(paths.context or "context", body)
+        returned = Returned(body if isinstance(body, dict) else {}, case, call_context.note)
+        if output is None and paths.output == "output":
+            output = returned.last_text
         if not isinstance(output, str):
             raise failure(f"has no text at `{paths.output}`. Check `response.output`.")
         if context is None and paths.context is not None:
             raise failure(f"has nothing at `{paths.context}`. Check `response.context`.")
-        return parse_answer(output, context, timing=timing, metered=metered)
+        returned.note_unused(re.findall(r"[\w-]+", f"{paths.output} {paths.context} {paths.usage}"))
+        return returned.attach_to(parse_answer(output, context, timing=timing, metered=metered))
 
     def _read_stream(
         self,

@@ -16,7 +16,7 @@ def encode(
 ) -> Body:
     return {
         "instructions": system,
-        "input": [{"type": "message", **message} for message in messages],
+        "input": [item for message in messages for item in _items(message)],
         "text": schema and {"format": {"type": "json_schema", **schema}},
         "reasoning": spec.reasoning_effort and {"effort": spec.reasoning_effort},
         "max_output_tokens": spec.max_output_tokens,
@@ -41,3 +41,18 @@ def decode(body: Body) -> tuple[Completion, Body | None]:
         filtered=filtered,
     )
     return completion, (as_object(body.get("error")) or {"message": status}) if failed else None
+
+
+def _items(message: Message) -> list[Body]:
+    """A message as this API's items, in which calls and their results stand apart."""
+    text = message["content"]
+    if "tool_call_id" in message:
+        return [
+            {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}
+        ]
+    calls: list[Body] = [
+        {"type": "function_call", "call_id": call["id"], **call["function"]}
+        for call in message.get("tool_calls", ())
+    ]
+    said = {"type": "message", "role": message["role"], "content": text}
+    return [said, *calls] if text or not calls else calls

@@ -1,0 +1,32 @@
+from evalq_core.cases.case import Case
+from evalq_core.providers.openai import responses
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.target import UrlTarget
+from evalq_core.targets.build import build_target
+from tests.support.provider import Raw, in_turn
+
+CALL = {"id": "c", "type": "function", "function": {"name": "stock", "arguments": "{}"}}
+HISTORY = [
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "3", "tool_call_id": "c"},
+    {"role": "user", "content": "Order one."},
+]
+
+
+def test_an_endpoints_calls_are_told_from_those_in_its_input(provider, call_context):
+    reply = {"text": "Done.", "tool_calls": [{"name": "order", "arguments": "{"}], "took": 2}
+    provider.script = in_turn(Raw(reply))
+    spec = UrlTarget(url=f"{provider.url}/ask", response={"output": "text"})
+    answer = build_target(spec, None).answer(Case("a", HISTORY), call_context)
+    assert [(call.name, call.arguments) for call in answer.tool_calls] == [("order", None)]
+    assert (answer.messages[:3], answer.messages[-1]["content"]) == (HISTORY, "Done.")
+    [note] = call_context.notes
+    assert note.startswith("The target returns `took`, which")
+
+
+def test_the_responses_api_is_sent_calls_and_results_as_items():
+    assert responses.encode(ModelSpec(model="m"), None, HISTORY, None)["input"] == [
+        {"type": "function_call", "call_id": "c", "name": "stock", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "c", "output": "3"},
+        {"type": "message", "role": "user", "content": "Order one."},
+    ]
