@@ -36,6 +36,10 @@ def run(
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="The dataset's encoding, if the guess is wrong.")
     ] = None,
+    split_by: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Make a run of recorded answers for each of its values."),
+    ] = None,
     max_cost: options.MaxCost = None,
     no_cache: options.NoCache = False,
     commit: Annotated[
@@ -54,29 +58,34 @@ def run(
 
     With no target, the dataset's recorded outputs are scored. With no metric, those that its
     columns allow are used. Options win over the benchmark file. Several files or targets run at
-    once, and are compared with the first.
+    once: two are compared, and more are ranked.
     """
     from evalq.cli.following import carry_out
     from evalq_core.cases.dataset import read_dataset
     from evalq_core.cases.mapping import parse_column_options
+    from evalq_core.cases.splitting import split_dataset
     from evalq_core.loading.loader import load_benchmark
     from evalq_core.planning.plan import in_groups, plan_benchmark
+    from evalq_core.planning.splitting import plan_parts
 
     session = Session.of(context, as_json)
     _check_detach(session, detach)
-    plans = in_groups(
-        plan_benchmark(
+    plans = []
+    for spec, path in map(load_benchmark, files):
+        reading = encoding or spec.encoding, spec.columns | parse_column_options(columns)
+        plan = partial(
+            plan_benchmark,
             spec,
-            read_dataset(
-                path, encoding or spec.encoding, spec.columns | parse_column_options(columns)
-            ),
-            options.overrides_of(context),
+            overrides=options.overrides_of(context),
             limit=limit,
             commit=commit,
             environment=environment,
         )
-        for spec, path in map(load_benchmark, files)
-    )
+        if split_by is None:
+            plans.append(plan(read_dataset(path, *reading)))
+        else:
+            plans += plan_parts(split_dataset(path, split_by, *reading), plan)
+    plans = in_groups(plans)
     if dry_run:
         _report_estimates(session, plans)
     else:

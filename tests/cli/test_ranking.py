@@ -28,3 +28,22 @@ def test_a_group_of_three_prints_the_ranking(evalq, laptop):
     out = evalq("run", laptop.benchmark(4, targets=targets, metrics=["token_f1"])).out
     assert "3 runs by token_f1, on 4 cases" in out and "Any of the 3 may be the best" in out
     assert len(evalq("rank", "latest", "--json").json["ranking"]) == 3
+
+
+def test_split_by_makes_a_run_for_each_value_and_pairs_their_cases(evalq, laptop):
+    for with_ids in (True, False):
+        rows = [
+            # Without ids, the two cases of each question are told apart by their topics.
+            {"input": f"Why {n // 2}?", "topic": n % 2, "expected": "yes", "System": system}
+            | {"output": "yes" if n < right else "no"}
+            | ({"id": n} if with_ids else {})
+            for n in range(12)
+            for system, right in (("weak", 1), (7, 12))
+        ]
+        asked = ("run", laptop.dataset(rows), "--metric", "token_f1", "--split-by")
+        runs = evalq(*asked, "system", "--json").json
+        assert [(run["model"], run["cases"]) for run in runs] == [("weak", 12), ("7", 12)]
+        found = evalq("rank", "weak", "--json").json
+        assert [run["rank"] for run in found["ranking"]] == [[1, 1], [2, 2]] and not found["notes"]
+    assert "Did you mean 'System'?" in evalq(*asked, "Sistem", expect=2).err
+    assert "recorded answers" in evalq(*asked, "system", "--model", "gpt-5.6-terra", expect=2).err
