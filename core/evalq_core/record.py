@@ -60,7 +60,8 @@ class Cost(Figures):
 
     `spent` is what this run itself paid: a rescored run keeps the cost of the answers it reuses.
     `unmetered_answers` came from an application that reported no usage. With any, `answers` is
-    None, and `total` and `spent` are only what was metered.
+    None, and `total` and `spent` are only what was metered. `unmetered_metrics` are the user's own,
+    whose calls evalq cannot see. `cached_results` counts the scores made from the cache alone.
     """
 
     total: float | None = 0.0
@@ -69,6 +70,8 @@ class Cost(Figures):
     spent: float | None = 0.0
     unpriced: list[str] = Field(default_factory=list)
     unmetered_answers: int = 0
+    unmetered_metrics: list[str] = Field(default_factory=list)
+    cached_results: int = 0
     tokens: dict[str, int] = Field(default_factory=dict)
 
 

@@ -10,6 +10,7 @@ from evalq.engine import Engine
 from evalq.reports.wording import money, seconds
 from evalq.views.labels import title_of
 from evalq_core.spec.target import ApplicationTarget
+from evalq_core.store.queue.waiting import waiting_for
 from evalq_core.store.runs import Run
 from evalq_core.wording import count
 
@@ -31,6 +32,7 @@ class Watcher:
         self._shown_at = time.monotonic()
         self._readings: deque[tuple[float, int]] = deque()
         self._notes: set[str] = set()
+        self._has_told_of_a_wait = False
 
     def begin(self, runs: Sequence[Run]) -> None:
         self._readings.append((time.monotonic(), sum(run.tasks_done for run in runs)))
@@ -49,9 +51,12 @@ class Watcher:
             self._console.say(f"Note: {note}", "yellow")
         self.warn_of_missing_workers(active, at_once=False)
         now = time.monotonic()
-        if now - self._shown_at >= self._interval:
+        waiting = waiting_for(self._engine.database, active)
+        begins_to_wait = waiting is not None and not self._has_told_of_a_wait
+        if begins_to_wait or now - self._shown_at >= self._interval:
+            self._has_told_of_a_wait |= begins_to_wait
             self._shown_at = now
-            self._show(runs, now)
+            self._show(runs, now, waiting)
 
     def warn_of_missing_workers(self, runs: Sequence[Run], *, at_once: bool = True) -> None:
         if unserved := self._engine.newly_unserved(runs, at_once=at_once):
@@ -61,7 +66,7 @@ class Watcher:
                 f"The run waits for one: start `evalq worker`.{hint}"
             )
 
-    def _show(self, runs: Sequence[Run], now: float) -> None:
+    def _show(self, runs: Sequence[Run], now: float, waiting: str | None) -> None:
         done, total = sum(r.tasks_done for r in runs), sum(r.tasks_total for r in runs)
         share = done / total if total else 1.0
         unpriced = any(run.unpriced_calls for run in runs)
@@ -72,7 +77,11 @@ class Watcher:
             count(sum(run.tasks_failed for run in runs), "error"),
             "cost unknown" if unpriced else money(sum(run.spent for run in runs)) + metered,
         ]
-        if (left := self._seconds_left(now, done, total)) is not None:
+        left = self._seconds_left(now, done, total)
+        if waiting:
+            # On a terminal the line has room for only one of the two.
+            facts[2 if self._console.is_live else 3 :] = [waiting]
+        elif left is not None:
             facts.append(f"{seconds(left) if left >= 60 else f'{ceil(left)} s'} left")
         line = f"{int(100 * share):3d}%  {', '.join(facts)}"
         if not self._console.is_live:

@@ -57,10 +57,15 @@ def total_cost(cost: Cost) -> str:
 
 
 def unmetered(cost: Cost) -> list[str]:
-    """The remark on answers whose cost is outside the total, if there are any."""
-    if not cost.unmetered_answers:
-        return []
-    return [f"not counted: {count(cost.unmetered_answers, 'answer')} with no usage reported"]
+    """The remarks on what is outside the total."""
+    remarks = []
+    if answers := cost.unmetered_answers:
+        remarks.append(f"not counted: {count(answers, 'answer')} with no usage reported")
+    if cost.cached_results:
+        remarks.append(f"{count(cost.cached_results, 'result')} from the cache")
+    if cost.unmetered_metrics:
+        remarks.append(f"{', '.join(cost.unmetered_metrics)} may have made calls outside the cost")
+    return remarks
 
 
 def seconds(value: float | None) -> str:

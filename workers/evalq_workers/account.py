@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from evalq_core.jsontext import digest
+from evalq_core.store.queue.waiting import WORTH_TELLING_SECONDS, Wait
 from evalq_core.store.queue.writes import Claimed, Requeue, Save, Spending, TaskResult
 from evalq_workers.batch_writer import BatchWriter
 from evalq_workers.loaded_runs import LoadedRun
@@ -23,13 +24,22 @@ class Account:
         self._free_slot = free_slot
         self._uses_cache = loaded.run.config.cache
         self._has_remembered = False
+        self._hits = self._misses = 0
+        self.last_failure: str | None = None
         self.spending = Spending()
 
     def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
         if not (self._uses_cache or self._has_remembered) and self._task.first_claim:
             return {}
         stored_as = {self._cache_key(key): key for key in keys}
-        return {stored_as[key]: value for key, value in self._save(recall=list(stored_as)).items()}
+        found = self._save(recall=list(stored_as))
+        self._hits += len(found)
+        self._misses += len(stored_as) - len(found)
+        return {stored_as[key]: value for key, value in found.items()}
+
+    def report_wait(self, wait: Wait) -> None:
+        """Tells whoever watches the run at once, and leaves the slot and the spending alone."""
+        self._writer.submit(Save(self._loaded.run.id, self._task, Spending(wait=wait)))
 
     def remember(self, key: str, value: bytes) -> None:
         self._has_remembered = True
@@ -49,6 +59,12 @@ class Account:
         """Stores the result, with whatever was paid for it, in one transaction."""
         if isinstance(result, TaskResult) and result.status != "error" and not self._uses_cache:
             self.spending.cache.clear()
+        if isinstance(result, TaskResult):
+            # After a failure, what it finds is what it paid for itself.
+            is_free = self._hits > 0 and not (self._misses or self._task.failed_before)
+            self.spending.from_cache = is_free and self._uses_cache and result.status == "scored"
+        elif self.last_failure and result.failed and (result.delay or 0) >= WORTH_TELLING_SECONDS:
+            self.spending.wait = Wait(self.last_failure, result.delay or 0)
         try:
             self._save(result, pause)
         except Exception as error:

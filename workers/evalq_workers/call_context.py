@@ -1,13 +1,15 @@
 """The call context that a worker gives a target or a metric."""
 
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
-from evalq_core.errors import Interrupted, RunBlocked
+from evalq_core.errors import Interrupted, RunBlocked, TransientError
 from evalq_core.providers.call_context import Call, Charge
 from evalq_core.settings import address_of
+from evalq_core.store.queue.waiting import WORTH_TELLING_SECONDS, Wait
 from evalq_core.store.queue.writes import Claimed
 from evalq_core.store.schema.tables import ANSWER
 from evalq_core.tags import new_tag
@@ -22,6 +24,7 @@ from evalq_workers.servers import Servers
 from evalq_workers.slots import Slots
 
 REFUSED_SECONDS_TO_PAUSE = 300
+_TELL_AGAIN_SECONDS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ class TaskCallContext:
         self.note, self.settle = account.note, account.settle
         self.has_called = False
         self._was_refused = False
+        self._retry_in = 0.0
         self._current: tuple[Call, RatePermit] | None = None
 
     @property
@@ -80,7 +84,8 @@ class TaskCallContext:
             self._admission.take_slot(self.check)
         # Later calls would start their task over, and other tasks wait for a shared request.
         may_postpone = not (self.has_called or call.embedding)
-        permit = self._shared.limiter.wait_for_permit(call, self.check, may_postpone=may_postpone)
+        check = self._telling_check(call)
+        permit = self._shared.limiter.wait_for_permit(call, check, may_postpone=may_postpone)
         with self._room_at_the_server(call, permit):
             self._current = call, permit
             self.has_called = True
@@ -88,7 +93,11 @@ class TaskCallContext:
             self._note_server(call)
             try:
                 yield permit
+            except TransientError as error:
+                self.account.last_failure = _failure(call, error)
+                raise
             finally:
+                self._retry_in = permit.retry_in
                 self._current = None
                 self._was_refused = permit.retry_at is not None
                 self.account.spending.refusals += self._was_refused
@@ -116,6 +125,22 @@ class TaskCallContext:
         elif charge.cost is None and self._loaded.run.max_cost is not None:
             self.note(f"{charge.model} has no known price, so what it spends is outside the cap.")
 
+    def _telling_check(self, call: Call) -> Callable[[], None]:
+        """The `check` of a wait for the rate limit. It also reports the wait, once that is long."""
+        why, began = f"rate limited by {_name(call)}", time.monotonic()
+        if self._was_refused and self._retry_in >= WORTH_TELLING_SECONDS:
+            self.account.report_wait(Wait(why, self._retry_in))
+        tell_at = began + self._was_refused * self._retry_in + WORTH_TELLING_SECONDS
+
+        def check() -> None:
+            nonlocal tell_at
+            self.check()
+            if (now := time.monotonic()) >= tell_at:
+                tell_at = now + _TELL_AGAIN_SECONDS
+                self.account.report_wait(Wait(why, _TELL_AGAIN_SECONDS + 1, is_retry=False))
+
+        return check
+
     def _room_at_the_server(self, call: Call, permit: RatePermit) -> AbstractContextManager[None]:
         """A concurrency that the user chose is kept to. Embeddings share few requests anyway."""
         run = self._loaded.run
@@ -134,6 +159,17 @@ class TaskCallContext:
         if reservation := self._admission.reservation:
             self.account.spending.presumed += reservation.likely
         self.note(
-            f"Some calls to {call.model.model if call.model else 'the target'} got no reply. "
+            f"Some calls to {_name(call)} got no reply. "
             "If they were billed, that is not in the cost."
         )
+
+
+def _name(call: Call) -> str:
+    return call.model.model if call.model else "the target"
+
+
+def _failure(call: Call, error: TransientError) -> str:
+    """In few words, and none of the reply's."""
+    if error.http_status == 429:
+        return f"rate limited by {_name(call)}"
+    return f"{_name(call)} failed" + (f" (HTTP {error.http_status})" if error.http_status else "")

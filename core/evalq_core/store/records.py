@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, func, select
 
 from evalq_core.providers.call_context import Usage
 from evalq_core.record import Cost, Results
-from evalq_core.store.database import Database
+from evalq_core.store.database import Database, session_on
 from evalq_core.store.runs import lock_run
 from evalq_core.store.schema.columns import Now
 from evalq_core.store.schema.tables import ANSWER, CACHE, CHARGES, RECORDS, RUNS, TASKS, Run
@@ -92,6 +92,9 @@ def _cost(connection: Connection, run_id: str) -> Cost:
         # Rounding removes only what the order of the additions changed.
         return round(float(sum(group.cost for group in chosen)), 12)
 
+    with session_on(connection) as session:
+        run = session.scalars(select(Run).where(RUNS.c.id == run_id)).one()
+
     return Cost(
         total=total(groups),
         answers=None if unmetered_answers else total([g for g in groups if g.step == ANSWER]),
@@ -99,6 +102,8 @@ def _cost(connection: Connection, run_id: str) -> Cost:
         spent=total([g for g in groups if not g.inherited]),
         unpriced=sorted({group.model for group in groups if group.unpriced}),
         unmetered_answers=unmetered_answers,
+        unmetered_metrics=[metric.name for metric in run.config.metrics if metric.spec.is_custom],
+        cached_results=run.cached_results,
         tokens={kind: int(sum(getattr(group, kind) for group in groups)) for kind in TOKEN_KINDS},
     )
 

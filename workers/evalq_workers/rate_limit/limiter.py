@@ -42,6 +42,7 @@ class RatePermit:
         self._sent = sent
         self._refusing_since = replica.pace.refusing_since
         self.retry_at: float | None = None
+        self.retry_in = 0.0
         self.got_no_reply = self.was_rejected = False
 
     @property
@@ -59,7 +60,7 @@ class RatePermit:
     def refused(self, limits: AnnouncedLimits, retry_after: float | None) -> None:
         """Reports a refusal. This thread's next permit waits `retry_after`, up to a minute."""
         retry_after = min(retry_after, LONGEST_WAIT) if retry_after and retry_after > 0 else 0
-        self.retry_at = self._replica.now() + retry_after
+        self.retry_at, self.retry_in = self._replica.now() + retry_after, retry_after
         self._hear(limits)
         now = self._replica.now()
         refusal = partial(

@@ -14,6 +14,7 @@ from sqlalchemy import Connection, bindparam, select
 from evalq_core.store.database import Database
 from evalq_core.store.queue import reservations, transitions
 from evalq_core.store.queue.notes import add_notes, add_servers
+from evalq_core.store.queue.waiting import store_wait
 from evalq_core.store.queue.writes import Claim, Denied, Reserve, Save, Saved, Write
 from evalq_core.store.records import TOKEN_KINDS, refresh_cost
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
@@ -30,7 +31,10 @@ _LOCK_RUNS = (
     .with_for_update(key_share=True)
 )
 _THIS_RUN = RUNS.c.id == bindparam("run")
-_COUNTERS = "tasks_done", "tasks_failed", "spent", "presumed", "calls", "refusals", "unpriced_calls"
+_COUNTERS = (
+    "tasks_done", "tasks_failed", "spent", "presumed", "calls", "refusals", "unpriced_calls",
+    "cached_results",
+)  # fmt: skip
 _COUNT = (
     RUNS.update()
     .where(_THIS_RUN)
@@ -88,6 +92,8 @@ class Committer:
         spent = run.spent + run.presumed + self._settle(connection, run, saves)
         add_notes(connection, run.id, [note for save in saves for note in save.spending.notes])
         add_servers(connection, run.id, saves)
+        if waits := [save.spending.wait for save in saves if save.spending.wait]:
+            store_wait(connection, run.id, min(waits, key=lambda wait: wait.seconds))
         reservations.release(connection, run.id, saves, requests if again else ())
         if run.status not in ACTIVE or run.owner != self.owner:
             return None
@@ -121,6 +127,7 @@ class Committer:
             "add_calls": sum(save.spending.calls for save in saves),
             "add_refusals": sum(save.spending.refusals for save in saves),
             "add_unpriced_calls": costs.count(None),
+            "add_cached_results": min(done, sum(save.spending.from_cache for save in saves)),
         }
         if any(added.values()):
             connection.execute(_COUNT, {"run": run.id, **added})

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.providers.call_context import Charge
+from evalq_core.store.queue.waiting import Wait
 from evalq_core.tags import new_tag
 
 Result = TypeVar("Result")
@@ -67,6 +68,8 @@ class Spending:
     cache: dict[str, bytes] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     server: tuple[str, str] | None = None
+    wait: Wait | None = None
+    from_cache: bool = False
     reservation: str | None = None
     id: str = field(default_factory=new_tag)
 
