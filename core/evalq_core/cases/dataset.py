@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from evalq_core.errors import InputError
 from evalq_core.jsontext import to_json
 
 File = str | os.PathLike[str]
+Select = Callable[[Source, Iterable[Row]], Iterator[Row]]
 DatasetSource = File | Sequence[File] | Iterable[Mapping[str, Any]]
 
 
@@ -205,7 +207,7 @@ def read_dataset(
     encoding: str | None = None,
     columns: Mapping[str, str] | None = None,
     *,
-    select: Callable[[Source, Iterable[Row]], Iterable[Row]] | None = None,
+    select: Select | None = None,
 ) -> Dataset:
     """Reads files, rows, a dict of columns or a DataFrame. Raises InputError for any fault.
 
@@ -215,7 +217,7 @@ def read_dataset(
     mapping = ColumnMapping(columns or {})
     parts = _parts(source, encoding, mapping.header_names)
     if select is not None:
-        parts = [(part, select(part, rows)) for part, rows in parts]
+        parts = list(_selected(parts, select)) or [(parts[0][0], ())]
     origin = parts[0][0] if len(parts) == 1 else Source("The dataset")
     filled, findings = _Columns(), Findings()
     try:
@@ -248,6 +250,16 @@ def _parts(
         if paths[at] in paths[:at]:
             raise origin.error("the dataset lists this file twice. Remove one.")
     return [(origin, read_file(Path(origin.name), encoding, origin)) for origin in origins]
+
+
+def _selected(
+    parts: list[tuple[Source, Iterable[Row]]], select: Select
+) -> Iterator[tuple[Source, Iterable[Row]]]:
+    """The files that hold any of the chosen rows, with those rows."""
+    for source, rows in parts:
+        chosen = select(source, rows)
+        if first := next(chosen, None):
+            yield source, chain([first], chosen)
 
 
 def _entries(
