@@ -107,6 +107,26 @@ def test_a_hang_a_crash_or_any_exception_is_one_error(evalq):
     assert all(said in reason for said, reason in zip(words, found.values(), strict=True)), found
 
 
+def test_a_target_that_crashes_loses_only_its_own_case(evalq):
+    write({"app.py": """
+        import os, time
+        def answer(question):
+            if question == "crash":
+                while not os.path.exists("beside"): time.sleep(0.01)
+                open("crashed", "w").close()
+                os._exit(7)
+            if not os.path.exists("crashed"):
+                open("beside", "w").close()
+                time.sleep(60)
+            return "yes"
+    """})  # fmt: skip
+    benchmark(["crash", "q", "q"], target={"python": "app:answer"}, metrics=["exact_match"])
+    run = evalq("run", "b.yaml", "--json").json
+    assert [row["output"] for row in rows(evalq)] == [None, "yes", "yes"]
+    assert "exit status 7" in errors(evalq, "exact_match")["c0"]
+    assert any("made again" in note for note in run["notes"])
+
+
 def test_a_schema_that_takes_too_long_is_one_error(evalq):
     schema = {"patternProperties": {r"^(\w+\s?)+$": {}}, "uniqueItems": True}
     values = [{SENTENCE: 1}, [{"n": n} for n in range(9000)], {"fine": 1}]

@@ -23,10 +23,12 @@ _ALIVE_SECONDS = 0.2
 _PR_SET_PDEATHSIG = 1
 
 
-def main() -> None:
+def main(parent: int) -> None:
     if sys.platform == "linux":
         # The kernel then ends this process with its parent, even if the interpreter is stuck.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        if os.getppid() != parent:  # It has ended already.
+            return
     elif sys.platform == "win32":
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")

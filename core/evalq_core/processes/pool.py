@@ -68,7 +68,13 @@ class Pool:
             if not ended.shared:
                 raise
         process, number = self._admit(check, alone=True)
-        return process.call(number, request, limit, meanwhile)
+        reply = process.call(number, request, limit, meanwhile)
+        if self._role == "target":
+            reply.notes.append(
+                "The target's process crashed or froze, and its calls in flight were made again. "
+                "What the lost calls spent is not in the cost."
+            )
+        return reply
 
     def close(self) -> None:
         with self._changed:

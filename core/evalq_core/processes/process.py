@@ -20,7 +20,7 @@ POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from evalq_core.processes.child import main; main()"
+    "from evalq_core.processes.child import main; main({parent})"
 )
 
 
@@ -127,7 +127,7 @@ class Process:
         try:
             # In a session of its own, Ctrl-C does not reach it, and calls in flight can finish.
             self._popen = popen = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *map(str, sys.path)],
+                [sys.executable, "-c", _PROGRAM.format(parent=os.getpid()), *map(str, sys.path)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 start_new_session=True,
