@@ -259,7 +259,7 @@ def test_a_case_that_kills_its_worker_takes_no_other_with_it(cluster):
         "import os, time\n"
         "def fragile(output):\n"
         "    time.sleep(0.2)\n"
-        "    return os._exit(9) if 'Ferry 2 ' in output else 1\n"
+        "    return os.kill(os.getppid(), 9) if 'Ferry 2 ' in output else 1\n"
     )
     file = cluster.benchmark(6, metrics=["mine:fragile"])
     run_id = cluster.ask("run", file, "--detach")["id"]

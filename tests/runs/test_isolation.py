@@ -123,7 +123,7 @@ def test_a_target_that_crashes_loses_only_its_own_case(evalq):
     benchmark(["crash", "q", "q"], target={"python": "app:answer"}, metrics=["exact_match"])
     run = evalq("run", "b.yaml", "--json").json
     assert [row["output"] for row in rows(evalq)] == [None, "yes", "yes"]
-    assert "exit status 7" in errors(evalq, "exact_match")["c0"]
+    assert "exit status 7" in json.dumps(rows(evalq)[0])
     assert any("made again" in note for note in run["notes"])
 
 

@@ -97,13 +97,13 @@ def test_retrying_a_rescored_run_does_not_call_the_target(laptop, evalq, provide
 
 def test_a_case_that_crashes_a_laptop_s_run_is_given_up_on(laptop):
     Path("crash.py").write_text(
-        "import os\ndef answer(q):\n    return os._exit(9) if 'ferry 1 ' in q else q"
+        "import os\ndef answer(q):\n    return os.kill(os.getppid(), 9) if 'ferry 1 ' in q else q"
     )
     file = laptop.benchmark(4, target={"python": "crash:answer"}, metrics=["token_f1"])
     codes = [laptop.evalq("run", file, expect=None).code]
-    while codes[-1] == 9 and len(codes) < 8:
+    while codes[-1] == -9 and len(codes) < 8:
         codes.append((outcome := laptop.evalq("resume", "latest", "--json", expect=None)).code)
-    assert codes == [9, 9, 9, 9, 3]
+    assert codes == [-9, -9, -9, -9, 3]
     assert outcome.json["scores"]["token_f1"]["scored"] == 3
     assert any("worker was lost" in note for note in outcome.json["notes"])
 
