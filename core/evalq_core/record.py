@@ -49,10 +49,16 @@ class CorrectedMean(Figures):
     labels: int
 
 
-class Latency(Figures):
+class Times(Figures):
     mean: float
     p50: float
     p95: float
+
+
+class Latency(Times):
+    """The seconds for a whole answer, and for the first token of those that were streamed."""
+
+    first_token: Times | None = None
 
 
 class Cost(Figures):

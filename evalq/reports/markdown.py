@@ -115,6 +115,8 @@ def _described(record: RunRecord) -> str:
         facts.append(f"in {code(record.environment)}")
     if record.latency:
         facts.append(f"p95 latency {wording.seconds(record.latency.p95)}")
+        if first := record.latency.first_token:
+            facts.append(f"p95 first token {wording.seconds(first.p95)}")
     facts.append(f"cost {code(wording.money(record.cost.total))}")
     facts += wording.unmetered(record.cost)
     return f"{code(wording.run_label(record), 140)}: {', '.join(facts)}"

@@ -10,7 +10,7 @@ from evalq_core.cases.columns import field_of
 from evalq_core.jsontext import to_json_bytes, well_formed
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
-from evalq_core.store.queries.results import CaseResult, case_results
+from evalq_core.store.queries.results import CaseResult, case_results, was_streamed
 from evalq_core.store.schema.tables import Run
 
 _CASE_COLUMNS = ("id", "repeat", "input", "context", "expected", "output")
@@ -28,11 +28,16 @@ def write_csv(database: Database, run: Run, out: BinaryIO) -> None:
     metadata = get_dataset(database, run.dataset_id).metadata_columns
     # Without the mark, Excel reads UTF-8 as the machine's legacy encoding.
     out.write(codecs.BOM_UTF8)
-    headings = _headings([metric.name for metric in run.config.metrics], metadata)
+    streamed = was_streamed(database, run)
+    headings = _headings([metric.name for metric in run.config.metrics], metadata, streamed)
     has_reasoning = reasoning.LEFT_OUT in run.notes
     out.write(_line([*headings, "raw_output"] if has_reasoning else headings))
     for result in case_results(database, run):
-        out.write(_line([*_values(result, metadata), *([_raw(result)] if has_reasoning else [])]))
+        out.write(
+            _line(
+                [*_values(result, metadata, streamed), *([_raw(result)] if has_reasoning else [])]
+            )
+        )
 
 
 def _raw(result: CaseResult) -> str | None:
@@ -44,9 +49,9 @@ def inert(text: str) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
 
 
-def _headings(metrics: list[str], metadata: list[str]) -> list[str]:
+def _headings(metrics: list[str], metadata: list[str], streamed: bool) -> list[str]:
     """A metric or metadata column whose name is taken gets a prefix."""
-    headings = [*_CASE_COLUMNS, *_TARGET_COLUMNS]
+    headings = [*_CASE_COLUMNS, *_TARGET_COLUMNS, *(["first_token"] if streamed else [])]
     for name in metrics:
         stem = f"scores.{name}" if name in headings or field_of(name) else name
         headings += [stem + suffix for suffix in _METRIC_SUFFIXES]
@@ -58,7 +63,7 @@ def _headings(metrics: list[str], metadata: list[str]) -> list[str]:
     return headings
 
 
-def _values(result: CaseResult, metadata: list[str]) -> Iterator[Any]:
+def _values(result: CaseResult, metadata: list[str], streamed: bool) -> Iterator[Any]:
     case, answer, context = result.case, result.answer, result.context
     # A lone passage stays the text that it was, unless it would read back as a list.
     is_one_passage = context and len(context) == 1 and not context[0].lstrip().startswith("[")
@@ -66,6 +71,8 @@ def _values(result: CaseResult, metadata: list[str]) -> Iterator[Any]:
     yield context[0] if context and is_one_passage else context
     yield from (case.expected, result.output, answer and answer.latency, result.error)
     yield (answer and answer.cut_off) or None
+    if streamed:
+        yield answer and answer.first_token
     for score in result.scores.values():
         yield from (score.value, score.status, score.reason, score.details or None)
     yield from map(case.metadata.get, metadata)

@@ -11,7 +11,7 @@ from evalq.views.listing import add_standings
 from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq_core.analysis.pareto import pareto_front
-from evalq_core.record import Cost, RunRecord, TargetHealth, WorstCase
+from evalq_core.record import Cost, RunRecord, TargetHealth, Times, WorstCase
 from evalq_core.wording import count
 
 _SCREEN_LINES = 24
@@ -65,8 +65,9 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
     if room_for_slices > 0 or not record.slices:
         page.gap()
     if latency := record.latency:
-        times = ", ".join(f"{name} {seconds(value)}" for name, value in latency)
-        page.text(times, label=margin("Latency"))
+        page.text(_times(latency), label=margin("Latency"))
+        if latency.first_token:
+            page.text(f"first token: {_times(latency.first_token)}", label=margin(""))
     page.text(_cost(record), label=margin("Cost"))
     if record.target and (trouble := target_trouble(record.target)):
         page.text(trouble, "yellow", margin("Target"))
@@ -102,6 +103,10 @@ def _particulars(record: RunRecord) -> Iterator[str]:
         yield record.environment
     if record.rescored_from:
         yield f"answers of {record.rescored_from}"
+
+
+def _times(times: Times) -> str:
+    return f"mean {seconds(times.mean)}, p50 {seconds(times.p50)}, p95 {seconds(times.p95)}"
 
 
 def _cost(record: RunRecord) -> str:

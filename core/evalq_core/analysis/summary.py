@@ -12,7 +12,7 @@ from evalq_core.analysis.repeats import case_score
 from evalq_core.cases.case import Case
 from evalq_core.cases.text import slice_label
 from evalq_core.jsontext import well_formed
-from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, WorstCase
+from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, Times, WorstCase
 from evalq_core.statistics.intervals import bounded_interval
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_rows
@@ -138,6 +138,7 @@ def _count_reason(reasons: Counter[str], row: StepRow) -> None:
 class _Answers:
     def __init__(self, rows: Iterable[StepRow]) -> None:
         self.latencies: list[float] = []
+        self.first_tokens: list[float] = []
         self.reasons: Counter[str] = Counter()
         self.ended = self.failures = self.first_failures = self.cut_off = 0
         for row in rows:
@@ -151,16 +152,13 @@ class _Answers:
             self.cut_off += row.cut_off
             if row.latency is not None:
                 self.latencies.append(row.latency)
+            if row.first_token is not None:
+                self.first_tokens.append(row.first_token)
 
     def latency(self) -> Latency | None:
-        if not self.latencies:
+        if (whole := _times(self.latencies)) is None:
             return None
-        ordered = sorted(self.latencies)
-        return Latency(
-            mean=fsum(ordered) / len(ordered),
-            p50=_quantile(ordered, 0.5),
-            p95=_quantile(ordered, 0.95),
-        )
+        return Latency(**dict(whole), first_token=_times(self.first_tokens))
 
     def health(self) -> TargetHealth | None:
         if not self.ended:
@@ -173,6 +171,13 @@ class _Answers:
             cut_off=self.cut_off,
             failure_reasons=dict(self.reasons.most_common(_REASONS_KEPT)),
         )
+
+
+def _times(seconds: list[float]) -> Times | None:
+    if not (ordered := sorted(seconds)):
+        return None
+    mean = fsum(ordered) / len(ordered)
+    return Times(mean=mean, p50=_quantile(ordered, 0.5), p95=_quantile(ordered, 0.95))
 
 
 def _quantile(ordered: list[float], share: float) -> float:

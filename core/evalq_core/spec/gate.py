@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, model_validator
 
 from evalq_core.errors import InputError
 from evalq_core.spec.base import Spec
+from evalq_core.spec.model import is_unset
 from evalq_core.wording import did_you_mean
 
 
@@ -55,7 +56,7 @@ class MetricRule(MeanRule):
 class GateSpec(Spec):
     """A gate's rules. With none, it fails on a significant drop in any metric.
 
-    Any key but the two ceilings names a metric. `max_p95_latency` is in seconds; `max_cost` is what
+    Any key but the ceilings names a metric. Those of time are in seconds; `max_cost` is what
     the run's answers may cost in US dollars, without their scoring.
     """
 
@@ -63,6 +64,7 @@ class GateSpec(Spec):
     __pydantic_extra__: dict[str, MetricRule] = Field(init=False)
 
     max_p95_latency: float | None = Field(default=None, gt=0)
+    max_p95_first_token: float | None = Field(default=None, gt=0, exclude_if=is_unset)
     max_cost: float | None = Field(default=None, ge=0)
 
     @model_validator(mode="before")

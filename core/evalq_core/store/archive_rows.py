@@ -69,6 +69,7 @@ class ResultRow(NamedTuple):
     context: list[str] | None
     cut_off: bool = False
     unmetered: bool = False
+    first_token: Amount | None = None
 
 
 class ChargeRow(NamedTuple):

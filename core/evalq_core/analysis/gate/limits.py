@@ -25,6 +25,8 @@ def check_limits(run: RunScores, rules: GateSpec) -> Iterator[Check]:
             yield Check(rule="tested", verdict="incomplete", metric=name, reason=reason)
     if rules.max_p95_latency is not None:
         yield _latency(run.record, rules.max_p95_latency)
+    if rules.max_p95_first_token is not None:
+        yield _first_token(run.record, rules.max_p95_first_token)
     if rules.max_cost is not None:
         yield _cost(run.record, rules.max_cost)
 
@@ -155,6 +157,13 @@ def _latency(record: RunRecord, ceiling: float) -> Check:
     unknown = "The run has no latency to hold to max_p95_latency: no target answered in it."
     check = _unknown("max_p95_latency", ceiling, unknown)
     return _under(check, "The p95 latency", record.latency.p95 if record.latency else None, " s")
+
+
+def _first_token(record: RunRecord, ceiling: float) -> Check:
+    unknown = "The run has no time to first token to hold to max_p95_first_token: nothing streamed."
+    check = _unknown("max_p95_first_token", ceiling, unknown)
+    times = record.latency.first_token if record.latency else None
+    return _under(check, "The p95 time to first token", times.p95 if times else None, " s")
 
 
 def _cost(record: RunRecord, ceiling: float) -> Check:

@@ -23,6 +23,7 @@ Rule = Literal[
     "must_pass",
     "max_contradicted",
     "max_p95_latency",
+    "max_p95_first_token",
     "max_cost",
     "target_failures",
     "first_attempt_failures",

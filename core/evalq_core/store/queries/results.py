@@ -78,6 +78,7 @@ class StepRow(NamedTuple):
     latency: float | None
     failed_before: bool
     cut_off: bool
+    first_token: float | None
 
 
 def case_results(
@@ -162,6 +163,12 @@ def case_keys(database: Database, run: Run, *, metadata: bool = False) -> Iterat
 def step_rows(database: Database, run: Run, step: str) -> Iterator[StepRow]:
     """One metric's rows, or with `ANSWER` the target's, by position and then repeat."""
     return map(StepRow._make, step_columns(database, run, step, StepRow._fields))
+
+
+def was_streamed(database: Database, run: Run) -> bool:
+    """Whether any of the run's answers has a time to first token."""
+    timed = TASKS.c.run_id == run.id, TASKS.c.step == ANSWER, TASKS.c.first_token.is_not(None)
+    return bool(database.scalars(select(TASKS.c.id).where(*timed).limit(1)))
 
 
 def step_columns(

@@ -214,6 +214,7 @@ class Task(Stored, table=True):
     context: list[str] | None = column(JsonText, None)
     cut_off: bool = False
     unmetered: bool = False
+    first_token: float | None = column(Double, None)
     last_save: str | None = column(Label, None)
     search_output: str | None = column(Label, None)
 

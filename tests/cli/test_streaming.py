@@ -1,0 +1,53 @@
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support.provider import Raw
+from tests.support.streams import chat, sse, streamed
+
+
+@pytest.fixture
+def run(evalq, provider):
+    def run(ceiling, reply):
+        provider.script = lambda request: reply
+        Path("port.jsonl").write_text('{"input": "Which port?", "expected": "Marseille"}')
+        benchmark = {
+            "dataset": "port.jsonl",
+            "target": {"url": f"{provider.url}/stream", "response": {"output": "@"}},
+            "metrics": ["exact_match"],
+            "gate": {"max_p95_first_token": ceiling},
+        }
+        Path("sse.yaml").write_text(json.dumps(benchmark))
+        return json.loads(evalq("run", "sse.yaml", "--json").out)
+
+    return run
+
+
+def test_the_first_token_is_summarised_exported_and_archived(run, evalq, monkeypatch, tmp_path):
+    record = run(60, streamed(sse(*chat()), delay=0.02))
+    assert record["scores"]["exact_match"]["mean"] == 1
+    seconds = record["latency"]["first_token"]["p95"]
+    assert 0.02 <= seconds <= record["latency"]["p95"]
+    assert "first token" in evalq("show", "latest").out
+    evalq("gate", "latest")
+
+    evalq("export", "latest", "--output", "run.evalq")
+    monkeypatch.setenv("EVALQ_DATABASE_URL", f"sqlite:///{tmp_path}/other.db")
+    evalq("import", "run.evalq")
+    line = json.loads(evalq("export", "latest", "--format", "jsonl").out)
+    (row,) = csv.DictReader(io.StringIO(evalq("export", "latest", "--format", "csv").out))
+    assert line["first_token"] == float(row["first_token"]) == seconds
+
+
+def test_a_slow_first_token_fails_the_gate(run, evalq):
+    run(0.01, streamed(sse(*chat()), delay=0.02))
+    assert "time to first token" in evalq("gate", "latest", expect=1).out
+
+
+def test_answers_that_were_not_streamed_leave_the_gate_incomplete(run, evalq):
+    assert run(60, Raw("Marseille"))["latency"]["first_token"] is None
+    evalq("gate", "latest", expect=3)
+    assert "first_token" not in evalq("export", "latest", "--format", "csv").out
