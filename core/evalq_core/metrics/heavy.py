@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from functools import partial
+from pkgutil import resolve_name
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed
@@ -36,6 +37,13 @@ def with_heavy_cases_isolated(metric: Metric, spec: MetricSpec, settings: RunSet
     return _Divided(metric, spec, settings) if is_text else metric
 
 
+def _time_limit(spec: MetricSpec) -> float:
+    """From the spec, since a metric whose options hold placeholders is built only for a case."""
+    kind = resolve_name(f"evalq_core.metrics.{BUILT_IN[spec.kind]}")
+    field = kind.options_type.model_fields.get("timeout")
+    return float(spec.options.get("timeout", field.default) if field else _SECONDS)
+
+
 class _Divided(Metric):
     def __init__(self, metric: Metric, spec: MetricSpec, settings: RunSettings) -> None:
         self.version, self.reads_transcript = metric.version, metric.reads_transcript
@@ -48,7 +56,7 @@ class _Divided(Metric):
         elif spec.kind == "regex":
             options = spec.options | {"timeout": _REGEX_SECONDS_IN_PLACE}
             self._metric = build_metric(spec.model_copy(update={"options": options}), settings)
-        seconds = getattr(getattr(metric, "options", None), "timeout", _SECONDS)
+        seconds = _time_limit(spec)
         maker = partial(_Limited, spec, seconds)
         self._step = ChildStep(spec.name, "scoring", maker, seconds, too_slow(seconds))
 
