@@ -143,7 +143,13 @@ def test_an_event_may_bring_the_context_and_the_usage(ask, call_context):
 @pytest.mark.parametrize("output", ["output", "@"])
 def test_frames_are_never_the_answer(ask, output):
     with pytest.raises(UserFault, match=r"The stream of .* Set `response.output`"):
-        ask(sse({"token": "Marseille"}), output)
+        ask(sse({"type": "status", "text": "Searching"}, {"type": "token", "text": "Hi"}), output)
+
+
+@pytest.mark.parametrize("output", ["output", "@"])
+def test_the_only_usual_key_is_taken_and_named(ask, call_context, output):
+    assert ask(sse({"delta": "Mar"}, {"delta": "seille"}, "[DONE]"), output).text == "Marseille"
+    assert "read from `delta`" in call_context.notes[0]
 
 
 def test_the_limits_hold(ask):

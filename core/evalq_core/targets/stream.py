@@ -14,6 +14,16 @@ from evalq_core.targets.tool_use import calls_tools
 Search = Callable[[str, Any], Any]
 
 _FORMS: tuple[type[Fold], ...] = (ChatFold, ResponsesFold, AnthropicFold, GeminiFold, VercelFold)
+_USUAL_PLACES = (
+    "output",
+    "delta",
+    "token",
+    "text",
+    "content",
+    "response",
+    "answer",
+    "message.content",
+)
 _NOT_TEXT = ("ping", "heartbeat", "keepalive", "keep-alive", "start", "done", "end", "close")
 
 
@@ -30,6 +40,7 @@ class Streamed:
     finish_reason: Any = None
     error: dict[str, Any] | None = None
     is_whole: bool = True
+    guessed_path: str | None = None
     sample: str = ""  # The first events, for a message.
 
 
@@ -46,7 +57,12 @@ def read_stream(events: Iterable[Event], paths: ResponsePaths, search: Search) -
     reply.sample = "\n".join(event.data for event in seen[:20])
     form = next((form for event in seen for form in _FORMS if form.knows(event.fields)), None)
     if form is None:
-        _join(reply, [event for event in seen if event.data != DONE], paths.output, search)
+        own = [event for event in seen if event.data != DONE]
+        _join(reply, own, paths.output, search)
+        if "output" not in reply.fields and paths.output in ("output", "@"):
+            reply.guessed_path = _only_place_of_text(own, search)
+        if reply.guessed_path:
+            _join(reply, own, reply.guessed_path, search)
     else:
         _fold(reply, seen, form)
 
@@ -78,6 +94,17 @@ def _fold(reply: Streamed, events: list[Event], form: type[Fold]) -> None:
     reply.first_token_at = next(filter(None, (fold.first_token_at for fold in folds)), None)
     reply.finish_reason = folds[-1].finish_reason
     reply.is_whole &= folds[-1].is_whole
+
+
+def _only_place_of_text(events: list[Event], search: Search) -> str | None:
+    """The usual place that holds text, if only one does, and in events of only one kind."""
+    found = {
+        (path, each.name, str(each.fields.get("type")), str(each.fields.get("event")))
+        for each in events
+        for path in _USUAL_PLACES
+        if isinstance(search(path, each.fields), str)
+    }
+    return found.pop()[0] if len(found) == 1 else None
 
 
 def _join(reply: Streamed, events: list[Event], path: str, search: Search) -> None:

@@ -184,6 +184,11 @@ class UrlAnswerer(Target):
             raise TransientError(f"{stream} ended in an error: {excerpt(str(said), secrets)}")
         if not reply.is_whole:
             raise TransientError(f"{stream} ended before its reply did.")
+        if reply.guessed_path:
+            call_context.note(
+                f"{stream} was read from `{reply.guessed_path}` in each event. Set "
+                "`response.output` if its text is elsewhere."
+            )
         for note in ending.notes:
             call_context.note(f"{self.spec.label} {note}")
         output, context = reply.fields.get("output"), reply.fields["context"]
