@@ -51,6 +51,9 @@ NoCache = Annotated[
 Detach = Annotated[
     bool, Option("--detach", help="Queue the run and return at once. Needs a broker.")
 ]
+Unpaired = Annotated[
+    bool, Option("--unpaired", help="Take the runs as samples of different cases.")
+]
 Host = Annotated[str, Option("--host", metavar="HOST", help="The address to listen on.")]
 Port = Annotated[int, Option("--port", metavar="PORT", min=0, max=65535, help="Its port.")]
 Baseline = Annotated[

@@ -14,7 +14,7 @@ from evalq_core.record import RunRecord
 
 _CASES_SHOWN = 3
 _MOST_RUNS_WITH_CASES = 3
-_TITLES = ("change", "95% interval", "p", "pairs")
+_TITLES = ("change", "95% interval", "p")
 
 
 def comparison_page(comparison: Comparison) -> Page:
@@ -45,12 +45,14 @@ def add_changes(
 
 def add_differences(page: Page, differences: Mapping[str, Difference]) -> None:
     rows: list[Row] = [
-        [name, *_figures(each), f"{each.cases_rose:,}", f"{each.cases_fell:,}", _verdict(each)]
+        [name, *_figures(each), *_moves(each), _verdict(each)]
         for name, each in differences.items()
-        if each.pairs
+        if each.size
     ]
-    if rows:
-        page.table(rows, "=><>>>><", ["metric", *_TITLES, "rose", "fell", ""])
+    if any(each.pairs for each in differences.values()):
+        page.table(rows, "=><>>>><", ["metric", *_TITLES, "pairs", "rose", "fell", ""])
+    elif rows:
+        page.table(rows, "=><>><", ["metric", *_TITLES, "cases", ""])
 
 
 def add_cases(page: Page, heading: str, changes: Sequence[CaseChange]) -> None:
@@ -85,7 +87,8 @@ def _add_slices(page: Page, against: RunComparison) -> None:
     if rows:
         page.gap()
         rows.sort(key=lambda row: str(row[0]))
-        page.table(rows, "=<><>><", ["slice", "metric", *_TITLES, ""])
+        counted = "pairs" if any(each.pairs for each in against.metrics.values()) else "cases"
+        page.table(rows, "=<><>><", ["slice", "metric", *_TITLES, counted, ""])
 
 
 def _figures(difference: Difference) -> list[str | StyledText]:
@@ -93,8 +96,12 @@ def _figures(difference: Difference) -> list[str | StyledText]:
         StyledText(delta(difference.delta), "bold"),
         interval(difference.ci95, signed=True),
         p_value(difference.p),
-        f"{difference.pairs:,}",
+        difference.counted,
     ]
+
+
+def _moves(difference: Difference) -> list[str]:
+    return [f"{difference.cases_rose:,}", f"{difference.cases_fell:,}"] if difference.pairs else []
 
 
 def _verdict(difference: Difference) -> StyledText:

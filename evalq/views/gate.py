@@ -20,7 +20,7 @@ def gate_page(result: GateResult) -> Page:
     if isinstance(result, GroupGate) and len(result.verdicts) > 1:
         each = (f"{run_id[:SHORT_ID]} {verdict}" for run_id, verdict in result.verdicts.items())
         page.text(f"It is the worst of {len(result.verdicts)} runs: {', '.join(each)}.")
-    if any(metric.pairs for metric in result.metrics.values()):
+    if any(metric.size for metric in result.metrics.values()):
         page.gap()
         add_differences(page, result.metrics)
     page.gap()

@@ -28,6 +28,12 @@ def workers_for(run: Run, workers: Sequence[StoredWorker], queue: str) -> list[S
     ]
 
 
+def slots_for(run: Run, workers: Sequence[StoredWorker]) -> int:
+    """The most calls that the run's first queue can have in flight."""
+    slots = sum(w.slots for queue in queues_of(run)[:1] for w in workers_for(run, workers, queue))
+    return min(slots, run.concurrency or slots)
+
+
 def limits_for(run: Run, workers: Sequence[StoredWorker]) -> dict[str, DispatchLimit]:
     return {queue: _limit(run, workers_for(run, workers, queue), queue) for queue in queues_of(run)}
 

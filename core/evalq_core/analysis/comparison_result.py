@@ -34,10 +34,13 @@ class Difference(Figures):
     """A run's mean minus the reference's, over the cases that both scored. None with no pairs.
 
     `p` is corrected for the tests made beside it. `ci95` is not. For an unclear change,
-    `cases_needed` or else `repeats_needed` would show one of its size four times in five.
+    `cases_needed` or else `repeats_needed` would show one of its size four times in five. Unpaired
+    runs have no `pairs`, and their means are over `cases_before` and `cases_after`.
     """
 
     pairs: int = 0
+    cases_before: int | None = None
+    cases_after: int | None = None
     before: float | None = None
     after: float | None = None
     delta: float | None = None
@@ -50,6 +53,18 @@ class Difference(Figures):
     cases_rose: int = 0
     cases_needed: int | None = None
     repeats_needed: int | None = None
+
+    @property
+    def size(self) -> int:
+        """The pairs, or the smaller of two unpaired samples."""
+        return self.pairs or min(self.cases_before or 0, self.cases_after or 0)
+
+    @property
+    def counted(self) -> str:
+        """The number of cases, as reports print it."""
+        if self.cases_after is None:
+            return f"{self.pairs:,}"
+        return f"{self.cases_after:,} against {self.cases_before:,}"
 
     @property
     def finding(self) -> str:

@@ -44,6 +44,13 @@ class FrozenMetric(Spec):
         return min(cases, int(sample) if sample >= 1 else max(1, round(sample * cases)))
 
 
+class Stopping(Spec):
+    """For a run that may stop early: the `seed` of its order, and the id of its `baseline`."""
+
+    seed: int
+    baseline: str | None = None
+
+
 class RunConfig(RunSettings):
     """A run's frozen settings. `target_version` is the hash of a Python target's source.
 
@@ -53,6 +60,7 @@ class RunConfig(RunSettings):
     target: TargetSpec | None = None
     target_version: str | None = None
     metrics: list[FrozenMetric]
+    stopping: Stopping | None = Field(default=None, exclude_if=lambda given: given is None)
     recorded_repeats: int = Field(default=0, ge=0, le=100, exclude_if=lambda count: not count)
 
     @property

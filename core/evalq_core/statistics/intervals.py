@@ -17,7 +17,7 @@ def bounded_interval(n: float, mean: float, variance: float) -> tuple[float, flo
     return max(low, 0.0), min(high, 1.0)
 
 
-def margin_towards_bound(n: float, room: float, spread: float) -> float:
+def margin_towards_bound(n: float, room: float, spread: float, z: float = Z95) -> float:
     """How far the true mean may lie from the sample's, towards a bound that is `room` away.
 
     A sample can miss rare extreme values altogether, so its own variance (`spread`, divided by n)
@@ -30,6 +30,6 @@ def margin_towards_bound(n: float, room: float, spread: float) -> float:
     # The continuity correction: half a step where few scores leave the bound, none where all do.
     start = max(room - spread / room / (2 * n), 0.0)
     # The smaller root of n (start - m)^2 = z^2 m (step - m), in a form that loses no digits.
-    weight = Z95**2 / n
+    weight = z**2 / n
     root = math.sqrt(weight * (weight * step**2 + 4 * start * (step - start)))
     return room - 2 * start**2 / (2 * start + weight * step + root)
