@@ -1,8 +1,22 @@
 """Phrases that messages share."""
 
+import re
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
+
+_AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|min|h|d|w)")
+_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+
+def seconds_in(age: str) -> float:
+    """An age as people write it, such as `24h`. Raises ValueError."""
+    if not (found := _AGE.fullmatch(age)):
+        raise ValueError(
+            "must be a number and one of s (seconds), min (minutes), h (hours), d (days) or "
+            "w (weeks). For a month, write 30d."
+        )
+    return float(found[1]) * _UNIT_SECONDS[found[2]]
 
 
 def count(number: int, noun: str) -> str:
