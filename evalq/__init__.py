@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from evalq_core.analysis.calibration.result import Calibration as Calibration
     from evalq_core.analysis.comparison_result import Comparison as Comparison
     from evalq_core.analysis.gate.result import GateResult as GateResult
+    from evalq_core.analysis.preference import Preference as Preference
     from evalq_core.analysis.ranking import Ranking as Ranking
     from evalq_core.cases.case import Answer as Answer
     from evalq_core.cases.case import Case as Case
@@ -42,6 +43,7 @@ _HOMES = {
     "evalq_core.analysis.calibration.result": ("Calibration",),
     "evalq_core.analysis.comparison_result": ("Comparison",),
     "evalq_core.analysis.gate.result": ("GateResult",),
+    "evalq_core.analysis.preference": ("Preference",),
     "evalq_core.analysis.ranking": ("Ranking",),
     "evalq_core.cases.case": ("Answer", "Case"),
     "evalq_core.errors": (

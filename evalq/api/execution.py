@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from evalq.api.printed import PrintedRecord
+from evalq.api.printed import PrintedPreference, PrintedRecord
 from evalq.engine import Engine
 from evalq.workspace import has_database
+from evalq_core.analysis.preference import Preference
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import NotFound
 from evalq_core.record import RunRecord
@@ -37,7 +38,8 @@ def finish(engine: Engine, runs: list[Run]) -> list[RunRecord]:
 
 
 def printed_record(database: Database, run: Run) -> RunRecord:
-    return PrintedRecord(**dict(record_of(database, run)))
+    record = record_of(database, run)
+    return (PrintedPreference if isinstance(record, Preference) else PrintedRecord)(**dict(record))
 
 
 def _warn_of_missing_workers(engine: Engine, runs: list[Run]) -> None:

@@ -13,6 +13,7 @@ from evalq_core.analysis.calibration.result import Calibration
 from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import GroupGate
 from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.preference import Preference
 from evalq_core.analysis.ranking import Ranking
 from evalq_core.record import RunRecord
 
@@ -37,6 +38,11 @@ class PrintedRecord(_Printed, RunRecord):
     def __repr__(self) -> str:
         means = {name: summary.mean for name, summary in self.scores.items()}
         return f"<RunRecord {self.id} {self.status} {means}>"
+
+
+class PrintedPreference(_Printed, Preference):
+    __repr__ = _Printed.__str__
+    _page = summary_page
 
 
 class PrintedComparison(_Printed, Comparison):

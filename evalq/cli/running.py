@@ -100,7 +100,7 @@ def wait(context: Context, name: options.RunName, as_json: options.AsJson = Fals
     from evalq.cli.following import watch
 
     session = Session.of(context, as_json)
-    watch(session, session.find(name))
+    watch(session, session.find(name, unfinished=True))
 
 
 def resume(
@@ -122,7 +122,7 @@ def resume(
 
     session = Session.of(context, as_json)
     _check_detach(session, detach)
-    found = session.find(name)
+    found = session.find(name, unfinished=True)
     resuming = partial(session.engine.resume, max_cost=max_cost, concurrency=concurrency)
     carry_out(session, lambda: [resuming(found, retry_errors=retry_errors)], detach)
 
@@ -133,7 +133,7 @@ def cancel(context: Context, name: options.RunName, as_json: options.AsJson = Fa
     from evalq_core.analysis.records import record_of
 
     session = Session.of(context, as_json)
-    found = session.find(name)
+    found = session.find(name, unfinished=True)
     session.report(record_of(session.database, session.engine.cancel(found)), cancellation_page)
 
 

@@ -63,7 +63,7 @@ class Session(ExitStack):
 
         return has_database(self.settings)
 
-    def find(self, name: str) -> "Run":
+    def find(self, name: str, *, unfinished: bool = False) -> "Run":
         from evalq_core.store.runs import find_run
 
         if not self.has_database:
@@ -71,7 +71,7 @@ class Session(ExitStack):
                 f"There is no run {name!r}: this folder has no runs yet. Start one with "
                 "`evalq run`, or set EVALQ_DATABASE_URL to the database that holds it."
             )
-        return find_run(self.database, name)
+        return find_run(self.database, name, unfinished=unfinished)
 
     def report(self, result: Result, view: Callable[[Result], Page]) -> None:
         if self.as_json:

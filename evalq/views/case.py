@@ -4,9 +4,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from evalq.reports.preference import is_pair
 from evalq.reports.wording import score, seconds
 from evalq.views.labels import margin
 from evalq.views.page import Page
+from evalq_core.spec.derived import BEFORE_OUTPUT
 from evalq_core.store.queries.results import CaseResult, MetricResult
 
 _VERDICT_STYLES = {"supported": "green", "unsupported": "yellow", "contradicted": "red"}
@@ -17,8 +19,9 @@ def case_page(run_id: str, repeats: Sequence[CaseResult]) -> Page:
     case = repeats[0].case
     page = Page()
     page.text(f"Case {case.id}, run {run_id}", "bold")
-    if case.metadata:
-        page.text(", ".join(f"{k}: {_plain(v)}" for k, v in case.metadata.items()), "dim")
+    apart = {BEFORE_OUTPUT} if is_pair(repeats[0]) else set()
+    if metadata := {key: value for key, value in case.metadata.items() if key not in apart}:
+        page.text(", ".join(f"{k}: {_plain(v)}" for k, v in metadata.items()), "dim")
     page.gap()
     if isinstance(case.input, list):
         _add_texts(page, "Input", [f"{turn['role']}: {turn['content']}" for turn in case.input])
@@ -43,7 +46,13 @@ def _add_texts(page: Page, name: str, texts: Sequence[str]) -> None:
 
 
 def _add_answer(page: Page, result: CaseResult) -> None:
-    if result.error is not None:
+    if is_pair(result):
+        for name, text in (
+            ("Before", result.case.metadata[BEFORE_OUTPUT]),
+            ("After", result.output),
+        ):
+            page.text("(none)" if text is None else _plain(text) or "(empty)", label=margin(name))
+    elif result.error is not None:
         page.text(result.error, "red", margin("Failed"))
         _add_details(page, result.error_details or {})
     elif result.output is None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from evalq.reports.preference import preference_lines
 from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import excerpt, money, score, seconds, unmetered
 from evalq.views.advice import next_command, worst_cases
@@ -11,6 +12,7 @@ from evalq.views.listing import add_standings
 from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq_core.analysis.pareto import pareto_front
+from evalq_core.analysis.preference import Preference
 from evalq_core.record import Cost, RunRecord, TargetHealth, Times, WorstCase
 from evalq_core.wording import count
 
@@ -60,7 +62,10 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
     if not record.progress.done and record.status != "complete":
         return
     page.gap()
-    add_scores(page, record)
+    if isinstance(record, Preference):
+        _add_preference(page, record)
+    else:
+        add_scores(page, record)
     add_slices_in_brief(page, record, room_for_slices)
     if room_for_slices > 0 or not record.slices:
         page.gap()
@@ -76,6 +81,13 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
     skips = sum(each.skipped - each.unsampled for each in record.scores.values())
     _add_reasons(page, "Errors", count_reasons(record, errors=True), _REASONS_SHOWN, errors)
     _add_reasons(page, "Skipped", count_reasons(record, errors=False), 1, skips)
+
+
+def _add_preference(page: Page, found: Preference) -> None:
+    for heading, line in preference_lines(found):
+        page.text(line, label=margin(heading))
+    if found.trustworthy:
+        page.text(found.finding, "bold", margin())
 
 
 def _add_verdict(page: Page, record: RunRecord) -> None:
@@ -101,6 +113,8 @@ def _particulars(record: RunRecord) -> Iterator[str]:
         yield f"commit {record.commit[:12]}"
     if record.environment:
         yield record.environment
+    if isinstance(record, Preference):
+        yield f"BEFORE {record.before}, AFTER {record.after}"
     if record.rescored_from:
         yield f"answers of {record.rescored_from}"
 

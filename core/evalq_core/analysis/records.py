@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from evalq_core.analysis.preference import preference_of
 from evalq_core.analysis.random_labels import corrected_means
 from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import well_formed
 from evalq_core.record import MetricSummary, Progress, Results, RunRecord
+from evalq_core.spec.derived import PREFERENCE, purpose_of
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import steps_to_fix
 from evalq_core.store.queue.workers import live_workers
@@ -81,7 +83,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         problems.append(f"Nothing was scored ({', '.join(reasons) or 'every case failed'}).")
     has_work_left = status != "complete" or run.tasks_failed
     outdated = [OUTDATED] if has_work_left and is_outdated(database, run) else []
-    return RunRecord(
+    record = RunRecord(
         **dict(results),
         id=run.id,
         benchmark=run.benchmark,
@@ -116,6 +118,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         },
         fingerprints={"cases": run.dataset_fingerprint, "scoring": config.fingerprint},
     )
+    return preference_of(record) if purpose_of(run.group_id) == PREFERENCE else record
 
 
 def _too_many_errors(name: str, summary: MetricSummary, run: Run) -> str | None:

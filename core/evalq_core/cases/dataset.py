@@ -236,6 +236,19 @@ def read_dataset(
     return Dataset(spool, spool.size, filled, origin, findings)
 
 
+def dataset_of(cases: Iterable[Case]) -> Dataset:
+    """A dataset of cases that evalq made itself, which are taken as they are."""
+    columns = _Columns()
+
+    def entries() -> Iterator[Entry]:
+        for position, case in enumerate(cases):
+            columns.note(case, position)
+            yield _entry(case, position, f"case {case.id}", None)
+
+    spool = Spool(entries())
+    return Dataset(spool, spool.size, columns, Source("The dataset"), Findings())
+
+
 def _parts(
     source: Any, encoding: str | None, mapped: frozenset[str]
 ) -> list[tuple[Source, Iterable[Row]]]:

@@ -6,12 +6,13 @@ from sqlalchemy import select
 
 from evalq_core.errors import InputError
 from evalq_core.store.database import Database
-from evalq_core.store.runs import get_run
+from evalq_core.store.runs import get_run, require_benchmark_run
 from evalq_core.store.schema.tables import BASELINES, Run
 
 
 def pin_baseline(database: Database, run: Run, environment: str | None = None) -> None:
     """Pins the run as the baseline of its own environment, unless another is named."""
+    require_benchmark_run(run, "a baseline")
     if run.status != "complete":
         raise InputError(f"Run {run.id} is {run.status}. Only a complete run can be a baseline.")
     place = environment or run.environment or ""

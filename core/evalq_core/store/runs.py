@@ -2,16 +2,29 @@
 
 import re
 
-from sqlalchemy import Connection, func
+from sqlalchemy import Connection, func, or_
 from sqlmodel import select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from evalq_core.errors import InputError, NotFound
+from evalq_core.spec.derived import PURPOSES, group_for, purpose_of
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.schema.columns import in_any_case
 from evalq_core.store.schema.tables import ACTIVE, RUNS, Run
 
-__all__ = ["Run", "active_runs", "find_run", "get_run", "label_of", "list_runs", "lock_run"]
+__all__ = [
+    "IS_DERIVED",
+    "Run",
+    "active_runs",
+    "find_run",
+    "get_run",
+    "label_of",
+    "list_runs",
+    "lock_run",
+    "require_benchmark_run",
+]
+
+IS_DERIVED = or_(*(RUNS.c.group_id.startswith(group_for(purpose, "")) for purpose in PURPOSES))
 
 _LATEST = re.compile(r"latest(?:~(\d{1,9}))?")
 # A label wins over a prefix shorter than the ids that evalq prints, which may fit by chance.
@@ -24,13 +37,16 @@ def get_run(database: Database, run_id: str) -> Run:
         return _one(connection, run_id, select(Run))
 
 
-def find_run(database: Database, reference: str, benchmark: str | None = None) -> Run:
+def find_run(
+    database: Database, reference: str, benchmark: str | None = None, *, unfinished: bool = False
+) -> Run:
     """The run that an id, a unique prefix of one, a label, `latest` or `latest~N` names.
 
-    All but ids are looked for among one benchmark's runs, if one is given.
+    All but ids are looked for among one benchmark's runs, if one is given. `latest` passes over
+    the runs of `prefer` and `draft`, except `unfinished` ones when those are wanted.
     """
     if counted := _LATEST.fullmatch(reference):
-        return _before_latest(database, int(counted[1] or 0), benchmark)
+        return _before_latest(database, int(counted[1] or 0), benchmark, unfinished)
     starts_so = RUNS.c.id.startswith(reference.lower(), autoescape=True)
     query = select(Run).where(starts_so).order_by(*_NEWEST_FIRST).limit(5)
     found = database.objects(query) if reference else []
@@ -47,6 +63,14 @@ def find_run(database: Database, reference: str, benchmark: str | None = None) -
     )
 
 
+def require_benchmark_run(run: Run, done: str) -> None:
+    if purpose := purpose_of(run.group_id):
+        raise InputError(
+            f"Run {run.id} is a {purpose} run, which cannot be {done}. "
+            "Name a run of a benchmark: `evalq list` shows them."
+        )
+
+
 def label_of(run: Run) -> str:
     """A run's model and prompt version, as `gpt-5.6-terra v2`."""
     return " ".join(filter(None, (run.model, run.prompt_version))) or "recorded"
@@ -59,7 +83,7 @@ def _labelled(database: Database, label: str, benchmark: str | None) -> Run | No
     place = func.row_number().over(
         partition_by=(RUNS.c.benchmark, model, version), order_by=_NEWEST_FIRST
     )
-    wanted = select(RUNS.c.id, place.label("place")).where(fits)
+    wanted = select(RUNS.c.id, place.label("place")).where(fits, ~IS_DERIVED)
     ranked = (wanted.where(RUNS.c.benchmark == benchmark) if benchmark else wanted).subquery()
     newest = RUNS.c.id.in_(select(ranked.c.id).where(ranked.c.place == 1))
     found = database.objects(select(Run).where(newest).order_by(*_NEWEST_FIRST))
@@ -70,8 +94,11 @@ def _labelled(database: Database, label: str, benchmark: str | None) -> Run | No
     return found[0] if found else None
 
 
-def _before_latest(database: Database, back: int, benchmark: str | None) -> Run:
-    if runs := list_runs(database, benchmark=benchmark, limit=1, offset=back):
+def _before_latest(database: Database, back: int, benchmark: str | None, unfinished: bool) -> Run:
+    has_work_left = (RUNS.c.status != "complete") | (RUNS.c.tasks_failed > 0)
+    query = select(Run).where(~IS_DERIVED | has_work_left if unfinished else ~IS_DERIVED)
+    query = query.where(RUNS.c.benchmark == benchmark) if benchmark else query
+    if runs := database.objects(query.order_by(*_NEWEST_FIRST).limit(1).offset(back)):
         return runs[0]
     if back:
         raise NotFound(

@@ -10,6 +10,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from evalq.reports import wording
+from evalq.reports.preference import is_pair, preference_lines
 from evalq.web.pages import links
 from evalq.web.pages.charts.axis import Axis, percent
 from evalq.web.pages.marking import Stretch, word_diff
@@ -47,6 +48,8 @@ def _environment(standalone: bool) -> Environment:
         word_diff=word_diff,
         had_nothing_to_test=had_nothing_to_test,
         can_resume=can_resume,
+        is_pair=is_pair,
+        preference_lines=preference_lines,
         clip=_clip,
         Axis=Axis,
         Stretch=Stretch,

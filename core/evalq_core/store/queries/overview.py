@@ -6,6 +6,7 @@ from sqlalchemy import func, select
 from sqlmodel import select as select_rows
 
 from evalq_core.store.database import Database
+from evalq_core.store.runs import IS_DERIVED
 from evalq_core.store.schema.calibration_table import CALIBRATION_RUNS
 from evalq_core.store.schema.tables import BENCHMARKS, RUNS, Run
 
@@ -19,7 +20,8 @@ class KnownBenchmark(NamedTuple):
 def known_benchmarks(database: Database, *, calibrations: bool = True) -> list[KnownBenchmark]:
     """Every benchmark, from the one that ran last to those that never ran.
 
-    Without `calibrations`, the runs that `calibrate` made of a file do not count.
+    Without `calibrations`, the runs that `calibrate` made of a file do not count, nor do those of
+    `prefer` and `draft`.
     """
     by_latest = (
         select(RUNS.c.benchmark, func.count())
@@ -27,7 +29,9 @@ def known_benchmarks(database: Database, *, calibrations: bool = True) -> list[K
         .order_by(func.max(RUNS.c.created_at).desc(), func.max(RUNS.c.number).desc())
     )
     if not calibrations:
-        by_latest = by_latest.where(RUNS.c.id.not_in(select(CALIBRATION_RUNS.c.run_id)))
+        by_latest = by_latest.where(
+            RUNS.c.id.not_in(select(CALIBRATION_RUNS.c.run_id)), ~IS_DERIVED
+        )
     runs = dict(database.rows(by_latest))
     added = set(database.scalars(select(BENCHMARKS.c.name)))
     names = [*runs, *sorted(added - runs.keys())]

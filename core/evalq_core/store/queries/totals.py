@@ -4,6 +4,7 @@ from sqlalchemy import func, select
 from sqlmodel import select as select_rows
 
 from evalq_core.store.database import Database
+from evalq_core.store.runs import IS_DERIVED
 from evalq_core.store.schema.columns import AnyRow
 from evalq_core.store.schema.service_tables import NOTICES
 from evalq_core.store.schema.tables import ACTIVE, RUNS, TASKS, Run
@@ -34,7 +35,7 @@ def latest_runs(database: Database) -> list[Run]:
 
     A run of only the first cases does not speak for the benchmark, and is passed over.
     """
-    complete = (RUNS.c.status == "complete") & RUNS.c.limited_from.is_(None)
+    complete = (RUNS.c.status == "complete") & RUNS.c.limited_from.is_(None) & ~IS_DERIVED
     keys = RUNS.c.benchmark, func.lower(RUNS.c.environment)
     newest_first = RUNS.c.created_at.desc(), RUNS.c.number.desc()
     rank = func.row_number().over(partition_by=keys, order_by=newest_first)

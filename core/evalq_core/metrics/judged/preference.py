@@ -1,0 +1,98 @@
+"""The judge of `evalq prefer`: which of two answers is better, asked in both orders."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from evalq_core.cases.case import Answer, Case
+from evalq_core.errors import CaseFailed, ContextTooLong
+from evalq_core.metrics.base import Score
+from evalq_core.metrics.expected import acceptable
+from evalq_core.metrics.judged.base import TEXT, Judged, JudgeOptions, one_of, record
+from evalq_core.metrics.judged.quoting import QUOTING_RULE, joined, quoted, quoted_input
+from evalq_core.metrics.options import Verbatim
+from evalq_core.providers.call_context import CallContext
+from evalq_core.providers.judge import judge_prompt
+from evalq_core.providers.prompt import Prompt
+from evalq_core.spec.derived import BEFORE_OUTPUT
+
+DEFAULT_CRITERIA = "The better answer is correct, and does what the question asks."
+INSTRUCTIONS = """\
+Compare the first answer with the second answer, and choose the better one.
+{criteria}
+An answer is not better because it is longer, or because it comes first. An expected answer or a \
+context, if given, is true. Give a one-sentence reason, then the choice:
+- first: the first answer is better
+- second: the second answer is better
+- tie: they are equally good, or equally bad
+{rule}"""
+SCHEMA = record(reason=TEXT, choice=one_of("first", "second", "tie"))
+_REPLY_TOKENS = 80
+_VALUES = {"after": 1.0, "tie": 0.5, "before": 0.0}
+
+
+class PreferenceOptions(JudgeOptions):
+    criteria: Verbatim = DEFAULT_CRITERIA
+
+
+class PairwiseJudge(Judged[PreferenceOptions]):
+    """Scores 1 if AFTER's answer wins in both orders, 0 if BEFORE's does, and otherwise 0.5."""
+
+    def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score:
+        before, after = case.metadata.get(BEFORE_OUTPUT), answer.text
+        if before is None:
+            raise CaseFailed("BEFORE has no answer to this case.")
+        if before.strip() == after.strip():
+            details = {"winner": "tie", "reason": "The answers are identical."}
+            return Score(0.5, details, _parts("tie", identical=True))
+        if not case.context:
+            return self._compare(case, before, after, call_context)
+        if self.room(self._prompt(case, before, after)) >= 0:
+            with suppress(ContextTooLong):
+                return self._compare(case, before, after, call_context)
+        # A part of the context might bear out only one of the answers.
+        score = self._compare(replace(case, context=None), before, after, call_context)
+        return replace(score, details={**score.details, "context_left_out": True})
+
+    def _compare(self, case: Case, before: str, after: str, call_context: CallContext) -> Score:
+        before_first = self.ask(self._prompt(case, before, after), call_context)
+        after_first = self.ask(self._prompt(case, after, before), call_context)
+        return settle(before_first, after_first, len(after.strip()) - len(before.strip()))
+
+    def _prompt(self, case: Case, first: str, second: str) -> Prompt:
+        blocks = [quoted("context", joined(case.context))] if case.context else []
+        blocks += [*quoted_input(case), *(quoted("expected", text) for text in acceptable(case))]
+        blocks += [quoted("first-answer", first), quoted("second-answer", second)]
+        instructions = INSTRUCTIONS.format(criteria=self.options.criteria, rule=QUOTING_RULE)
+        return judge_prompt("preference", instructions, blocks, SCHEMA, _REPLY_TOKENS)
+
+
+def settle(before_first: dict[str, Any], after_first: dict[str, Any], growth: int) -> Score:
+    """One case's score from the verdicts of both orders. `growth` is how much longer AFTER is."""
+    one = {"first": "before", "second": "after", "tie": "tie"}[before_first["choice"]]
+    other = {"first": "after", "second": "before", "tie": "tie"}[after_first["choice"]]
+    winner = one if one == other else "tie"
+    parts = _parts(winner, disagrees=one != other)
+    if one != other:
+        parts["favours_first"] = float("first" in (before_first["choice"], after_first["choice"]))
+    if winner != "tie" and growth:
+        parts["longer_wins"] = float((growth > 0) == (winner == "after"))
+    details = {
+        "winner": winner,
+        "before_shown_first": one,
+        "after_shown_first": other,
+        "reasons": {
+            "before_shown_first": before_first["reason"],
+            "after_shown_first": after_first["reason"],
+        },
+    }
+    return Score(_VALUES[winner], details, parts)
+
+
+def _parts(winner: str, *, identical: bool = False, disagrees: bool = False) -> dict[str, float]:
+    return {
+        "wins": float(winner == "after"),
+        "losses": float(winner == "before"),
+        "identical": float(identical),
+        "orders_disagree": float(disagrees),
+    }
