@@ -29,6 +29,9 @@ class MetricSummary(Mean):
     `failed_repeats` counts the errors among the repeats of scored cases. `unsampled` is the part
     of `skipped` that lay outside the metric's sample; `target_errors` is the part of `errors`
     that had no answer to score.
+
+    `pass_all` is pass^k and `pass_any` is pass@k, by k, in a run with repeats. A repeat passes
+    with a full score, and a case counts for k if that many of its repeats were scored.
     """
 
     skipped: int = 0
@@ -37,8 +40,16 @@ class MetricSummary(Mean):
     target_errors: int = 0
     failed_repeats: int = 0
     parts: dict[str, Mean] = Field(default_factory=dict)
+    pass_all: dict[str, Mean] = Field(default_factory=dict)
+    pass_any: dict[str, Mean] = Field(default_factory=dict)
     skip_reasons: dict[str, int] = Field(default_factory=dict)
     error_reasons: dict[str, int] = Field(default_factory=dict)
+
+    @property
+    def is_pass_or_fail(self) -> bool:
+        """Whether there are repeats, and each scored 0 or 1, so that pass^k says it all."""
+        once = self.pass_all.get("1", Mean()).mean
+        return once is not None and abs(once - (self.mean or 0)) < 1e-5
 
 
 class CorrectedMean(Figures):

@@ -22,6 +22,8 @@ def add_scores(page: Page, record: RunRecord) -> None:
         rows.append([name, *_figures(summary)])
         if remarks := "; ".join(_remarks(summary, record)):
             rows.append(remarks)
+        if summary.is_pass_or_fail:
+            rows.append("; ".join(_pass_rates(summary)))
         if corrected := record.corrected.get(name):
             rows.append(
                 f"corrected by {corrected.labels:,} random labels: "
@@ -96,6 +98,15 @@ def _remarks(summary: MetricSummary, record: RunRecord) -> Iterator[str]:
     if summary.parts:
         yield ", ".join(f"{name} {score(part.mean)}" for name, part in summary.parts.items())
     yield from _gaps(summary, record)
+
+
+def _pass_rates(summary: MetricSummary) -> Iterator[str]:
+    """pass^k and pass@k for the largest k that is known. The JSON has every k."""
+    known = [k for k, rate in summary.pass_all.items() if rate.scored]
+    for sign, rates in (("^", summary.pass_all), ("@", summary.pass_any)):
+        rate = rates[known[-1]]
+        part = f" (n={rate.scored:,})" if rate.scored < summary.scored else ""
+        yield f"pass{sign}{known[-1]} {score(rate.mean)} {interval(rate.ci95)}{part}"
 
 
 def _gaps(summary: MetricSummary, record: RunRecord) -> Iterator[str]:

@@ -107,7 +107,7 @@ import sys
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.registry import *
 case = Case("a", "Why?", ["Because."], "So.")
-for kind in BUILT_IN.keys() - {"rubric", "regex"}:
+for kind in BUILT_IN.keys() - {"rubric", "regex", "column"}:
     freeze_metric(parse_metric(kind), RunSettings())
     build_metric(parse_metric(kind), RunSettings()).estimate(case, Answer("So.", case.context))
 print({"openai", "onnxruntime", "sacrebleu", "jsonschema"} & sys.modules.keys())

@@ -7,7 +7,9 @@ CASES = [
     {"input": "As JSON?", "expected": '{"cats": 3}', "output": '{"cats": 3}'},
 ]
 PASSAGES = {"context": ["The cat sleeps.", "It rains."], "expected_context": ["The cat sleeps."]}
+ACTIONS = {"tool_calls": [{"name": "look"}], "expected_tool_calls": [{"name": "look"}], "reward": 1}
 OPTIONS = {
+    "column": {"column": "reward"},
     "regex": {"pattern": "cat"},
     "rubric": {"criteria": {"tone": {"description": "Polite.", "direction": "higher_is_better"}}},
 }
@@ -20,7 +22,7 @@ def test_every_metric_scores_on_a_worker_and_reaches_every_report(site, tmp_path
         {"name": "local_faithfulness", "kind": "faithfulness", "judge": nli},
         {"name": "local_similarity", "kind": "similarity", "embedder": embedder},
     ]
-    file = site.benchmark([case | PASSAGES for case in CASES], metrics=metrics, nli=nli)
+    file = site.benchmark([case | PASSAGES | ACTIONS for case in CASES], metrics=metrics, nli=nli)
 
     scores = site.evalq("run", file, "--json").json["scores"]
 

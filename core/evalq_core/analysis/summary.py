@@ -14,6 +14,7 @@ from evalq_core.cases.text import slice_label
 from evalq_core.jsontext import well_formed
 from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, Times, WorstCase
 from evalq_core.statistics.intervals import bounded_interval
+from evalq_core.statistics.passes import pass_rates
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_rows
 from evalq_core.store.records import cost_so_far
@@ -23,6 +24,8 @@ WORST_CASES = 3
 _REASONS_KEPT = 5
 _REASONS_COUNTED = 1000
 _EXCERPT = 200
+# The cosine of a text with itself can come out as 0.9999999.
+_FULL_SCORE = 1 - 1e-5
 
 
 def summarise(database: Database, run: Run) -> Results:
@@ -33,15 +36,16 @@ def summarise(database: Database, run: Run) -> Results:
     slices: dict[str, dict[str, dict[str, MetricSummary]]] = {name: {} for name in config.slices}
     worst: list[WorstCase] = []
     for metric in config.metrics:
-        whole = _Tally()
+        whole, passes = _Tally(), _Passes(config.repeats)
         by_slice: dict[tuple[str, str], _Tally] = defaultdict(_Tally)
         rows = step_rows(database, run, metric.name)
         for position, group in groupby(rows, attrgetter("position")):
             repeats = list(group)
             whole.add(repeats)
+            passes.add(repeats)
             for column, labels in slice_labels.items():
                 by_slice[column, labels[position]].add(repeats)
-        scores[metric.name] = whole.summary()
+        scores[metric.name] = whole.summary().model_copy(update=passes.figures())
         for (column, label), tally in sorted(by_slice.items()):
             slices[column].setdefault(label, {})[metric.name] = tally.summary()
         worst += _worst_cases(database, run, metric.name, whole.lowest)
@@ -127,6 +131,28 @@ class _Tally:
     def _add_reason(self, kind: str, row: StepRow) -> None:
         self.counts[kind] += 1
         _count_reason(self.reasons[kind], row)
+
+
+class _Passes:
+    """pass^k and pass@k. Their intervals are over cases, like the mean's."""
+
+    def __init__(self, repeats: int) -> None:
+        self.by_k = [(_Moments(), _Moments()) for _ in range(repeats if repeats > 1 else 0)]
+
+    def add(self, repeats: list[StepRow]) -> None:
+        if not self.by_k or any(row.status not in FINAL for row in repeats):
+            return
+        values = [row.value for row in repeats if row.value is not None]
+        rates = pass_rates(len(values), sum(value >= _FULL_SCORE for value in values))
+        for (every, some), (all_pass, any_passes) in zip(self.by_k, rates, strict=False):
+            every.add(all_pass)
+            some.add(any_passes)
+
+    def figures(self) -> dict[str, dict[str, Mean]]:
+        return {
+            name: {str(k): Mean(**pair[side].figures()) for k, pair in enumerate(self.by_k, 1)}
+            for side, name in enumerate(("pass_all", "pass_any"))
+        }
 
 
 def _count_reason(reasons: Counter[str], row: StepRow) -> None:

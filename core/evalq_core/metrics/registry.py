@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
+from evalq_core.metrics.agent.tool_results import OnToolResults
 from evalq_core.metrics.base import Metric
 from evalq_core.metrics.entries import read_entry
 from evalq_core.metrics.options import BuiltIn, Options, naming, suggest, validated
@@ -38,6 +39,10 @@ BUILT_IN = {
     "retrieval_precision": "text.retrieval:RetrievalPrecision",
     "retrieval_recall": "text.retrieval:RetrievalRecall",
     "retrieval_mrr": "text.retrieval:RetrievalMrr",
+    "retrieval_ndcg": "text.retrieval:RetrievalNdcg",
+    "tool_calls": "agent.tool_calls:ToolCalls",
+    "goal_reached": "judged.goal:GoalReached",
+    "column": "column:Column",
 }
 
 
@@ -150,9 +155,11 @@ def _build(spec: MetricSpec, settings: RunSettings) -> Metric:
     options = _options(spec)
     if isinstance(options, ConsistencyOptions):
         return _consistency(options, settings)
-    metric = _class_of(spec.kind)(options, settings)
+    metric: Metric = _class_of(spec.kind)(options, settings)
     if metric.queue == "judge" and metric.models[0].is_local:
-        return _judged_locally(spec, metric.models[0])
+        metric = _judged_locally(spec, metric.models[0])
+    if spec.kind == "faithfulness" and (context := options.decisive().get("context")):
+        return OnToolResults(metric, with_passages=context == "both")
     return metric
 
 

@@ -126,6 +126,7 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
     elif spec.repeats > 1 and not spec.targets:
         warnings.append("With no target, every repeat scores the same recorded output.")
     scoring = RunConfig(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
+    spec.gate.check_repeats(scoring.repeats)
     for model in models_of(scoring):
         likely_mistakes.refuse_a_bare_path(model, spec.code_root)
     return NewRun(

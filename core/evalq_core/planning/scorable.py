@@ -32,6 +32,11 @@ def require_scorable(config: RunConfig, cases: Dataset, targets: Sequence[Target
             "With no metric and no target, there is nothing to do. Name a metric to score the "
             "recorded answers, or a target whose answers are to be collected."
         )
+    if targets and (held := [each.name for each in config.metrics if each.spec.kind == "column"]):
+        raise InputError(
+            f"Metric {held[0]!r} reads a score of the dataset's recorded answers, which says "
+            "nothing of a target's. Remove the metric or the target."
+        )
     brings_context = any(isinstance(target, ApplicationTarget) for target in targets)
     columns = cases.columns | ({"context"} if brings_context else set())
     reasons, lacking = [], []

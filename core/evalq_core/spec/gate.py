@@ -1,14 +1,17 @@
 """The rules of a gate."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from evalq_core.errors import InputError
 from evalq_core.spec.base import Spec
 from evalq_core.spec.model import is_unset
 from evalq_core.wording import did_you_mean
+
+# By k, as in {4: 0.2}.
+PassFloors = dict[Annotated[int, Field(ge=1)], Annotated[float, Field(ge=0, le=1)]]
 
 
 class MeanRule(Spec):
@@ -40,6 +43,8 @@ class MetricRule(MeanRule):
     must_pass: list[str] = Field(default_factory=list)
     case_min: float | None = Field(default=None, ge=0, le=1)
     max_contradicted: float | None = Field(default=None, ge=0, le=1)
+    min_pass_all: PassFloors | None = Field(default=None, exclude_if=is_unset)
+    min_pass_any: PassFloors | None = Field(default=None, exclude_if=is_unset)
     slices: list[SliceRule] = Field(default_factory=list)
 
     @model_validator(mode="after")
@@ -47,6 +52,13 @@ class MetricRule(MeanRule):
         if self.case_min is not None and not self.must_pass:
             raise ValueError("case_min applies to the cases in must_pass: list their ids there")
         return self
+
+    @field_validator("min_pass_all", "min_pass_any", mode="before")
+    @classmethod
+    def _names_its_k(cls, given: Any) -> Any:
+        if isinstance(given, int | float):
+            raise ValueError(f"say for how many tries, as in {{4: {given}}}")
+        return given
 
     @property
     def pass_mark(self) -> float:
@@ -96,6 +108,16 @@ class GateSpec(Spec):
             _require(f"gate.{name}.must_pass", "case", rule.must_pass, known_ids)
             by = [slice_rule.by for slice_rule in rule.slices]
             _require(f"gate.{name}.slices", "metadata column", by, columns)
+
+    def check_repeats(self, repeats: int) -> None:
+        """Refuses a floor on pass^k or pass@k that a run has too few repeats for."""
+        for name, rule in self.metrics.items():
+            tries = [*(rule.min_pass_all or ()), *(rule.min_pass_any or ())]
+            if tries and (needed := max(2, *tries)) > repeats:
+                raise InputError(
+                    f"gate.{name}: its floor on pass^k or pass@k needs {needed} repeats, and this "
+                    f"run has {repeats}. Raise `repeats`, or change the rule."
+                )
 
 
 def _require(place: str, kind: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from evalq_core.analysis.pairing import cases, lowest_first, mean_of
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.cases.text import NO_VALUE
 from evalq_core.metrics.registry import BUILT_IN
-from evalq_core.record import RunRecord
+from evalq_core.record import Mean, RunRecord
 from evalq_core.spec.gate import GateSpec, MetricRule, SliceRule
 from evalq_core.statistics.arrays import Indices
 from evalq_core.statistics.paired import NOISE
@@ -62,6 +62,10 @@ def _check_metric(run: RunScores, name: str, rule: MetricRule) -> Iterator[Check
         yield _floor(run, name, rule.min, np.arange(len(run.ids)))
     if rule.must_pass:
         yield from _must_pass(run, name, rule)
+    for k, floor in (rule.min_pass_all or {}).items():
+        yield _pass_floor(run, name, "min_pass_all", k, floor)
+    for k, floor in (rule.min_pass_any or {}).items():
+        yield _pass_floor(run, name, "min_pass_any", k, floor)
     if rule.max_contradicted is not None:
         yield _contradicted(run, name, rule.max_contradicted)
     for slice_rule in rule.slices:
@@ -106,6 +110,23 @@ def _floor(
         f"{subject(name, where)}: {apart(mean, floor)} {relation} the floor of {floor:g}{part}."
     )
     return _decided(check, mean >= floor, reason, mean, [run.ids[position] for position in worst])
+
+
+def _pass_floor(run: RunScores, name: str, rule: Rule, k: int, floor: float) -> Check:
+    summary, wanted = run.record.scores[name], int(run.metrics[name].applies.sum())
+    rates, sign = (summary.pass_all, "^") if rule == "min_pass_all" else (summary.pass_any, "@")
+    rate, figure = rates.get(str(k), Mean()), f"{name}: pass{sign}{k}"
+    reason = (
+        f"{figure} is known for only {rate.scored:,} of {cases(wanted)}, too few to hold to its "
+        f"floor of {floor:g}. It needs {max(k, 2)} scored repeats of a case."
+    )
+    check = Check(rule=rule, verdict="incomplete", metric=name, limit=floor, k=k, reason=reason)
+    if rate.mean is None or 2 * rate.scored < wanted:
+        return check
+    relation = "reaches" if rate.mean >= floor else "is below"
+    part = f", on {rate.scored:,} of {cases(wanted)}" if rate.scored < wanted else ""
+    reason = f"{figure} of {apart(rate.mean, floor)} {relation} the floor of {floor:g}{part}."
+    return _decided(check, rate.mean >= floor, reason, rate.mean)
 
 
 def _must_pass(run: RunScores, name: str, rule: MetricRule) -> Iterator[Check]:

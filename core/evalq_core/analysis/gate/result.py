@@ -6,6 +6,7 @@ from pydantic import Field
 
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts, Difference
 from evalq_core.record import Figures, RunRecord
+from evalq_core.spec.model import is_unset
 
 CASES_NAMED = 20
 
@@ -21,6 +22,8 @@ Rule = Literal[
     "max_drop",
     "min",
     "must_pass",
+    "min_pass_all",
+    "min_pass_any",
     "max_contradicted",
     "max_p95_latency",
     "max_p95_first_token",
@@ -44,13 +47,14 @@ class Check(Figures):
     slice: str | None = None
     value: float | None = None
     limit: float | None = None
+    k: int | None = Field(default=None, exclude_if=is_unset)
     cases: list[str] = Field(default_factory=list)
 
     @property
     def name(self) -> str:
         """The check's name, such as `relevance min [language=fr]`."""
         where = f"[{self.slice}]" if self.slice else None
-        return " ".join(part for part in (self.metric, self.rule, where) if part)
+        return " ".join(str(part) for part in (self.metric, self.rule, self.k, where) if part)
 
 
 class MetricVerdict(Difference):

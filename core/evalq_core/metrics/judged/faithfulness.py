@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import ContextTooLong
@@ -41,7 +41,11 @@ class ClaimVerdict:
         return _PRECEDENCE[self.verdict], self.evidence is not None, self.quote_dropped
 
 
-class Faithfulness(Judged[JudgeOptions]):
+class FaithfulnessOptions(JudgeOptions):
+    context: Literal["passages", "tool_results", "both"] = "passages"
+
+
+class Faithfulness(Judged[FaithfulnessOptions]):
     needs = frozenset({"context"})
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:

@@ -24,7 +24,7 @@ def quoted_input(case: Case) -> list[str]:
         return []
     if isinstance(case.input, str):
         return [quoted("question", case.input)]
-    turns = [quoted(_role(message["role"]), message["content"]) for message in case.input]
+    turns = [quoted(role_label(message["role"]), message["content"]) for message in case.input]
     return ["The question is the user's last request in this conversation:", *turns]
 
 
@@ -32,6 +32,6 @@ def joined(passages: Sequence[str]) -> str:
     return "\n\n".join(passages)
 
 
-def _role(role: str) -> str:
+def role_label(role: str) -> str:
     """A role comes from the dataset too, and stands outside the quotation."""
     return "".join(filter(str.isalnum, role))[:20] or "message"

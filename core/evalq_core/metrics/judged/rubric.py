@@ -1,6 +1,8 @@
 """Criteria of the user's own, rated by a judge."""
 
 from collections.abc import Set
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -9,15 +11,17 @@ from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.base import NO_CONTEXT, NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import acceptable
 from evalq_core.metrics.judged.base import Judged, JudgeOptions
+from evalq_core.metrics.judged.conversation import ConversationReader
 from evalq_core.metrics.judged.criteria import Criterion, describe, rating_prompt, tally
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, joined, quoted, quoted_input
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.providers.prompt import Prompt
+from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
 
 # The judge is not told which end is good: it reports how much, and the code does the turning.
 INSTRUCTIONS = """\
-Rate the answer on each criterion separately. Unless a criterion says what its scores mean, the \
+Rate {subject} on each criterion separately. Unless a criterion says what its scores mean, the \
 lowest means that it does not hold at all and the highest that it holds fully, whether it \
 describes a merit or a fault.
 {criteria}
@@ -27,7 +31,7 @@ For each criterion give a one-sentence reason, then a whole-number score.
 
 class RubricOptions(JudgeOptions):
     criteria: list[Criterion] = Field(min_length=1, max_length=30)
-    show: list[Literal["context", "expected"]] = Field(default_factory=list)
+    show: list[Literal["context", "expected", "transcript"]] = Field(default_factory=list)
 
     @field_validator("criteria", mode="before")
     @classmethod
@@ -49,32 +53,54 @@ class RubricOptions(JudgeOptions):
 
 
 class Rubric(Judged[RubricOptions]):
+    def __init__(self, options: RubricOptions, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        self.reads_transcript = "transcript" in options.show
+
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
-        return [column for column in self.options.show if column not in columns]
+        return [column for column in self.options.show if column not in {*columns, "transcript"}]
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
-        prompt = self._prompt(case, answer)
-        if isinstance(prompt, Skip):
-            return prompt
-        return tally(
-            self.options.criteria, [self.ask(prompt, call_context, vote) for vote in self.votes]
-        )
+        if skip := self._skip(case, answer):
+            return skip
+        if self.reads_transcript:
+            replies, details = self._reader(case, answer).ask(case, answer, call_context)
+        else:
+            prompt = self._prompt(case, answer)
+            replies, details = [self.ask(prompt, call_context, vote) for vote in self.votes], {}
+        score = tally(self.options.criteria, replies)
+        return replace(score, details=details | score.details)
 
     def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
-        prompt = self._prompt(case, answer)
-        return [] if isinstance(prompt, Skip) else self.calls([prompt])
+        if self._skip(case, answer):
+            return []
+        if self.reads_transcript:
+            prompts = self._reader(case, answer).prompts(case, answer)
+            return [(self.model, prompt.usage) for prompt in prompts]
+        return self.calls([self._prompt(case, answer)])
 
-    def _prompt(self, case: Case, answer: Answer) -> Prompt | Skip:
-        blocks = quoted_input(case)
+    def _skip(self, case: Case, answer: Answer) -> Skip | None:
+        if "expected" in self.options.show and not acceptable(case):
+            return NO_EXPECTED
+        return NO_CONTEXT if "context" in self.options.show and answer.context is None else None
+
+    def _reader(self, case: Case, answer: Answer) -> ConversationReader:
+        topic = describe(self.options.criteria)
+        return ConversationReader(self, topic, partial(self._prompt, case, answer))
+
+    def _prompt(self, case: Case, answer: Answer, conversation: list[str] | None = None) -> Prompt:
+        """A conversation takes the place of both the input and the answer."""
+        blocks = list(conversation or quoted_input(case))
         if "expected" in self.options.show:
-            if not acceptable(case):
-                return NO_EXPECTED
             blocks += [quoted("expected", text) for text in acceptable(case)]
         if "context" in self.options.show:
-            if answer.context is None:
-                return NO_CONTEXT
-            blocks.insert(0, quoted("context", joined(answer.context)))
+            blocks.insert(0, quoted("context", joined(answer.context or ())))
+        if not conversation:
+            blocks.append(quoted("answer", answer.text))
         criteria = self.options.criteria
-        instructions = INSTRUCTIONS.format(criteria=describe(criteria), rule=QUOTING_RULE)
-        blocks.append(quoted("answer", answer.text))
+        instructions = INSTRUCTIONS.format(
+            subject="the assistant's whole conversation" if conversation else "the answer",
+            criteria=describe(criteria),
+            rule=QUOTING_RULE,
+        )
         return rating_prompt("rubric", instructions, blocks, criteria)

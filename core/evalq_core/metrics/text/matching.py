@@ -1,10 +1,10 @@
 """Free metrics that look for a text in the answer."""
 
 from collections.abc import Set
-from typing import Literal
+from typing import Annotated, Literal
 
 import regex
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.cases.choices import options_of, picked_option, right_options
@@ -83,20 +83,22 @@ class Contains(BuiltIn[ContainsOptions]):
         return holds_words(output, text) if self.options.whole_words else text in output
 
 
+def _compiles(pattern: str) -> str:
+    try:
+        check_size(pattern)
+        regex.compile(pattern)
+    except (regex.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return pattern
+
+
+Pattern = Annotated[Verbatim, AfterValidator(_compiles)]
+
+
 class RegexOptions(Options):
-    pattern: Verbatim
+    pattern: Pattern
     match: Literal["anywhere", "whole", "nowhere"] = "anywhere"
     timeout: float = Field(default=1, gt=0, le=60)
-
-    @field_validator("pattern")
-    @classmethod
-    def _compiles(cls, pattern: str) -> str:
-        try:
-            check_size(pattern)
-            regex.compile(pattern)
-        except (regex.error, RecursionError, OverflowError) as error:
-            raise ValueError(f"not a regular expression: {error}") from None
-        return pattern
 
 
 class Regex(BuiltIn[RegexOptions]):

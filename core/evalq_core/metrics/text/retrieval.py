@@ -1,9 +1,11 @@
 """Free metrics of the retrieved passages against those that should have been found."""
 
 import json
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Set
+from contextlib import suppress
 from typing import Any, Literal
 
 from pydantic import Field
@@ -18,45 +20,62 @@ from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
 from evalq_core.metrics.options import BuiltIn, Options, suggest
 from evalq_core.metrics.text.words import holds_words
 from evalq_core.providers.call_context import CallContext
+from evalq_core.spec.benchmark import RunSettings
 
 _USUAL_COLUMNS = ("expected_context", "expected_contexts", "reference_contexts")
+_USUAL_ID_COLUMNS = ("expected_ids", "expected_documents")
 _LIST_OF_NUMBERS = re.compile(r"\s*\[[\d\s,]*\]\s*")
 
 
 class RetrievalOptions(Options):
     column: str | None = Field(default=None, min_length=1)
     k: int | None = Field(default=None, ge=1, strict=True)
-    match: Literal["contains", "exact"] = "contains"
+    match: Literal["contains", "exact", "id"] = "contains"
 
 
 class Retrieval(BuiltIn[RetrievalOptions]):
     needs = frozenset({"context"})
 
+    def __init__(self, options: RetrievalOptions, settings: RunSettings) -> None:
+        super().__init__(options, settings)
+        self.reads_transcript = self._by_id = options.match == "id"
+        self._usual_columns = _USUAL_ID_COLUMNS if self._by_id else _USUAL_COLUMNS
+
     @abstractmethod
-    def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
-        """The score, given for each rank the expected passages that are found there."""
+    def measure(self, hits: list[set[str]], wanted: dict[str, float]) -> float:
+        """The score, given for each rank the expected passages that are found there.
+
+        `wanted` gives each expected passage's grade.
+        """
 
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
-        lacking = super().lacks(columns, metadata_columns)
+        has_ids = self._by_id and "documents" in columns
+        lacking = [] if has_ids else super().lacks(columns, metadata_columns)
         if self._column(metadata_columns) is not None:
             return lacking
         if self.options.column is None:
-            return [*lacking, _USUAL_COLUMNS[0]]
+            return [*lacking, self._usual_columns[0]]
         hint = suggest(self.options.column, sorted(metadata_columns)) if metadata_columns else ""
         raise InputError(f"the dataset has no metadata column {self.options.column!r}. {hint}")
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         column = self._column(case.metadata)
-        passages = [] if column is None else _passages(case.metadata[column], column)
-        wanted = {folded(passage) for passage in passages} - {""}
+        grades = {} if column is None else _grades(case.metadata[column], column, self._by_id)
+        plain = str.strip if self._by_id else folded
+        wanted = {key: grade for each, grade in grades.items() if (key := plain(each))}
         if not wanted:
             return Skip("no expected context", applies=False)
-        if answer.context is None:
+        retrieved = answer.context
+        if self._by_id and answer.documents is not None:
+            retrieved = [document["id"] or "" for document in answer.documents]
+        elif self._by_id and retrieved:
+            return Skip("the retrieved passages have no `id`")
+        if retrieved is None:
             return NO_CONTEXT
         hits, seen = [], set()
-        for passage in map(folded, answer.context[: self.options.k]):
+        for passage in map(plain, retrieved[: self.options.k]):
             # A passage that is retrieved twice wastes a place.
-            hits.append(set() if passage in seen else self._found_in(passage, wanted))
+            hits.append(set() if passage in seen else self._found_in(passage, wanted.keys()))
             seen.add(passage)
         ranks = [rank for rank, found in enumerate(hits, 1) if found]
         details = {"relevant_ranks": ranks, "retrieved": len(hits), "expected": len(wanted)}
@@ -64,29 +83,52 @@ class Retrieval(BuiltIn[RetrievalOptions]):
 
     def _column(self, columns: Iterable[str]) -> str | None:
         present = {plain_name(column): column for column in columns}
-        names = [self.options.column] if self.options.column else _USUAL_COLUMNS
+        names = [self.options.column] if self.options.column else self._usual_columns
         return next((present[name] for name in map(plain_name, names) if name in present), None)
 
-    def _found_in(self, passage: str, wanted: set[str]) -> set[str]:
-        if self.options.match == "exact":
-            return wanted & {passage}
+    def _found_in(self, passage: str, wanted: Set[str]) -> set[str]:
+        if self.options.match != "contains":
+            return {passage} if passage in wanted else set()
         return {text for text in wanted if holds_words(passage, text)}
 
 
 class RetrievalPrecision(Retrieval):
-    def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
+    def measure(self, hits: list[set[str]], wanted: dict[str, float]) -> float:
         # As in trec_eval, precision at k divides by k even when fewer came back.
         return sum(map(bool, hits)) / (self.options.k or len(hits) or 1)
 
 
 class RetrievalRecall(Retrieval):
-    def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
+    def measure(self, hits: list[set[str]], wanted: dict[str, float]) -> float:
         return len(set().union(*hits)) / len(wanted)
 
 
 class RetrievalMrr(Retrieval):
-    def measure(self, hits: list[set[str]], wanted: set[str]) -> float:
+    def measure(self, hits: list[set[str]], wanted: dict[str, float]) -> float:
         return next((1 / rank for rank, found in enumerate(hits, 1) if found), 0.0)
+
+
+class RetrievalNdcg(Retrieval):
+    def measure(self, hits: list[set[str]], wanted: dict[str, float]) -> float:
+        unfound, gains = dict(wanted), []
+        for found in hits:
+            gains.append(max((unfound.pop(each, 0.0) for each in found), default=0.0))
+        ideal = sorted([*gains, *unfound.values()], reverse=True)[: self.options.k]
+        return min(_discounted(gains) / _discounted(ideal), 1.0)
+
+
+def _discounted(gains: list[float]) -> float:
+    return math.fsum(gain / math.log2(rank + 1) for rank, gain in enumerate(gains, 1))
+
+
+def _grades(cell: Any, column: str, by_id: bool) -> dict[str, float]:
+    """The expected passages. A mapping grades them, and any other cell gives each 1."""
+    if by_id and isinstance(cell, str) and cell.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):  # An id may start with a brace too.
+            cell = json.loads(cell)
+    if isinstance(cell, dict) and all(type(grade) in (int, float) for grade in cell.values()):
+        return {key: grade for key, grade in cell.items() if grade > 0}
+    return dict.fromkeys(_passages(cell, column), 1.0)
 
 
 def _passages(cell: Any, column: str) -> list[str]:

@@ -1,0 +1,1 @@
+"""Free metrics of what an agent did."""
