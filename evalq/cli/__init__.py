@@ -12,7 +12,9 @@ def main() -> NoReturn:
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     from evalq.cli.app import execute
     from evalq.cli.console import Console
+    from evalq.cli.lazy_imports import defer_sdk_types
 
+    defer_sdk_types()
     status = execute(sys.argv[1:], Console())
     # Spares the interpreter from collecting every module on its way out.
     gc.freeze()

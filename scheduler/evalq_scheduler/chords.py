@@ -1,8 +1,10 @@
 """Sends a chunk of tasks as one Celery chord. Messages carry ids only."""
 
+import json
 import secrets
 from typing import Any
 
+from kombu import Exchange
 from kombu.exceptions import BatchPublishError, OperationalError
 
 from evalq_core.errors import Unavailable
@@ -19,32 +21,41 @@ def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
     stamp = {names.QUEUED_AT_HEADER: chunk.queued_at}
     callback = app.signature(names.CALLBACK_TASK, kwargs={"run": run.id})
     callback.set(priority=names.URGENT, headers=stamp)
+    # Made once, as `send_task` spends far longer on making a message than on sending it.
+    template = app.amqp.create_task_message(
+        chord_id,
+        names.SCORE_TASK,
+        group_id=chord_id,
+        chord=dict(callback),
+        root_id=run.id,
+        parent_id=chord_id,
+        ignore_result=True,
+    )
+    arguments, _, workflow = template.body
     options = {
-        "group_id": chord_id,
-        "chord": dict(callback),
-        "queue": names.broker_queue(chunk.queue),
+        "exchange": "",
+        "routing_key": names.broker_queue(chunk.queue),
         "priority": names.priority_of(run.tasks_total),
-        "headers": stamp,
-        "argsrepr": "()",
-        "ignore_result": True,
-        "add_to_parent": False,
-        # Workers declare the queues, and a sweeper sends again what does not arrive.
-        "declare": [],
-        "retry": False,
+        "delivery_mode": Exchange.PERSISTENT_DELIVERY_MODE,
+        "content_type": "application/json",
+        "content_encoding": "utf-8",
     }
     app.broker.open_chord(chord_id, list(parts), chunk.queued_at)
     try:
-        with app.producer_or_acquire() as producer, app.broker.batching(producer):
+        with (
+            app.producer_or_acquire() as producer,
+            producer.connection._reraise_as_library_errors(),
+            app.broker.batching(producer),
+        ):
+            # Workers declare the queues, and a sweeper sends again what does not arrive.
             for part_id, task in parts.items():
                 ids = _ids(run, task)
-                app.send_task(
-                    names.GENERATE_TASK if task.step == ANSWER else names.SCORE_TASK,
-                    kwargs=ids,
-                    kwargsrepr=repr(ids),
-                    task_id=part_id,
-                    root_id=run.id,
-                    parent_id=chord_id,
-                    producer=producer,
+                name = names.GENERATE_TASK if task.step == ANSWER else names.SCORE_TASK
+                own = {"id": part_id, "task": name, "kwargsrepr": repr(ids)}
+                producer.publish(
+                    json.dumps([arguments, ids, workflow]),
+                    headers=template.headers | stamp | own,
+                    correlation_id=part_id,
                     **options,
                 )
     except (OperationalError, BatchPublishError) as error:

@@ -1,13 +1,16 @@
+import json
 import pkgutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import import_module
 
 import pytest
+from alembic import command
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import text
+from sqlalchemy import inspect, text
 from sqlalchemy.exc import IntegrityError
 from sqlmodel import SQLModel
 
@@ -20,10 +23,34 @@ from tests.support.servers import free_port
 from tests.support.stored import store_run
 
 
-def test_the_migrations_give_exactly_the_declared_schema(database_url):
-    for module in pkgutil.iter_modules(evalq_core.store.__path__):
-        import_module(f"evalq_core.store.{module.name}")
-    with Database(database_url) as database, database.read() as connection:
+def described(connection):
+    """All that a later migration could rely on. Only an added column needs a default."""
+    found = inspect(connection)
+    parts = (
+        found.get_foreign_keys,
+        found.get_indexes,
+        found.get_check_constraints,
+        found.get_unique_constraints,
+    )
+    return {
+        table: (
+            {c["name"]: (repr(c["type"]), c["nullable"]) for c in found.get_columns(table)},
+            found.get_pk_constraint(table),
+            [sorted(map(partial(json.dumps, default=str), part(table))) for part in parts],
+        )
+        for table in found.get_table_names()
+    }
+
+
+def test_the_migrations_give_exactly_the_schema_of_a_new_database(database_url):
+    for module in pkgutil.walk_packages(evalq_core.store.__path__, "evalq_core.store."):
+        import_module(module.name)
+    with Database(database_url) as database, database.write() as connection:
+        created = described(connection)
+        Stored.metadata.drop_all(connection)
+        connection.execute(text(f"DROP TABLE {VERSION_TABLE}"))
+        command.upgrade(alembic_config(connection), "head")
+        assert described(connection) == created
         context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
         assert compare_metadata(context, Stored.metadata) == []
         head = ScriptDirectory.from_config(alembic_config(connection)).get_current_head()

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-import numpy as np
-
 from evalq_core.record import CorrectedMean
 from evalq_core.statistics.correction import FEWEST_LABELS, corrected_mean
 from evalq_core.store.database import Database
@@ -93,6 +91,8 @@ def correct(
     """Corrects a mean by pairs of a label and a score, if there are enough."""
     if len(sample) < FEWEST_LABELS:
         return None
+    import numpy as np
+
     labels, scores = np.array(sample, dtype=np.float64).T
     found = corrected_mean(labels, scores, judge_mean, cases)
     return CorrectedMean(mean=found.mean, ci95=found.ci95, labels=len(sample))

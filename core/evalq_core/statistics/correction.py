@@ -3,12 +3,12 @@
 This is prediction-powered inference (PPI++), made safe for a few dozen labels.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from evalq_core.statistics.arrays import Floats
 from evalq_core.statistics.intervals import bounded_interval
+
+if TYPE_CHECKING:
+    from evalq_core.statistics.arrays import Floats
 
 FEWEST_LABELS = 30
 
@@ -21,8 +21,10 @@ class Correction(NamedTuple):
     weight: float
 
 
-def corrected_mean(labels: Floats, scores: Floats, judge_mean: float, cases: int) -> Correction:
+def corrected_mean(labels: "Floats", scores: "Floats", judge_mean: float, cases: int) -> Correction:
     """`labels` and `scores` are of the sample, from 0 to 1. `judge_mean` is of all the `cases`."""
+    import numpy as np  # Most runs have no labels, and need no numpy.
+
     sample = labels.size
     # One made-up row of each kind, so that a small sample never makes the judge look flawless.
     padded_labels, padded_scores = np.append(labels, [0, 0, 1, 1]), np.append(scores, [0, 1, 0, 1])

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from sqlalchemy import Double, func, select
+from sqlalchemy import func, select
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
@@ -17,27 +17,9 @@ from evalq_core.store.archive_rows import LabelRow
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import CaseResult, MetricResult, case_results
 from evalq_core.store.schema.calibration_table import CALIBRATION_RUNS
-from evalq_core.store.schema.columns import Label, Now, upsert
-from evalq_core.store.schema.tables import CASES, Run, Stored, column, table_of
-
-
-class StoredLabel(Stored, table=True):
-    """A person's label of one answer for one metric: 1 for good, 0 for bad.
-
-    `at_random` says that the labelling page drew the answer. Otherwise the person picked it.
-    """
-
-    __tablename__ = "evalq_label"
-    benchmark: str = column(Label, primary_key=True)
-    answer_hash: str = column(Label, primary_key=True)
-    metric: str = column(Label, primary_key=True)
-    case_id: str = column(Label)
-    value: float = column(Double)
-    updated_at: float = column(Double)
-    at_random: bool = False
-
-
-LABELS = table_of(StoredLabel)
+from evalq_core.store.schema.columns import Now, upsert
+from evalq_core.store.schema.label_table import LABELS
+from evalq_core.store.schema.tables import CASES, Run
 
 
 class LabelledAnswer(NamedTuple):

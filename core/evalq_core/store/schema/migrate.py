@@ -1,11 +1,24 @@
 """Brings a database's schema up to this release's, once, however many processes start together."""
 
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, inspect, text
+from sqlalchemy import (
+    Column,
+    Connection,
+    MetaData,
+    PrimaryKeyConstraint,
+    String,
+    Table,
+    inspect,
+    text,
+)
 
 from evalq_core.errors import InputError
+from evalq_core.store import schema
+from evalq_core.store.schema.tables import Stored
 
 if TYPE_CHECKING:
     from alembic.config import Config
@@ -32,13 +45,16 @@ def is_up_to_date(connection: Connection, address: str) -> bool:
 
 
 def migrate(connection: Connection) -> None:
-    """Upgrades the schema, within the connection's transaction."""
-    from alembic import command
-
+    """Creates or upgrades the schema, within the connection's transaction."""
     if connection.dialect.name == "postgresql":
         connection.execute(text("SET LOCAL idle_in_transaction_session_timeout = '5min'"))
         connection.execute(text(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})"))
-    command.upgrade(alembic_config(connection), "head")
+    if _current_revision(connection) is None:
+        _create(connection)
+    else:
+        from alembic import command
+
+        command.upgrade(alembic_config(connection), "head")
 
 
 def alembic_config(connection: Connection) -> "Config":
@@ -47,6 +63,21 @@ def alembic_config(connection: Connection) -> "Config":
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
     return config
+
+
+def _create(connection: Connection) -> None:
+    """Makes the declared tables, in a tenth of the time that Alembic and the migrations take."""
+    for module in pkgutil.iter_modules(schema.__path__):
+        import_module(f"{schema.__name__}.{module.name}")
+    Stored.metadata.create_all(connection, checkfirst=False)
+    version = Table(
+        VERSION_TABLE,
+        MetaData(),
+        Column("version_num", String(32)),
+        PrimaryKeyConstraint("version_num", name=f"{VERSION_TABLE}_pkc"),
+    )
+    version.create(connection, checkfirst=True)
+    connection.execute(version.insert(), {"version_num": revisions()[-1]})
 
 
 def _current_revision(connection: Connection) -> str | None:
