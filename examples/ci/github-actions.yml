@@ -12,27 +12,47 @@ permissions:
 
 env:
   BENCHMARK: evals/support.yaml
+  # For a `url` target: the command that starts your application, and an address that answers once
+  # it is ready, such as http://127.0.0.1:8080/health. Leave them empty for any other target.
+  APP_COMMAND: ""
+  APP_READY_URL: ""
 
 jobs:
   benchmark:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v5
+      - uses: actions/checkout@v7
         with:
           persist-credentials: false
 
-      - uses: actions/setup-python@v6
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
 
       - name: Install evalq
         env:
           EVALQ_GIT_URL: ${{ vars.EVALQ_GIT_URL }}
-        run: pip install "evalq[local] @ git+${EVALQ_GIT_URL:?set this variable}"
+        run: |
+          : "${EVALQ_GIT_URL:?set this variable}"
+          clone=$(mktemp -d)
+          git clone --quiet "${EVALQ_GIT_URL%@*}" "$clone"
+          git -C "$clone" checkout --quiet "${EVALQ_GIT_URL##*@}"
+          pip install -c "$clone/requirements.lock" "${clone}[all]"
+
+      # Install your application's own requirements before this step.
+      - name: Start the application
+        env:
+          OPENAI_API_KEY: ${{ secrets.OPENAI_API_KEY }}
+        run: |
+          if [ -n "$APP_COMMAND" ]; then
+            bash -c "$APP_COMMAND" > app.log 2>&1 &
+            curl --silent --fail --output /dev/null --retry 60 --retry-delay 1 --retry-all-errors \
+              --max-time 10 "$APP_READY_URL" || { cat app.log; exit 2; }
+          fi
 
       # Finds the newest archive that main saved. A pull request can read it, and not replace it.
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v6
         with:
           path: baseline.evalq
           key: evalq-baseline-${{ github.run_id }}-${{ github.run_attempt }}
@@ -63,7 +83,7 @@ jobs:
         if: github.event_name == 'push'
         run: evalq export latest --format archive > baseline.evalq
 
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v6
         if: github.event_name == 'push'
         with:
           path: baseline.evalq
@@ -72,7 +92,7 @@ jobs:
       - name: Gate
         run: evalq gate latest --group
 
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: evalq

@@ -5,6 +5,10 @@ evalq:
   timeout: 1h
   variables:
     BENCHMARK: evals/support.yaml
+    # For a `url` target: the command that starts your application, and an address that answers once
+    # it is ready, such as http://127.0.0.1:8080/health. Leave them empty for any other target.
+    APP_COMMAND: ""
+    APP_READY_URL: ""
   rules:
     - if: $CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH
       variables:
@@ -20,8 +24,20 @@ evalq:
     unprotect: true
     when: always
   before_script:
-    - pip install "evalq[local] @ git+${EVALQ_GIT_URL:?set this variable}"
+    - |
+      : "${EVALQ_GIT_URL:?set this variable}"
+      clone=$(mktemp -d)
+      git clone --quiet "${EVALQ_GIT_URL%@*}" "$clone"
+      git -C "$clone" checkout --quiet "${EVALQ_GIT_URL##*@}"
+      pip install -c "$clone/requirements.lock" "${clone}[all]"
+    # Install your application's own requirements here.
   script:
+    - |
+      if [ -n "$APP_COMMAND" ]; then
+        bash -c "$APP_COMMAND" > app.log 2>&1 &
+        curl --silent --fail --output /dev/null --retry 60 --retry-delay 1 --retry-all-errors \
+          --max-time 10 "$APP_READY_URL" || { cat app.log; exit 2; }
+      fi
     - |
       if [ -f baseline.evalq ]; then
         evalq import baseline.evalq --baseline

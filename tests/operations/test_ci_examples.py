@@ -1,78 +1,164 @@
 """The examples' own shell steps, in a fresh folder for each job."""
 
+import io
 import os
+import shlex
 import shutil
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import ExitStack, chdir, redirect_stdout, suppress
 from pathlib import Path
 from xml.etree.ElementTree import parse
 
 import pytest
 import yaml
 
+from evalq.cli.app import execute
+from evalq.cli.console import Console
 from tests.support.site import Site
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "ci"
 CACHED = "baseline.evalq"
+# The shell hands each evalq command to this process, which spares a dozen starts of Python.
+STAND_INS = """
+exec 9>&1 1>&2
+trap 'echo >&9' EXIT
+evalq() { echo "${*@Q}" >&9; read -r code; cat "$COMMAND_OUTPUT"; return "$code"; }
+pip() { [ "$1 $2 $4" = "install -c $(dirname "$3")[all]" ] && cp "$3" installed.lock; }
+"""
+APPLICATION = """
+import json, socket, sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+
+    def do_POST(self):
+        number = int(json.loads(self.rfile.read(int(self.headers["content-length"])))["input"][:-1])
+        self.do_GET()
+        self.wfile.write(json.dumps({"output": "No" if number < BROKEN else "Yes"}).encode())
+
+server = HTTPServer(None, Handler, bind_and_activate=False)
+server.socket = socket.socket(fileno=int(sys.argv[1]))
+server.server_activate()
+server.serve_forever()
+"""
 
 
-def shell(script, folder, env):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    env = os.environ | env | {"PATH": path}
-    return subprocess.run(["bash", "-e", "-c", script], cwd=folder, env=env).returncode
+class Runner(ExitStack):
+    """A CI server's machine for one job, with the project checked out."""
+
+    def __init__(self, folder, repository, broken):
+        super().__init__()
+        self.folder = folder
+        # Bound and not yet listening, so it refuses calls until the job starts the application.
+        self.socket = self.enter_context(socket.socket())
+        self.socket.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{self.socket.getsockname()[1]}/"
+        (folder / "evals").mkdir(parents=True)
+        (folder / "app.py").write_text(f"BROKEN = {broken}{APPLICATION}")
+        rows = [{"id": f"case-{n}", "input": f"{n}?", "expected": "Yes"} for n in range(30)]
+        Site(folder / "evals", {}).benchmark(
+            rows, target={"url": url}, metrics=["exact_match"], gate={"exact_match": {"min": 0.5}}
+        )
+        self.settings = {
+            "APP_COMMAND": f"{shlex.quote(sys.executable)} -S app.py {self.socket.fileno()}",
+            "APP_READY_URL": url,
+            "EVALQ_GIT_URL": f"{repository}@v1",
+            "COMMAND_OUTPUT": str(folder / "output"),
+            "TMPDIR": str(folder),
+        }
+
+    def shell(self, script, env):
+        shell = subprocess.Popen(
+            ["bash", "-e", "-c", STAND_INS + script],
+            cwd=self.folder,
+            env=os.environ | env | self.settings,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            pass_fds=[self.socket.fileno()],
+            start_new_session=True,
+        )
+        self.enter_context(shell)
+        self.callback(end_group, shell.pid)
+        while command := shlex.split(shell.stdout.readline()):
+            out = io.TextIOWrapper((self.folder / "output").open("wb"), "utf-8")
+            with out, chdir(self.folder), redirect_stdout(out):
+                status = execute(command, Console())
+            print(status, file=shell.stdin, flush=True)
+        return shell.wait()
 
 
-def github_job(folder, cache, on_main):
+def end_group(leader):
+    with suppress(ProcessLookupError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def github_job(runner, cache, on_main):
+    folder = runner.folder
     workflow = yaml.safe_load((EXAMPLES / "github-actions.yml").read_text())
     env = workflow["env"] | {"GITHUB_STEP_SUMMARY": str(folder / "evalq-report.md")}
     conditions = {None: True, "github.event_name == 'push'": on_main, "${{ !cancelled() }}": True}
     for step in workflow["jobs"]["benchmark"]["steps"]:
         action, script = step.get("uses", ""), step.get("run", "")
-        if not conditions[step.get("if")] or script.startswith("pip install"):
+        if not conditions[step.get("if")]:
             continue
         if action.startswith("actions/cache/restore"):
             shutil.copytree(cache, folder, dirs_exist_ok=True)
         elif action.startswith("actions/cache/save"):
             shutil.copy(folder / step["with"]["path"], cache)
-        elif script and (status := shell(script, folder, env)):
+        elif script and (status := runner.shell(script, env)):
             return status
     return 0
 
 
-def gitlab_job(folder, cache, on_main):
+def gitlab_job(runner, cache, on_main):
     job = yaml.safe_load((EXAMPLES / "gitlab-ci.yml").read_text())["evalq"]
     env = job["variables"] | job["rules"][0 if on_main else 1]["variables"]
-    shutil.copytree(cache, folder, dirs_exist_ok=True)
-    status = shell("\n".join(job["script"]), folder, env)
+    shutil.copytree(cache, runner.folder, dirs_exist_ok=True)
+    status = runner.shell("\n".join(job["before_script"] + job["script"]), env)
     if env[job["cache"]["policy"].removeprefix("$")] == "pull-push":
-        shutil.copy(folder / job["cache"]["paths"][0], cache)
+        shutil.copy(runner.folder / job["cache"]["paths"][0], cache)
     return status
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("job", [github_job, gitlab_job])
-def test_a_worse_change_fails_against_the_baseline_that_main_saved(job, tmp_path):
-    def checkout(name, broken):
-        (tmp_path / name / "evals").mkdir(parents=True)
-        rows = [
-            {"id": f"case-{n}", "input": f"{n}?", "expected": "Yes", "output": output}
-            for n, output in enumerate(["No"] * broken + ["Yes"] * (30 - broken))
-        ]
-        site = Site(tmp_path / name / "evals", {})
-        site.benchmark(rows, metrics=["exact_match"], gate={"exact_match": {"min": 0.5}})
-        return tmp_path / name
+@pytest.fixture
+def repository(tmp_path):
+    """Where evalq is installed from. Its lock has changed since the tag."""
+    script = """
+        git init -q evalq.git && cd evalq.git
+        commit() {
+            echo "$1" > requirements.lock && git add .
+            git -c user.name=test -c user.email=test@example.com commit -qm "$1"
+        }
+        commit tagged && git tag v1 && commit later
+    """
+    own_settings = {"GIT_CONFIG_GLOBAL": os.devnull}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | own_settings, check=True)
+    return tmp_path / "evalq.git"
 
+
+@pytest.mark.parametrize("job", [github_job, gitlab_job])
+def test_a_worse_change_fails_against_the_baseline_that_main_saved(job, repository, tmp_path):
     cache = tmp_path / "cache"
     cache.mkdir()
-    assert job(checkout("main", broken=0), cache, on_main=True) == 0
+    with Runner(tmp_path / "main", repository, broken=0) as runner:
+        assert job(runner, cache, on_main=True) == 0
+    assert (runner.folder / "installed.lock").read_text() == "tagged\n"
     saved = (cache / CACHED).read_bytes()
 
     # It is above the floor, so only the baseline can fail it.
-    change = checkout("change", broken=10)
-    assert job(change, cache, on_main=False) == 1
+    change = tmp_path / "change"
+    with Runner(change, repository, broken=10) as runner:
+        assert job(runner, cache, on_main=False) == 1
     assert (cache / CACHED).read_bytes() == saved
     summary = (change / "evalq-report.md").read_text()
-    assert "failed" in summary.splitlines()[0]
+    assert summary.splitlines()[0] == "## `support`: ❌ fail"
     assert "went from 1.000 to 0.000" in summary
     assert parse(change / "evalq-junit.xml").find(".//testcase[@name='case-3']/failure") is not None
     assert "case-3" in (change / "evalq-report.html").read_text()
