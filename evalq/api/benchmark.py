@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, cast
 
 from evalq.api.execution import existing_database, finish, printed_record
 from evalq.api.printed import (
@@ -25,6 +25,7 @@ from evalq_core.analysis.comparison_result import Comparison
 from evalq_core.analysis.gate.group import gate_group, noting_ungated
 from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.gate.verdict import gate_run
+from evalq_core.analysis.preference import Preference
 from evalq_core.analysis.ranking import Ranking, rank_runs, runs_to_rank
 from evalq_core.cases.dataset import DatasetSource, read_dataset
 from evalq_core.errors import InputError, NotFound
@@ -32,6 +33,7 @@ from evalq_core.loading.loader import load_benchmark, spec_from_mapping
 from evalq_core.loading.overrides import Overrides, apply_overrides
 from evalq_core.loading.problems import unknown_key
 from evalq_core.planning.plan import Plan, plan_benchmark
+from evalq_core.planning.preference import plan_preference
 from evalq_core.planning.rescoring import plan_rescore
 from evalq_core.record import RunRecord
 from evalq_core.settings import load_dotenv, load_settings
@@ -180,6 +182,24 @@ class Benchmark:
         with existing_database() as database:
             chosen = runs_to_rank(database, [self._find(database, run) for run in runs], self.name)
             return PrintedRanking(**dict(rank_runs(database, chosen, metric)))
+
+    def prefer(
+        self,
+        before: RunName = "latest~1",
+        after: RunName = "latest",
+        *,
+        criteria: str | None = None,
+        judge: str | Mapping[str, Any] | None = None,
+        concurrency: int | None = None,
+        max_cost: float | None = None,
+        cache: bool | None = None,
+    ) -> Preference:
+        """Has a judge choose between two runs' answers, in both orders. It counts for `after`."""
+        overrides = Overrides(judge=judge, concurrency=concurrency, max_cost=max_cost, cache=cache)
+        with existing_database() as database, Engine(load_settings()) as engine:
+            runs = self._find(database, before), self._find(database, after)
+            plan = plan_preference(database, *runs, overrides, criteria)
+            return cast(Preference, finish(engine, engine.start(plan))[0])
 
     def calibrate(
         self,

@@ -11,8 +11,10 @@ from evalq.cli import (
     browsing,
     calibrating,
     comparing,
+    drafting,
     exporting,
     gating,
+    preferring,
     pruning,
     ranking,
     running,
@@ -24,6 +26,7 @@ from evalq.cli.session import Session
 from evalq_core.errors import EvalqError, InputError
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "draft": drafting.draft,
     "run": running.run,
     "list": browsing.list_,
     "show": browsing.show,
@@ -33,6 +36,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "rescore": running.rescore,
     "compare": comparing.compare,
     "rank": ranking.rank,
+    "prefer": preferring.prefer,
     "baseline": gating.baseline,
     "gate": gating.gate,
     "calibrate": calibrating.calibrate,

@@ -13,6 +13,7 @@ from evalq_core.metrics.entries import read_entry
 from evalq_core.metrics.options import BuiltIn, Options, naming, suggest, validated
 from evalq_core.metrics.placeholders import FilledMetric, columns_in
 from evalq_core.spec.benchmark import DEFAULT_NLI, RunSettings
+from evalq_core.spec.derived import DRAFT, PREFERENCE, kind_for
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.run_config import FrozenMetric
@@ -44,6 +45,11 @@ BUILT_IN = {
     "goal_reached": "judged.goal:GoalReached",
     "column": "column:Column",
 }
+# The metrics of derived runs, and all that evalq ships.
+_SHIPPED = BUILT_IN | {
+    kind_for(PREFERENCE): "judged.preference:PairwiseJudge",
+    kind_for(DRAFT): "judged.drafting:CaseWriter",
+}
 
 
 class ConsistencyOptions(Options):
@@ -53,7 +59,7 @@ class ConsistencyOptions(Options):
 def parse_metric(entry: str | Mapping[str, Any] | MetricSpec | Callable[..., Any]) -> MetricSpec:
     """Parses and checks a metric. A user's own code is loaded only when the metric is built."""
     spec = entry if isinstance(entry, MetricSpec) else read_entry(entry)
-    if spec.kind in BUILT_IN:
+    if spec.kind in _SHIPPED:
         with naming(spec.name):
             _options(spec)
     elif not spec.is_custom:
@@ -164,7 +170,7 @@ def _build(spec: MetricSpec, settings: RunSettings) -> Metric:
 
 
 def _class_of(kind: str) -> type[BuiltIn[Any]]:
-    return cast(type[BuiltIn[Any]], resolve_name(f"evalq_core.metrics.{BUILT_IN[kind]}"))
+    return cast(type[BuiltIn[Any]], resolve_name(f"evalq_core.metrics.{_SHIPPED[kind]}"))
 
 
 def _options(spec: MetricSpec) -> Options:

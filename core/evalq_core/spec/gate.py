@@ -78,6 +78,10 @@ class GateSpec(Spec):
     max_p95_latency: float | None = Field(default=None, gt=0)
     max_p95_first_token: float | None = Field(default=None, gt=0, exclude_if=is_unset)
     max_cost: float | None = Field(default=None, ge=0)
+    # How far below 0.5 the win rate against the baseline may lie. With 0, a significant loss fails.
+    max_preference_drop: float | None = Field(
+        default=None, ge=0, lt=0.5, exclude_if=lambda margin: margin is None
+    )
 
     @model_validator(mode="before")
     @classmethod

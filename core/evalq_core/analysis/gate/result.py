@@ -31,6 +31,7 @@ Rule = Literal[
     "target_failures",
     "first_attempt_failures",
     "skipped",
+    "preference",
 ]
 
 

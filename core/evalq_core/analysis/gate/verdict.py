@@ -7,14 +7,18 @@ from evalq_core.analysis.case_scores import RunScores, load_scores
 from evalq_core.analysis.comparison_result import CaseChange, Difference
 from evalq_core.analysis.gate.drops import check_drops
 from evalq_core.analysis.gate.limits import check_limits
+from evalq_core.analysis.gate.preference import check_newest_preference, check_preference
 from evalq_core.analysis.gate.result import Check, GateResult, MetricVerdict, Verdict
 from evalq_core.analysis.gate.trust import check_finished, check_pairing, check_run, other_reading
 from evalq_core.analysis.pairing import Pairing
+from evalq_core.analysis.preference import Preference
 from evalq_core.analysis.records import limit_notes, record_of
 from evalq_core.record import RunRecord
+from evalq_core.spec.derived import DRAFT, PREFERENCE, purpose_of
 from evalq_core.spec.gate import GateSpec
 from evalq_core.store.baselines import baseline_for, pinned_baselines
 from evalq_core.store.database import Database
+from evalq_core.store.runs import require_benchmark_run
 from evalq_core.store.schema.tables import Run
 
 BROKEN_SHOWN = 50
@@ -29,6 +33,13 @@ def gate_run(
 ) -> GateResult:
     """Gates a run, by default on the rules that it was started with."""
     rules = run.config.gate if rules is None else rules
+    if purpose_of(run.group_id) == PREFERENCE and baseline is None:
+        return _gate_preference(record_of(database, run), rules)
+    if purpose_of(run.group_id) == DRAFT:
+        untested = Check(rule="tested", verdict="incomplete", reason="A draft tests nothing.")
+        return _unfinished(record_of(database, run), None, [untested])
+    for each in filter(None, (run, baseline)):
+        require_benchmark_run(each, "gated against another run")
     is_own_baseline = baseline is not None and baseline.id == run.id
     if is_own_baseline:
         baseline = None
@@ -43,7 +54,10 @@ def gate_run(
     pairing = None
     if baseline and earlier:
         pairing = Pairing.of(load_scores(database, baseline, earlier), scores)
-    result = judge(scores, pairing, rules, run.config.max_error_rate, is_own_baseline)
+    preference = None
+    if baseline and (margin := rules.max_preference_drop) is not None:
+        preference = check_newest_preference(database, run, baseline, margin)
+    result = judge(scores, pairing, rules, run.config.max_error_rate, is_own_baseline, preference)
     broken = _broken(database, run, baseline, scores, pairing, result.checks)
     notes = [*result.notes, *limit_notes(run)]
     notes += limit_notes(baseline, "The baseline") if baseline else _pinned_elsewhere(database, run)
@@ -56,9 +70,12 @@ def judge(
     rules: GateSpec,
     max_error_rate: float,
     is_own_baseline: bool = False,
+    preference: Check | None = None,
 ) -> GateResult:
     """The gate of complete runs, from their numbers alone: `broken` is left empty."""
-    checks = list(check_run(run, max_error_rate))
+    # A preference is a test in itself, so a run that has one needs no metric.
+    checks = list(check_run(run, max_error_rate)) if run.metrics or not preference else []
+    checks += [preference] if preference else []
     limits = list(check_limits(run, rules))
     differences: dict[str, Difference] = {}
     if pairing:
@@ -87,6 +104,25 @@ def judge(
         cases=pairing.counts if pairing else None,
         run=run.record,
         baseline=pairing.before.record if pairing else None,
+    )
+
+
+def _gate_preference(record: RunRecord, rules: GateSpec) -> GateResult:
+    assert isinstance(record, Preference)
+    check = check_preference(record, rules.max_preference_drop or 0)
+    reasons = [check.reason]
+    return GateResult(
+        verdict=check.verdict,
+        metrics={
+            PREFERENCE: MetricVerdict(verdict=check.verdict, mean=record.win_rate, reasons=reasons)
+        },
+        reasons=reasons,
+        notes=record.notes,
+        checks=[check],
+        broken=[],
+        cases=None,
+        run=record,
+        baseline=None,
     )
 
 

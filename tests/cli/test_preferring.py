@@ -1,0 +1,119 @@
+import json
+import re
+
+import pytest
+from scipy.stats import binomtest
+
+from evalq import Benchmark
+from evalq_core.statistics.sign_test import sign_test_p
+from evalq_core.store.queries.overview import known_benchmarks
+from evalq_core.store.queries.totals import latest_runs
+
+PAIRS = (
+    [("bad", "good, and at some length")] * 12
+    + [("good", "bad, and at some length")] * 3
+    + [("so", "or so")] * 4
+    + [("same", "same\n")]
+)
+
+
+def judge(request):
+    """Prefers a good answer, and otherwise the first."""
+    first, second = re.findall(r"<(?:first|second)-answer-\w+>\n(.*)", request.user)
+    if "garbled" in (first, second):
+        return "No JSON here."
+    return {"reason": f"I read {first}.", "choice": "second" if "good" in second else "first"}
+
+
+@pytest.fixture
+def two_runs(evalq, laptop, provider):
+    provider.script = judge
+
+    def run(pairs, **settings):
+        sides = [
+            [
+                {"id": f"c{n}", "input": f"Why {n}?", "expected": "good", "output": pair[side]}
+                for n, pair in enumerate(pairs)
+            ]
+            for side in (0, 1)
+        ]
+        settings |= {"metrics": ["json_valid"], "max_error_rate": 0.2}
+        # In another order, as cases pair by id.
+        rows = sides[0][::-1], sides[1]
+        return [evalq("run", laptop.benchmark(r, **settings), "--json").json["id"] for r in rows]
+
+    return run
+
+
+def test_both_orders_are_judged_once_and_failures_are_errors(evalq, two_runs, provider, database):
+    before, after = two_runs([*PAIRS, (None, "good"), ("good", None), ("garbled", "good")])
+    found = evalq("prefer", before, after, "--json").json
+    counts = [found[key] for key in ("wins", "ties", "losses", "errors", "order_disagreements")]
+    assert counts == [12, 5, 3, 3, 4]
+    figures = [found["win_rate"], *found["ci95"], found["p"]]
+    assert figures == pytest.approx([0.725, 0.522, 0.87, 0.035], abs=0.005)
+    assert found["position_bias"] == {"first": 4, "second": 0, "p": 0.125}
+    assert found["length_bias"] == {"longer_won": 12, "shorter_won": 3, "rate": 0.8}
+    assert len(provider.ledger) == 2 * 19 + 3
+
+    said = " ".join(evalq("prefer", "latest~1", "latest").out.split())
+    assert "wins 12, ties 5, losses 3, errors 3" in said and "The judge prefers AFTER." in said
+    assert len(provider.ledger) == 2 * 19 + 6, "Only the unusable verdict is asked for again."
+
+    case = " ".join(evalq("show", found["id"], "--case", "c0").out.split())
+    assert "Before bad After good, and at some length" in case
+    assert "before_shown_first after: I read bad." in case
+    line = json.loads(evalq("export", found["id"], "--format", "jsonl").out.splitlines()[0])
+    assert (line["metadata"]["before_output"], line["output"]) == PAIRS[0]
+    html = evalq("export", found["id"], "--format", "html").out
+    assert "The judge prefers AFTER." in html and ">Before</h2>" in html and "I read good." in html
+
+    assert evalq("show", "latest", "--json").json["id"] == after
+    assert [each.name for each in known_benchmarks(database, calibrations=False)] == ["support"]
+    assert [run.id for run in latest_runs(database)] == [after]
+    for command in ("baseline", "rescore"):
+        assert "is a preference run" in evalq(command, found["id"], expect=2).err
+
+
+def test_a_capped_comparison_resumes_and_pays_for_nothing_twice(evalq, two_runs, provider):
+    before, after = two_runs(PAIRS)
+    capped = ("--max-cost", "0.002", "--concurrency", "1", "--json")
+    assert evalq("prefer", before, after, *capped, expect=3).json["status"] == "paused"
+    assert 0 < len(provider.ledger) < 38
+    found = evalq("resume", "latest", "--max-cost", "5", "--json").json
+    assert (found["wins"], found["losses"], len(provider.ledger)) == (12, 3, 38)
+
+
+def test_the_gate_reads_the_preference_against_its_baseline(evalq, two_runs, provider):
+    before, after = two_runs(PAIRS, gate={"max_preference_drop": 0})
+    asked = evalq("gate", after, "--baseline", before, "--json", expect=3).json
+    assert f"evalq prefer {before} {after}" in asked["reasons"][0]
+    benchmark = Benchmark("support", [{"input": "Why?"}])
+    assert benchmark.prefer(criteria="Be {brief}.").wins == 12
+    assert benchmark.gate(baseline=before)
+    lost = benchmark.prefer(after, before)
+    failed = evalq("gate", before, "--baseline", after, "--json", expect=1).json
+    assert "prefers the earlier answers" in failed["reasons"][0]
+    assert "prefers the earlier answers" in " ".join(evalq("gate", lost.id, expect=1).out.split())
+
+
+@pytest.mark.parametrize(("margin", "status"), [(0.05, 1), (0.3, 0)])
+def test_a_margin_puts_the_burden_of_proof_on_the_new_run(evalq, two_runs, margin, status):
+    before, after = two_runs([("same", "same")] * 20, gate={"max_preference_drop": margin})
+    evalq("prefer", before, after)
+    assert "win rate" in evalq("gate", after, "--baseline", before, expect=status).out
+
+
+def test_runs_of_other_cases_are_refused(evalq, laptop, two_runs, provider):
+    before, _ = two_runs(PAIRS[:2])
+    evalq("run", laptop.benchmark(2, metrics=["token_f1"]))
+    assert "share only 0 cases" in evalq("prefer", before, "latest", expect=2).err
+    assert "Name two runs" in evalq("prefer", before, before, expect=2).err
+    assert not provider.ledger
+
+
+@pytest.mark.parametrize(("ups", "downs"), [(1, 0), (5, 5), (14, 7), (98, 7), (4900, 5100)])
+def test_the_sign_test_is_exact(ups, downs):
+    assert sign_test_p(ups, downs) == pytest.approx(
+        binomtest(ups, ups + downs).pvalue, abs=0, rel=1e-6
+    )
