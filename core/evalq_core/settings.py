@@ -5,10 +5,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dotenv import dotenv_values
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from evalq_core.errors import InputError
+from evalq_core.wording import seconds_in
 
 DEFAULT_CONCURRENCY = 32
 _THIS_MACHINE = {"localhost", "127.0.0.1", "::1"}
@@ -29,6 +30,13 @@ class Settings(BaseSettings):
     notify_url: SecretStr | None = None
     notify_secret: SecretStr | None = None
     public_url: str | None = None
+    trace_retention: str = "14d"
+
+    @field_validator("trace_retention")
+    @classmethod
+    def _check_age(cls, age: str) -> str:
+        seconds_in(age)
+        return age
 
 
 def load_settings() -> Settings:
@@ -37,7 +45,8 @@ def load_settings() -> Settings:
         settings = Settings()
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(f"EVALQ_{str(problem['loc'][0]).upper()}: {problem['msg']}.") from None
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        raise InputError(f"EVALQ_{str(problem['loc'][0]).upper()}: {message}.") from None
     if settings.broker_url is not None:
         _check_broker(settings.broker_url, settings.database_url)
     return settings

@@ -12,10 +12,10 @@ from evalq.cli.following import complete, report_runs
 from evalq.cli.session import Session
 from evalq_core.analysis.calibration.agreement import calibrate_run
 from evalq_core.analysis.calibration.result import Calibration
-from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import InputError, NotFound
 from evalq_core.loading.loader import load_benchmark
 from evalq_core.loading.overrides import Overrides
+from evalq_core.planning.reading import read_cases
 from evalq_core.store.runs import Run
 
 _RUN_NAME = re.compile(r"latest(~\d{1,9})?|[0-9a-fA-F]{1,32}")
@@ -31,7 +31,7 @@ def calibrate_source(
 ) -> list[Calibration]:
     if (run := _run_named(session, source)) is None:
         spec, path = load_benchmark(Path(source))
-        dataset = read_dataset(path, spec.encoding, spec.columns)
+        dataset = read_cases(path, spec.encoding, spec.columns)
         dataset = dataset if limit is None else dataset.head(limit)
         plans = plan_for_dataset(spec, dataset, scorings, random_labels)
     elif limit is not None:

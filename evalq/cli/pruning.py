@@ -1,6 +1,5 @@
-"""The command that deletes old runs and cache entries."""
+"""The command that deletes old runs, cache entries and traces."""
 
-import re
 from typing import Annotated
 
 from typer import BadParameter, Context, Option
@@ -8,18 +7,14 @@ from typer import BadParameter, Context, Option
 from evalq.cli import options
 from evalq.cli.session import Session
 from evalq_core.errors import InputError
-
-_AGE = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|min|h|d|w)")
-_UNIT_SECONDS = {"s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+from evalq_core.wording import seconds_in
 
 
 def _age(text: str) -> float:
-    if not (age := _AGE.fullmatch(text)):
-        raise BadParameter(
-            "write a number and one of s (seconds), min (minutes), h (hours), d (days) or "
-            "w (weeks). For a month, write 30d."
-        )
-    return float(age[1]) * _UNIT_SECONDS[age[2]]
+    try:
+        return seconds_in(text)
+    except ValueError as error:
+        raise BadParameter(str(error).replace("must be", "write", 1)) from None
 
 
 def prune(
@@ -32,10 +27,14 @@ def prune(
         float | None,
         Option(metavar="AGE", parser=_age, help="Delete cached replies older than this."),
     ] = None,
+    traces_older_than: Annotated[
+        float | None,
+        Option(metavar="AGE", parser=_age, help="Delete traces received longer ago than this."),
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would go.")] = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Delete old runs and cache entries.
+    """Delete old runs, cache entries and traces.
 
     Baselines, and runs that are queued or running, are kept.
     """
@@ -43,9 +42,10 @@ def prune(
     from evalq_core.store import retention
 
     session = Session.of(context, as_json)
-    if runs_older_than is None and cache_older_than is None:
+    if runs_older_than is None and cache_older_than is None and traces_older_than is None:
         raise InputError(
-            "Say what to delete: --runs-older-than 30d, --cache-older-than 30d or both."
+            "Say what to delete: --runs-older-than 30d, --cache-older-than 30d, "
+            "--traces-older-than 7d or several."
         )
     pruned = retention.Pruned(runs=[], cache_entries=0, dry_run=dry_run)
     if session.has_database:
@@ -53,6 +53,7 @@ def prune(
             session.database,
             runs_older_than=runs_older_than,
             cache_older_than=cache_older_than,
+            traces_older_than=traces_older_than,
             dry_run=dry_run,
         )
     session.report(pruned, pruning_page)

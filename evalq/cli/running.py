@@ -61,11 +61,11 @@ def run(
     once: two are compared, and more are ranked.
     """
     from evalq.cli.following import carry_out
-    from evalq_core.cases.dataset import read_dataset
     from evalq_core.cases.mapping import parse_column_options
     from evalq_core.cases.splitting import split_dataset
     from evalq_core.loading.loader import load_benchmark
     from evalq_core.planning.plan import in_groups, plan_benchmark
+    from evalq_core.planning.reading import read_cases
     from evalq_core.planning.splitting import plan_parts
 
     session = Session.of(context, as_json)
@@ -82,9 +82,9 @@ def run(
             environment=environment,
         )
         if split_by is None:
-            plans.append(plan(read_dataset(path, *reading)))
+            plans.append(plan(read_cases(path, *reading)))
         else:
-            plans += plan_parts(split_dataset(path, split_by, *reading), plan)
+            plans += plan_parts(split_dataset(path, split_by, *reading, read_cases), plan)
     plans = in_groups(plans)
     if dry_run:
         _report_estimates(session, plans)

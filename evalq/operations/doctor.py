@@ -7,10 +7,10 @@ from pathlib import Path
 from evalq.operations.cluster_checks import check_broker, check_workers
 from evalq.operations.diagnosis import Diagnosis, SetupCheck, from_message
 from evalq.operations.model_checks import Place, check_models
-from evalq_core.cases.dataset import read_dataset
 from evalq_core.errors import EvalqError
 from evalq_core.loading.loader import load_benchmark
 from evalq_core.planning.plan import plan_benchmark
+from evalq_core.planning.reading import read_cases
 from evalq_core.settings import Settings
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.database import Database
@@ -54,7 +54,7 @@ def _check_benchmark(path: Path) -> tuple[list[SetupCheck], list[RunConfig]]:
     fix = f"Correct {path}."
     try:
         spec, dataset_path = load_benchmark(path)
-        dataset = read_dataset(dataset_path, spec.encoding, spec.columns)
+        dataset = read_cases(dataset_path, spec.encoding, spec.columns)
         planned = plan_benchmark(spec, dataset)
     except EvalqError as error:
         return [from_message("benchmark", "failed", str(error), fix)], []

@@ -34,6 +34,8 @@ def pruning_page(pruned: Pruned) -> Page:
     )
     verb = "Would delete" if pruned.dry_run else "Deleted"
     page = sentence(f"{verb} {count(len(pruned.runs), 'run')} and {entries}.")
+    if pruned.traces:
+        page.verbatim(f"{verb} {count(pruned.traces, 'received trace')}.")
     if pruned.runs:
         page.text(" ".join(pruned.runs), "dim")
     return page

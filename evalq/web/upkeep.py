@@ -18,6 +18,8 @@ from evalq_core.store.schema.service_tables import Deploy
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service import outbox
 from evalq_core.store.service.deploys import settle_deploy, waiting_deploys
+from evalq_core.store.spans import delete_some_traces
+from evalq_core.wording import seconds_in
 from evalq_scheduler.schedules import due_ticks, launch_tick
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class Upkeep:
         self._repeat(self.launch_deploys, self._deploy_came)
         self._repeat(self.launch_ticks, self._stopping)
         self._repeat(self.tell_endings, self._stopping)
+        self._repeat(self.expire_traces, self._stopping)
         if self._courier is not None:
             self._repeat(self.send_notices, self._stopping)
         if self._service.engine.is_embedded:
@@ -74,6 +77,11 @@ class Upkeep:
         for run in outbox.untold_endings(self._database):
             with self._carrying_on():
                 self._tell(run)
+
+    def expire_traces(self) -> None:
+        before = self._database.now() - seconds_in(self._service.settings.trace_retention)
+        while not self._stopping.is_set() and delete_some_traces(self._database, before):
+            pass
 
     def send_notices(self) -> None:
         while self._courier and not self._stopping.is_set() and self._courier.send_one():

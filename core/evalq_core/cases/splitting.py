@@ -1,10 +1,10 @@
 """One dataset for each value of a column, as when a file holds several systems' answers."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalq_core.cases.dataset import Dataset, DatasetSource, read_dataset
+from evalq_core.cases.dataset import Dataset, read_dataset
 from evalq_core.cases.fields import is_blank
 from evalq_core.cases.source import Row, Source, quoted
 from evalq_core.cases.values import as_text
@@ -17,7 +17,11 @@ _COLUMNS_SHOWN = 12
 
 
 def split_dataset(
-    source: DatasetSource, column: str, encoding: str | None, columns: Mapping[str, str]
+    source: Any,
+    column: str,
+    encoding: str | None,
+    columns: Mapping[str, str],
+    read: Callable[..., Dataset] = read_dataset,
 ) -> dict[str, Dataset]:
     """The datasets by value, in the order of the file. It is read once for each, to save memory.
 
@@ -25,11 +29,9 @@ def split_dataset(
     keep them from pairing.
     """
     first = _Split(column)
-    dataset = read_dataset(source, encoding, columns, select=first.rows)
+    dataset = read(source, encoding, columns, select=first.rows)
     return {
-        value: read_dataset(source, encoding, columns, select=_Split(column, value).rows)
-        if at
-        else dataset
+        value: read(source, encoding, columns, select=_Split(column, value).rows) if at else dataset
         for at, value in enumerate(first.values)
     }
 

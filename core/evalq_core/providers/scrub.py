@@ -12,6 +12,8 @@ _KEY_SHAPED = re.compile(
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
     r"|(?<=://)(?!(?:USER)?:PASSWORD@)[^/\s:@]*:[^/\s@]+(?=@)"
 )
+# Every match comes with one of these, and looking for them is many times quicker.
+_KEY_MARKS = ("sk-", "xai-", "gsk_", "AIza", "Bearer ", "://")
 _SHORTEST_SECRET = 4
 
 
@@ -20,7 +22,9 @@ def scrub(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "[hidden]")
-    return well_formed(_KEY_SHAPED.sub("[hidden]", text))
+    if any(mark in text for mark in _KEY_MARKS):
+        text = _KEY_SHAPED.sub("[hidden]", text)
+    return well_formed(text)
 
 
 def excerpt(text: str, secrets: Iterable[str] = (), limit: int = 400) -> str:

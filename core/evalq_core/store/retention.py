@@ -1,4 +1,4 @@
-"""Deleting old runs and cache entries."""
+"""Deleting old runs, cache entries and received traces."""
 
 from sqlalchemy import func, select
 
@@ -6,6 +6,7 @@ from evalq_core.errors import Unavailable
 from evalq_core.record import Figures
 from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import ACTIVE, BASELINES, BENCHMARKS, CACHE, DATASETS, RUNS
+from evalq_core.store.spans import count_traces, delete_some_traces
 
 # A dataset is stored just before its run, and must not be taken for unused in between.
 _DATASET_GRACE_SECONDS = 600
@@ -16,6 +17,7 @@ class Pruned(Figures):
     runs: list[str]
     cache_entries: int
     dry_run: bool
+    traces: int = 0
 
 
 def prune(
@@ -23,9 +25,10 @@ def prune(
     *,
     runs_older_than: float | None = None,
     cache_older_than: float | None = None,
+    traces_older_than: float | None = None,
     dry_run: bool = False,
 ) -> Pruned:
-    """Deletes runs and cache entries older than so many seconds, but no active or pinned run."""
+    """Deletes what is older than so many seconds, but no active or pinned run."""
     now = database.now()
     run_ids = (
         [] if runs_older_than is None else _prune_runs(database, now - runs_older_than, dry_run)
@@ -37,6 +40,11 @@ def prune(
         batch = CACHE.c.key.in_(select(CACHE.c.key).where(old).limit(_CACHE_BATCH))
         while not dry_run and database.change(CACHE.delete().where(batch)):
             pass
+    traces = 0
+    if traces_older_than is not None:
+        traces = count_traces(database, now - traces_older_than)
+        while not dry_run and delete_some_traces(database, now - traces_older_than):
+            pass
     if runs_older_than is not None and not dry_run:
         unused = (
             DATASETS.c.used_at < now - _DATASET_GRACE_SECONDS,
@@ -46,7 +54,7 @@ def prune(
         database.change(DATASETS.delete().where(*unused))
     if database.is_sqlite and not dry_run:
         _shrink_file(database)
-    return Pruned(runs=run_ids, cache_entries=entries, dry_run=dry_run)
+    return Pruned(runs=run_ids, cache_entries=entries, traces=traces, dry_run=dry_run)
 
 
 def _shrink_file(database: Database) -> None:

@@ -1,0 +1,1 @@
+"""OpenTelemetry traces as cases: OTLP's messages, and the GenAI and OpenInference attributes."""
