@@ -1,5 +1,6 @@
 """Writes a run in the format asked for. Each format is imported only when it is used."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -59,3 +60,23 @@ def write_export(
             write_archive(database, run, out)
         case _:
             raise InputError(f"There is no format {format!r}. Choose one of {', '.join(FORMATS)}.")
+
+
+def write_whole(path: Path, write: Callable[[BinaryIO], None]) -> None:
+    """A failure leaves the file as it was."""
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as device:
+                write(device)
+            return
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.part")
+        try:
+            with draft.open("wb") as out:
+                write(out)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}.") from None

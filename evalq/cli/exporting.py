@@ -1,9 +1,8 @@
 """Commands that export and import runs."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
@@ -31,7 +30,7 @@ def export(
     baseline: options.Baseline = None,
 ) -> None:
     """Write a run's cases, a report on it, or an archive of it."""
-    from evalq.export import format_of, write_export
+    from evalq.export import format_of, write_export, write_whole
 
     session = Session.of(context)
     format = format or format_of(output)
@@ -62,23 +61,3 @@ def import_(
     run = import_archive(session.database, archive)
     pinned = f" {pin_run(session, run, None)}" if pin else ""
     report_run(session, run, f"Imported run {run.id} of {run.benchmark}.{pinned}")
-
-
-def write_whole(path: Path, write: Callable[[BinaryIO], None]) -> None:
-    """A failure leaves the file as it was."""
-    try:
-        if path.exists() and not path.is_file():
-            with path.open("wb") as device:
-                write(device)
-            return
-        target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.part")
-        try:
-            with draft.open("wb") as out:
-                write(out)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}.") from None

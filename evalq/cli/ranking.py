@@ -31,7 +31,7 @@ def rank(
     One RUN stands for all the runs that were started with it. Exits with 2 if the runs have other
     cases or were scored differently, and with 3 if one cannot be trusted.
     """
-    from evalq.cli.exporting import write_whole
+    from evalq.export import write_whole
     from evalq.views.ranking import ranking_page
     from evalq_core.analysis.ranking import rank_runs, runs_to_rank
 

@@ -173,11 +173,12 @@ def _class_of(kind: str) -> type[BuiltIn[Any]]:
     return cast(type[BuiltIn[Any]], resolve_name(f"evalq_core.metrics.{_SHIPPED[kind]}"))
 
 
+def options_type_of(kind: str) -> type[Options]:
+    return ConsistencyOptions if kind == "consistency" else _class_of(kind).options_type
+
+
 def _options(spec: MetricSpec) -> Options:
-    accepted = (
-        ConsistencyOptions if spec.kind == "consistency" else _class_of(spec.kind).options_type
-    )
-    return validated(accepted, spec.options)
+    return validated(options_type_of(spec.kind), spec.options)
 
 
 def _entry_point(name: str) -> str:
