@@ -2,9 +2,13 @@ import json
 import re
 
 import pytest
+from fastapi.testclient import TestClient
 from scipy.stats import binomtest
 
 from evalq import Benchmark
+from evalq.web.app import create_app
+from evalq.web.service import Service
+from evalq_core.settings import Settings
 from evalq_core.statistics.sign_test import sign_test_p
 from evalq_core.store.queries.overview import known_benchmarks
 from evalq_core.store.queries.totals import latest_runs
@@ -73,6 +77,21 @@ def test_both_orders_are_judged_once_and_failures_are_errors(evalq, two_runs, pr
     assert [run.id for run in latest_runs(database)] == [after]
     for command in ("baseline", "rescore"):
         assert "is a preference run" in evalq(command, found["id"], expect=2).err
+
+
+def test_the_pages_show_both_answers_and_keep_it_off_the_home_page(evalq, laptop, two_runs):
+    judged = evalq("prefer", *two_runs(PAIRS[:1]), "--json").json["id"]
+    with (
+        Service(Settings(database_url=laptop.database_url), 1) as service,
+        TestClient(create_app(service), base_url="http://localhost") as client,
+    ):
+        home = client.get("/").text
+        assert "support" in home and "preference" not in home
+        assert "wins 1, ties 0, losses 0" in client.get(f"/runs/{judged}").text
+        assert client.get(f"/api/runs/{judged}").json()["wins"] == 1
+        assert client.get("/benchmark?name=support-preference").status_code == 200
+        page = client.get(f"/runs/{judged}/case?id=c0").text
+        assert re.search("Before</h2>.*bad.*After</h2>.*at some length.*I read bad", page, re.S)
 
 
 def test_a_capped_comparison_resumes_and_pays_for_nothing_twice(evalq, two_runs, provider):
