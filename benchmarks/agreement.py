@@ -2,6 +2,7 @@
 
 python benchmarks/agreement.py DATA --embedder MODEL... --nli MODEL...
 python benchmarks/agreement.py DATA --judge NAME
+python benchmarks/agreement.py DATA --agents
 
 DATA is a folder of labelled JSON Lines files. MODEL is a folder, or a repository on the hub. A
 judge is called at OPENAI_BASE_URL, as in a run.
@@ -9,8 +10,12 @@ judge is called at OPENAI_BASE_URL, as in a run.
 
 import argparse
 import json
+import os
 import random
+import shutil
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -44,6 +49,7 @@ Row = dict[str, Any]
 RATED = ("stsb-en", "stsb-fr")
 GROUNDED = ("fever-symmetric", "rte3-fr", "wice")
 ANSWERED = "nq301"
+EPISODES = "tau-airline.jsonl"
 HEADINGS = (
     "Set",
     "Metric",
@@ -187,6 +193,32 @@ def print_judge(arguments: argparse.Namespace) -> None:
         print_row(name, label, *measure_judge(metric, sample, arguments.concurrency))
 
 
+def print_agents(data: Path) -> None:
+    """Runs tau_airline.yaml as a user would, and sets each `tool_calls` beside the reward."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(data / EPISODES, folder)
+        benchmark = shutil.copy(Path(__file__).with_name("tau_airline.yaml"), folder)
+
+        def evalq(*arguments: str) -> bytes:
+            env = os.environ | {"EVALQ_DATABASE_URL": f"sqlite:///{folder}/evalq.db"}
+            command = [sys.executable, "-m", "evalq", *arguments]
+            return subprocess.check_output(command, cwd=folder, env=env)
+
+        scores = json.loads(evalq("run", benchmark, "--json"))["scores"]
+        lines = evalq("export", "latest", "--format", "jsonl").splitlines()
+    reward = scores.pop("reward")
+    print_headings(("k", "pass^k (95% interval)", "pass@k (95% interval)"))
+    for k in reward["pass_all"]:
+        rates = reward["pass_all"][k], reward["pass_any"][k]
+        print_row(k, *("{:.3f} ({:.3f} to {:.3f})".format(r["mean"], *r["ci95"]) for r in rates))
+    print()
+    print_headings(("Metric", "Agrees with the reward"))
+    episodes = [json.loads(line)["scores"] for line in lines]
+    for name in scores:
+        agreed = sum(each[name]["value"] == each["reward"]["value"] for each in episodes)
+        print_row(name, f"{agreed}/{len(episodes)}")
+
+
 def shown(figure: float | None, digits: int = 3) -> str:
     return "unknown" if figure is None else f"{figure:.{digits}f}"
 
@@ -203,10 +235,15 @@ def main() -> None:
     parser.add_argument("--judge", help="measure this judge, in place of the keyless metrics")
     parser.add_argument("--rows", type=int, default=100, help="of each set, for a judge")
     parser.add_argument("--concurrency", type=int, default=1, help="of a judge's calls")
+    parser.add_argument("--agents", action="store_true", help="measure pass^k and tool_calls")
     arguments = parser.parse_args()
     paths = [arguments.data / f"{name}.jsonl" for name in (*RATED, *GROUNDED, ANSWERED)]
+    paths = [arguments.data / EPISODES] if arguments.agents else paths
     if absent := [path.name for path in paths if not path.is_file()]:
         parser.error(f"{arguments.data} lacks {', '.join(absent)}")
+    if arguments.agents:
+        print_agents(arguments.data)
+        return
     if arguments.judge:
         print_judge(arguments)
         return

@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from evalq.reports.conversation import call_findings, conversation_of
 from evalq.reports.preference import is_pair
 from evalq.reports.wording import score, seconds
+from evalq.views.conversation import add_call_findings, add_conversation
 from evalq.views.labels import margin
 from evalq.views.page import Page
+from evalq_core.cases.transcript import question_in
 from evalq_core.spec.derived import BEFORE_OUTPUT
 from evalq_core.store.queries.results import CaseResult, MetricResult
 
@@ -20,10 +23,19 @@ def case_page(run_id: str, repeats: Sequence[CaseResult]) -> Page:
     page = Page()
     page.text(f"Case {case.id}, run {run_id}", "bold")
     apart = {BEFORE_OUTPUT} if is_pair(repeats[0]) else set()
-    if metadata := {key: value for key, value in case.metadata.items() if key not in apart}:
-        page.text(", ".join(f"{k}: {_plain(v)}" for k, v in metadata.items()), "dim")
+    varying = {
+        key
+        for result in repeats
+        for key in result.case.metadata | case.metadata
+        if result.case.metadata.get(key) != case.metadata.get(key)
+    }
+    if shared := {k: v for k, v in case.metadata.items() if k not in apart | varying}:
+        page.text(_facts(shared), "dim")
     page.gap()
-    if isinstance(case.input, list):
+    conversations = [conversation_of(result) for result in repeats]
+    if any(conversations):
+        _add_texts(page, "Question", [question_in(case.input, opening=case.input_varies)])
+    elif isinstance(case.input, list):
         _add_texts(page, "Input", [f"{turn['role']}: {turn['content']}" for turn in case.input])
     elif case.input is not None:
         _add_texts(page, "Input", [case.input])
@@ -31,6 +43,10 @@ def case_page(run_id: str, repeats: Sequence[CaseResult]) -> Page:
     for at, result in enumerate(repeats):
         if len(repeats) > 1:
             page.heading(f"Repeat {at + 1} of {len(repeats)}")
+            if own := {k: v for k, v in result.case.metadata.items() if k in varying - apart}:
+                page.text(_facts(own), "dim")
+        if conversation := conversations[at]:
+            add_conversation(page, conversation)
         if at == 0 or result.context != repeats[at - 1].context:
             passages = [f"[{n}] {text}" for n, text in enumerate(result.context or (), 1)]
             _add_texts(page, "Context", ["(empty)"] if result.context == [] else passages)
@@ -38,6 +54,10 @@ def case_page(run_id: str, repeats: Sequence[CaseResult]) -> Page:
         for name, metric in result.scores.items():
             _add_score(page, name, metric)
     return page
+
+
+def _facts(metadata: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {_plain(value)}" for key, value in metadata.items())
 
 
 def _add_texts(page: Page, name: str, texts: Sequence[str]) -> None:
@@ -71,7 +91,10 @@ def _add_score(page: Page, name: str, result: MetricResult) -> None:
     page.heading(f"{name}: {score(result.value) if result.status == 'scored' else result.status}")
     if result.reason:
         page.text(result.reason, "red" if result.status == "error" else None, "  ")
-    _add_details(page, result.details or {})
+    if calls := call_findings(result.details):
+        add_call_findings(page, calls)
+    else:
+        _add_details(page, result.details or {})
 
 
 def _add_details(page: Page, details: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, Literal, NoReturn, NotRequired
 
 # pydantic, which checks these types in an archive, refuses typing's own on Python 3.11.
@@ -84,6 +85,22 @@ def tool_calls_of(messages: Sequence[Message]) -> list[ToolCall]:
             call.result, call.answered_at = message["content"], position
             call.is_error = message.get("is_error", False)
     return calls
+
+
+def count_turns(messages: Sequence[Message], start: int = 0) -> int:
+    """How often, from `start` on, the assistant took over from the user."""
+    roles = (each["role"] for each in messages[start:] if each["role"] in ("user", "assistant"))
+    return sum(role == "assistant" for role, _ in groupby(roles))
+
+
+def count_tool_calls(messages: Sequence[Message], start: int = 0) -> int:
+    return sum(len(message.get("tool_calls", ())) for message in messages[start:])
+
+
+def question_in(input: str | Sequence[Message] | None, *, opening: bool) -> str:
+    """The user's words that head a case: those that open a recorded conversation, or the last."""
+    said = [each["content"] for each in as_messages(input) if each["role"] == "user"]
+    return next(filter(str.strip, said if opening else reversed(said)), "")
 
 
 def parse_arguments(text: str) -> dict[str, Any] | None:
