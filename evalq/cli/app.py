@@ -19,6 +19,7 @@ from evalq.cli import (
     ranking,
     running,
     services,
+    starting,
 )
 from evalq.cli.console import Console
 from evalq.cli.exits import BAD_INPUT, INTERRUPTED, UNTRUSTWORTHY
@@ -26,6 +27,7 @@ from evalq.cli.session import Session
 from evalq_core.errors import EvalqError, InputError
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "init": starting.init,
     "draft": drafting.draft,
     "run": running.run,
     "list": browsing.list_,
@@ -49,6 +51,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "serve": services.serve,
     "flower": services.flower,
     "doctor": services.doctor,
+    "schema": starting.schema,
 }
 
 app = typer.Typer(
@@ -77,7 +80,7 @@ def _evalq(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Benchmarks for LLM applications. Start with `evalq run FILE`."""
+    """Benchmarks for LLM applications. Start with `evalq init`, or `evalq run FILE`."""
 
 
 def execute(arguments: Sequence[str], console: Console) -> int:

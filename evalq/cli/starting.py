@@ -1,0 +1,138 @@
+"""Commands that help to write a benchmark file."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Option
+
+from evalq.cli import options
+from evalq.cli.session import Session
+from evalq.views.page import Page
+from evalq_core.errors import InputError
+
+if TYPE_CHECKING:
+    from evalq.starter import Starter
+
+_CASES = "cases.jsonl"
+
+
+def init(
+    context: Context,
+    sources: Annotated[
+        list[str] | None,
+        Argument(metavar="[DATASET] [URL]", help="Your cases, your application, or both."),
+    ] = None,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The benchmark file to write.")
+    ] = Path("benchmark.yaml"),
+    columns: options.Columns = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The dataset's encoding, if the guess is wrong.")
+    ] = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a first benchmark file, which runs as it is.
+
+    With no dataset, it takes cases.jsonl, and writes three example cases there if there is no such
+    file. Nothing is overwritten, called or spent.
+    """
+    from evalq.starter import Starter, example_cases
+    from evalq_core.cases.dataset import read_dataset
+    from evalq_core.cases.mapping import parse_column_options
+    from evalq_core.jsontext import to_json
+
+    session = Session.of(context, as_json)
+    given, url = _dataset_and_url(sources or [])
+    _check_output(output)
+    path = given or output.parent / _CASES
+    examples = None if given or os.path.lexists(path) else example_cases(with_answers=not url)
+    mapped = parse_column_options(columns)
+    starter = Starter(
+        name=path.name.lstrip(".").partition(".")[0] if given else output.stem,
+        path=Path(os.path.relpath(path, output.parent.resolve())).as_posix(),
+        cases=read_dataset(examples or path, encoding, mapped),
+        url=url,
+        columns=mapped,
+        encoding=encoding,
+        has_key=bool(os.environ.get("OPENAI_API_KEY")),
+    )
+    files = {output: _checked(starter)}
+    if examples:
+        files[path] = "".join(f"{to_json(case)}\n" for case in examples)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    for file, text in files.items():
+        with file.open("x", encoding="utf-8") as out:
+            out.write(text)
+    receipt = _receipt(starter, output, path, wrote_examples=bool(examples))
+    session.report({"files": list(map(str, files))}, lambda _: receipt)
+
+
+def schema(context: Context) -> None:
+    """Print the benchmark file's JSON Schema, for editors."""
+    from evalq_core.loading.json_schema import benchmark_schema
+
+    session: Session = context.obj
+    session.console.show_json(benchmark_schema())
+
+
+def _dataset_and_url(sources: list[str]) -> tuple[Path | None, str | None]:
+    from evalq_core.loading.loader import BENCHMARK_SUFFIXES
+
+    urls = [source for source in sources if "://" in source]
+    paths = [Path(source) for source in sources if source not in urls]
+    if len(urls) > 1 or len(paths) > 1:
+        raise InputError("Give one dataset and one URL at most. The file can list more later.")
+    for path in paths:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. `evalq draft` writes cases from documents.")
+        if not path.exists():
+            raise InputError(
+                f"{path}: there is no such file. Give a dataset, or an address that starts with "
+                "http:// or https://. To name the file that is written, use -o FILE."
+            )
+        if path.suffix.lower() in BENCHMARK_SUFFIXES:
+            raise InputError(f"{path} is a benchmark file already. Give it to `evalq run`.")
+    return next(iter(paths), None), next(iter(urls), None)
+
+
+def _check_output(output: Path) -> None:
+    from evalq_core.loading.loader import BENCHMARK_SUFFIXES
+
+    if output.suffix.lower() not in BENCHMARK_SUFFIXES:
+        raise InputError(f"{output}: a benchmark file's name ends in .yaml or .yml.")
+    if os.path.lexists(output):
+        raise InputError(f"{output} already exists, and was left alone. Name another with -o FILE.")
+
+
+def _checked(starter: "Starter") -> str:
+    """The file's text, once it has passed the checks that `evalq run` makes."""
+    import yaml
+
+    from evalq_core.loading.loader import spec_from_mapping
+    from evalq_core.planning.plan import plan_benchmark
+
+    text = starter.text()
+    settings = yaml.safe_load(text)
+    del settings["dataset"]
+    plan_benchmark(spec_from_mapping(settings), starter.cases)
+    return text
+
+
+def _receipt(starter: "Starter", output: Path, dataset: Path, wrote_examples: bool) -> Page:
+    from evalq_core.wording import count
+
+    size = count(len(starter.cases), "example case" if wrote_examples else "case")
+    page = Page()
+    page.text(f"Wrote {output}, for the {size} in {dataset}.")
+    if wrote_examples:
+        page.text("Replace them with your own, or have `evalq draft` write some from documents.")
+    if not starter.has_key and (starter.uses_a_judge or starter.asks_a_model):
+        page.text("It calls a model, so set OPENAI_API_KEY first.")
+    file = shlex.quote(str(output))
+    page.heading("Next")
+    page.verbatim(f"evalq run {file} --dry-run    # checks it, and estimates the cost", "cyan")
+    page.verbatim(f"evalq run {file}", "cyan")
+    page.verbatim("evalq baseline latest", "cyan")
+    return page

@@ -1,0 +1,67 @@
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evalq.starter import _scalar
+from tests.support.deploys import Endpoint
+
+
+def means(evalq, file="benchmark.yaml"):
+    record = evalq("run", file, "--json").json
+    return {name: score["mean"] for name, score in record["scores"].items()}
+
+
+def test_from_nothing_it_runs_with_no_key_and_overwrites_nothing(evalq, monkeypatch, provider):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    assert "evalq run benchmark.yaml" in evalq("init").out
+    assert means(evalq) == {"token_f1": pytest.approx((1 + 0.8 + 0) / 3)}
+    assert not provider.ledger
+
+    Path("cases.jsonl").write_text(mine := '{"input": "Mine?", "output": "Yes"}\n')
+    written = Path("benchmark.yaml").read_text()
+    assert "already exists" in evalq("init", expect=2).err
+    assert "set OPENAI_API_KEY" in evalq("init", "-o", "other.yaml").out
+    assert (Path("benchmark.yaml").read_text(), Path("cases.jsonl").read_text()) == (written, mine)
+
+
+def test_from_a_dataset_it_names_the_columns_and_takes_the_metrics_they_allow(evalq):
+    Path("no: #1.csv").write_text('Question,Best Answer,"to\npic: x"\nWhen?,At six,ferries\n')
+    evalq("init", "no: #1.csv", "--column", "expected=Best Answer", "-o", "evals/ferry.yaml")
+    text = Path("evals/ferry.yaml").read_text()
+    assert "The cases have input, expected." in text and r'"to\npic: x"' in text
+    assert yaml.safe_load(text)["dataset"] == "../no: #1.csv"
+    assert list(means(evalq, "evals/ferry.yaml")) == ["token_f1", "correctness", "relevance"]
+
+
+def test_from_a_url_it_calls_the_application_only_when_it_is_run(evalq):
+    with Endpoint(lambda request: (200, {"output": "Lisbon"})) as application:
+        files = evalq("init", application.url, "--json").json["files"]
+        assert files == ["benchmark.yaml", "cases.jsonl"] and not application.seen
+        assert means(evalq)["token_f1"] == pytest.approx(1 / 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["localhost:8080"], "starts with http://"),
+        (["https://me:hunter2@example.com"], "holds a credential"),
+        (["."], "evalq draft"),
+        (["-o", "benchmark.json"], "ends in .yaml"),
+        (["odd.jsonl"], "--column"),
+    ],
+)
+def test_a_mistake_writes_nothing(evalq, arguments, said):
+    Path("odd.jsonl").write_text(json.dumps({"frage": "Wann?"}))
+    error = evalq("init", *arguments, expect=2).err
+    assert said in error and "hunter2" not in error
+    assert [path.name for path in Path().iterdir()] == ["odd.jsonl"]
+
+
+@given(st.text() | st.sampled_from(["no", "1.10", "a: b", "2026-01-01", "~", " a", "- a", "..."]))
+def test_any_name_is_written_on_one_line_and_reads_back(name):
+    assert len(_scalar(name).splitlines()) == 1
+    assert yaml.safe_load(f"key: {_scalar(name)}") == {"key": name}
