@@ -47,6 +47,8 @@ def _uses(configs: list[RunConfig]) -> list[tuple[str, ModelSpec]]:
         ("target", p.target) for p in configs if isinstance(p.target, ModelTarget)
     ]
     for config in configs[:1]:
+        if config.target and config.user:
+            uses.append(("user", config.user))
         for metric in config.metrics:
             for model in build_metric(metric.spec, config).models:
                 local_role = "nli" if model.is_local else "judge"

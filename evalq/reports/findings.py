@@ -10,7 +10,7 @@ from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import CaseResult, step_rows
-from evalq_core.store.schema.tables import ANSWER, Run
+from evalq_core.store.schema.tables import ANSWER, USER_FAILED, Run
 
 
 def erred_cases(
@@ -25,6 +25,7 @@ def erred_cases(
             for row in step_rows(database, run, step)
             # A target's failure is told once, not again for each metric that had no answer.
             if row.status == "error"
+            and not (step == ANSWER and row.cause == USER_FAILED)
             and not (record.target and step != ANSWER and row.cause == "target")
         )
         positions = [at for at, _ in islice(groupby(failures, attrgetter("position")), limit)]

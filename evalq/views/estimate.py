@@ -34,6 +34,11 @@ def _cost(estimate: Estimate) -> str:
     if cost.total is None:
         return f"unknown: no price for {', '.join(cost.unpriced)}"
     text = f"about {money(cost.total)}" if cost.total else money(0)
+    if cost.user:
+        answers = f"answers {money(cost.answers)}, " if cost.answers else ""
+        user = f"the simulated user {money(cost.user)}"
+        apart = "" if cost.answers else ", apart from what the target spends"
+        return f"{text} ({answers}{user}, scoring {money(cost.scoring)}){apart}, at `max_turns`"
     if cost.answers:
         return f"{text} (answers {money(cost.answers)}, scoring {money(cost.scoring)})"
     return f"{text} for scoring, apart from what the target spends" if estimate.model else text

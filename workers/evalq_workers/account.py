@@ -24,6 +24,8 @@ class Account:
         self._free_slot = free_slot
         self._uses_cache = loaded.run.config.cache
         self._has_remembered = False
+        self._checkpoints: list[str] = []
+        self._may_restore = not task.first_claim
         self._hits = self._misses = 0
         self.last_failure: str | None = None
         self.spending = Spending()
@@ -45,6 +47,18 @@ class Account:
         self._has_remembered = True
         self.spending.cache[self._cache_key(key)] = value
 
+    def checkpoint(self, key: str, value: bytes) -> None:
+        self._checkpoints.append(own := self._own_key(key))
+        self.spending.cache[own] = value
+
+    def restore(self, key: str) -> bytes | None:
+        """Checkpoints are made in order, so none follows one that is missing."""
+        own = self._own_key(key)
+        value = self._save(recall=[own]).get(own) if self._may_restore else None
+        self._may_restore = value is not None
+        self._checkpoints += [own] * self._may_restore
+        return value
+
     def note(self, text: str) -> None:
         if text not in self._loaded.noted:
             self._loaded.noted.add(text)
@@ -59,6 +73,8 @@ class Account:
         """Stores the result, with whatever was paid for it, in one transaction."""
         if isinstance(result, TaskResult) and result.status != "error" and not self._uses_cache:
             self.spending.cache.clear()
+        if isinstance(result, TaskResult) and result.status != "error":
+            self.spending.forget = self._checkpoints
         if isinstance(result, TaskResult):
             # After a failure, what it finds is what it paid for itself.
             is_free = self._hits > 0 and not (self._misses or self._task.failed_before)
@@ -68,6 +84,7 @@ class Account:
         try:
             self._save(result, pause)
         except Exception as error:
+            self.spending.forget = []
             reason = f"its result could not be stored ({type(error).__name__})"
             self._save(TaskResult("error", reason=reason), pause)
 
@@ -89,4 +106,7 @@ class Account:
 
     def _cache_key(self, key: str) -> str:
         """With the cache off, a task still finds its own replies when it runs again."""
-        return key if self._uses_cache else digest([self._loaded.run.id, self._task.id, key])
+        return key if self._uses_cache else self._own_key(key)
+
+    def _own_key(self, key: str) -> str:
+        return digest([self._loaded.run.id, self._task.id, key])

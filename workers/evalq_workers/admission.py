@@ -21,14 +21,14 @@ class Admission:
         self._slots = slots
         self._worker = worker
         self._loaded = loaded
-        self._step = step
+        self.step = step
         self.has_slot = False
         self.reservation: Reserve | None = None
 
     def reserve(self, call: Call, writer: BatchWriter) -> str | None:
         """Waits for a reservation and gives its id. None is needed while slots keep every limit."""
         run, worker = self._loaded.run, self._worker
-        target = run.config.target if self._step == ANSWER else None
+        target = run.config.target if self.step == ANSWER else None
         limits = [
             None if limit is None or (worker.embedded and limit >= worker.slots) else limit
             for limit in (run.concurrency, target.concurrency if target else None)
@@ -54,6 +54,6 @@ class Admission:
             self._slots.release()
 
     def _request(self, call: Call, run_limit: int | None, target_limit: int | None) -> Reserve:
-        run, forecast = self._loaded.run, self._loaded.forecasts[self._step]
+        run, forecast = self._loaded.run, self._loaded.forecasts[self.step]
         amount, likely = (0.0, 0.0) if run.max_cost is None else forecast.costs(call, run.max_cost)
         return Reserve(run.id, new_tag(), amount, likely, run_limit, target_limit)

@@ -4,14 +4,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evalq_core.errors import Interrupted, RunBlocked, TransientError
 from evalq_core.providers.call_context import Call, Charge
 from evalq_core.settings import address_of
 from evalq_core.store.queue.waiting import WORTH_TELLING_SECONDS, Wait
 from evalq_core.store.queue.writes import Claimed
-from evalq_core.store.schema.tables import ANSWER
+from evalq_core.store.schema.tables import ANSWER, USER
 from evalq_core.tags import new_tag
 from evalq_workers.account import Account
 from evalq_workers.admission import Admission
@@ -51,10 +51,23 @@ class TaskCallContext:
         self.account = account = Account(shared.writer, loaded, task, self._admission.free_slot)
         self.recall, self.remember = account.recall, account.remember
         self.note, self.settle = account.note, account.settle
+        self.checkpoint, self.restore = account.checkpoint, account.restore
         self.has_called = False
         self._was_refused = False
         self._retry_in = 0.0
         self._current: tuple[Call, RatePermit] | None = None
+
+    @property
+    def step(self) -> str:
+        """Whose calls these are: the task's step, or USER. After a failure, whose that was."""
+        return self._admission.step
+
+    @contextmanager
+    def as_user(self) -> Iterator[None]:
+        self._admission.step = USER
+        yield
+        self._loaded.breakers[USER].succeeded()
+        self._admission.step = self._task.step
 
     @property
     def scope(self) -> str:
@@ -104,7 +117,7 @@ class TaskCallContext:
                 if permit.got_no_reply:
                     self._presume_billed(call)
         if call.model is None:
-            self._loaded.forecasts[self._task.step].observe_application()
+            self._loaded.forecasts[self.step].observe_application()
         if permit.refused_for > REFUSED_SECONDS_TO_PAUSE:
             raise RunBlocked(
                 f"{call.model.model if call.model else 'The target'} has refused every call for "
@@ -112,13 +125,13 @@ class TaskCallContext:
             )
 
     def charge(self, charge: Charge) -> None:
-        self.account.spending.charges[new_tag()] = charge
+        self.account.spending.charges[new_tag()] = replace(charge, by_user=self.step == USER)
         if self._current is None:
             return
         call, permit = self._current
         if not call.embedding:  # Its charge is only this task's share of the request.
             permit.used(charge.usage)
-        self._loaded.forecasts[self._task.step].observe(call, charge)
+        self._loaded.forecasts[self.step].observe(call, charge)
         if charge.cost is None and call.model is not None:
             if reservation := self._admission.reservation:
                 self.account.spending.presumed += reservation.amount
@@ -144,13 +157,15 @@ class TaskCallContext:
     def _room_at_the_server(self, call: Call, permit: RatePermit) -> AbstractContextManager[None]:
         """A concurrency that the user chose is kept to. Embeddings share few requests anyway."""
         run = self._loaded.run
-        target = run.config.target if self._task.step == ANSWER else None
+        target = run.config.target if self.step == ANSWER else None
         is_chosen = run.concurrency or (target and target.concurrency)
         if call.model is None or call.embedding or is_chosen:
             return nullcontext()
         return self._shared.servers.at(call.provider).call(permit, call.model.timeout, self.check)
 
     def _note_server(self, call: Call) -> None:
+        if self.step == USER:
+            return
         if call.model and (seen := (self._task.step, call.provider)) not in self._loaded.servers:
             self._loaded.servers.add(seen)
             self.account.spending.server = call.model.model, address_of(call.provider)

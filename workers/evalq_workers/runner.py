@@ -3,9 +3,11 @@
 import logging
 import threading
 import time
+from dataclasses import replace
 from http import HTTPStatus
 
 from evalq_core.cases import reasoning
+from evalq_core.cases.transcript import split_at_answer
 from evalq_core.errors import (
     CaseFailed,
     EvalqError,
@@ -21,7 +23,9 @@ from evalq_core.metrics.base import Metric, Skip, cause_of
 from evalq_core.providers.scrub import scrub
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.queue.writes import Claim, Claimed, Requeue, Save, TaskResult
-from evalq_core.store.schema.tables import ANSWER, NOT_RECORDED
+from evalq_core.store.schema.tables import ANSWER, NOT_RECORDED, USER, USER_FAILED
+from evalq_core.targets.base import Target
+from evalq_core.targets.conversation import Conversation, is_live
 from evalq_scheduler.producer import reason_for
 from evalq_workers.call_context import Shared, TaskCallContext
 from evalq_workers.loaded_runs import LoadedRun, LoadedRuns
@@ -109,17 +113,14 @@ class Runner:
                 return Requeue(), f"No worker has the code that this run needs. {error}", error
             call_context.note(f"The worker on {worker.host} left tasks to others. {error}")
             return Requeue(delay=PASS_ON_SECONDS), None, error
-        if isinstance(step, Metric) and step.reads_transcript:
-            task = self._runs.with_transcript(loaded.run, task)
+        if isinstance(step, Metric):
+            task = self._as_scored(loaded, step, task)
         try:
             call_context.check()
             if isinstance(step, Metric):
                 result = _score(step, task, call_context)
             else:
-                answer = step.answer(task.case, call_context)
-                if answer.raw is not None:
-                    call_context.note(reasoning.LEFT_OUT)
-                result = TaskResult("answered", answer=answer)
+                result = _answer(step, loaded, task, call_context)
         except Postponed as postponed:
             return Requeue(postponed.delay), None, None
         except Interrupted:
@@ -127,10 +128,43 @@ class Runner:
         except RunBlocked as error:
             return Requeue(), str(error), error
         except (Exception, SystemExit) as error:
-            return *_after_failure(loaded, task, error), error
+            outcome, pause = _after_failure(loaded, replace(task, step=call_context.step), error)
+            return _as_the_users(outcome) if call_context.step == USER else outcome, pause, error
         if call_context.has_called:
             loaded.breakers[task.step].succeeded()
         return result, None, None
+
+    def _as_scored(self, loaded: LoadedRun, metric: Metric, task: Claimed) -> Claimed:
+        """A model judges a conversation's last reply by all that led to it, not by its opening."""
+        config = loaded.run.config
+        is_last_reply = metric.models and config.target and is_live(task.case, config.user)
+        if metric.reads_transcript or is_last_reply:
+            task = self._runs.with_transcript(loaded.run, task)
+        if is_last_reply and task.answer and task.answer.messages:
+            asked, _ = split_at_answer(task.answer.messages)
+            task = replace(task, case=replace(task.case, input=asked))
+        return task
+
+
+def _answer(
+    target: Target, loaded: LoadedRun, task: Claimed, call_context: TaskCallContext
+) -> TaskResult:
+    if is_live(task.case, user := loaded.run.config.user):
+        conversation = Conversation(target, user, task.case, call_context)
+        answer, details = conversation.play(), conversation.details
+    else:
+        answer, details = target.answer(task.case, call_context), None
+    if answer.raw is not None:
+        call_context.note(reasoning.LEFT_OUT)
+    return TaskResult("answered", answer=answer, details=details)
+
+
+def _as_the_users(outcome: TaskResult | Requeue) -> TaskResult | Requeue:
+    if isinstance(outcome, Requeue):
+        return replace(outcome, by_user=True)
+    return replace(
+        outcome, cause=USER_FAILED, reason=f"the simulated user failed: {outcome.reason}"
+    )
 
 
 def _score(metric: Metric, task: Claimed, call_context: TaskCallContext) -> TaskResult:

@@ -16,7 +16,7 @@ from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
 from evalq_core.store.queries.results import case_keys, case_results, step_columns
-from evalq_core.store.schema.tables import ANSWER, TASKS, Run
+from evalq_core.store.schema.tables import ANSWER, TASKS, USER_FAILED, Run
 
 _Scored = tuple[int, float]  # A position and a value.
 _Unscored = tuple[int, str, str | None]  # A position, a status and a cause.
@@ -211,6 +211,7 @@ def _contradicted(database: Database, run: Run, metric: str) -> Floats:
 def _target_failures(database: Database, run: Run) -> TargetFailures:
     for_good, at_first = np.zeros((2, run.cases))
     troubled = (TASKS.c.status == "error") | TASKS.c.failed_before
+    troubled &= TASKS.c.cause.is_distinct_from(USER_FAILED)
     for position, status in step_columns(database, run, ANSWER, ("position", "status"), troubled):
         at_first[position] += 1
         for_good[position] += status == "error"

@@ -36,7 +36,8 @@ class Case:
 
     `recordings` has one entry for each recorded repeat, and is None by the time that a target or
     a metric gets the case. `input_varies` marks an input that is part of a recorded conversation,
-    and so no part of what identifies the question.
+    and so no part of what identifies the question. `history` is a live conversation so far, up to
+    the user's last message, and is never stored.
     """
 
     id: str
@@ -51,6 +52,7 @@ class Case:
     goal: str | None = None
     recordings: list[Recording] | None = None
     input_varies: bool = False
+    history: list[Message] | None = None
 
     @property
     def acceptable(self) -> list[str]:

@@ -22,7 +22,7 @@ class Returned:
     def __init__(self, fields: Mapping[Any, Any], case: Case, note: Callable[[str], None]) -> None:
         self._fields = fields
         self._note = note
-        self._given = as_messages(case.input)
+        self._given = as_messages(case.history or case.input)
         self._added = _without(self._given, self._read("messages", parse_messages))
         self._calls = self._read("tool_calls", parse_tool_calls)
 

@@ -44,6 +44,8 @@ def require_portable_code(config: RunConfig) -> None:
 def models_of(config: RunConfig) -> Iterator[ModelSpec]:
     if isinstance(config.target, ModelTarget):
         yield config.target
+    if config.target and config.user:
+        yield config.user
     for metric in config.metrics:
         yield from build_metric(metric.spec, config).models
 

@@ -13,7 +13,8 @@ from evalq_core.record import Cost, Figures
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.store.creation import NewRun
-from evalq_core.store.schema.tables import ANSWER
+from evalq_core.store.schema.tables import ANSWER, USER
+from evalq_core.targets.conversation import estimate_conversation, is_live
 
 # Larger datasets are estimated from evenly spaced cases.
 _CASES_READ = 2000
@@ -48,7 +49,11 @@ def estimate_run(new: NewRun, cases: Cases) -> Estimate:
     for position, case in enumerate(cases):
         if position % stride:
             continue
-        if target is not None:
+        if target is not None and is_live(case, config.user):
+            answering, playing = estimate_conversation(target, config.user, case)
+            spending.add(ANSWER, answering, weight * size)
+            spending.add(USER, playing, weight * size)
+        elif target is not None:
             spending.add(ANSWER, target.estimate(case), weight * size)
         if (text := _UNSEEN_ANSWER if target else case.output) is not None:
             recorded = (case.recordings or [Recording()])[0]
@@ -73,11 +78,11 @@ def estimate_run(new: NewRun, cases: Cases) -> Estimate:
 class _Spending:
     def __init__(self) -> None:
         self.calls: dict[str, float] = defaultdict(float)
-        self._costs: dict[str, float | None] = {"answers": 0.0, "scoring": 0.0}
+        self._costs: dict[str, float | None] = {"answers": 0.0, "scoring": 0.0, "user": 0.0}
         self._unpriced: set[str] = set()
 
     def add(self, step: str, calls: list[tuple[ModelSpec, Usage]], weight: float) -> None:
-        share = "answers" if step == ANSWER else "scoring"
+        share = {ANSWER: "answers", USER: "user"}.get(step, "scoring")
         for model, usage in calls:
             self.calls[model.model] += weight
             cost, so_far = cost_of(model, usage), self._costs[share]
@@ -86,6 +91,6 @@ class _Spending:
                 self._unpriced.add(model.model)
 
     def cost(self) -> Cost:
-        answers, scoring = self._costs["answers"], self._costs["scoring"]
-        total = None if answers is None or scoring is None else answers + scoring
-        return Cost(total=total, answers=answers, scoring=scoring, unpriced=sorted(self._unpriced))
+        total = None if self._unpriced else sum(cost or 0.0 for cost in self._costs.values())
+        shares = {"total": total, **self._costs, "unpriced": sorted(self._unpriced)}
+        return Cost.model_validate(shares)

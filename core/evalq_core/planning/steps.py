@@ -40,6 +40,8 @@ def check_this_process(config: RunConfig, *, generates: bool) -> None:
     if generates and config.target is not None:
         load_target(config)
         check_credentials(config.target)
+        if config.user:
+            check_key(config.user)
     for frozen in config.metrics:
         for model in load_metric(config, frozen.name).models:
             if model.is_local:

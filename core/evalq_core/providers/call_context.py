@@ -26,6 +26,7 @@ class Charge:
     model: str
     usage: Usage
     cost: float | None
+    by_user: bool = False  # The simulated user's, and not its task's.
 
 
 @dataclass(frozen=True, slots=True)

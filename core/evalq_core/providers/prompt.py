@@ -1,12 +1,14 @@
 """What a language model is asked, whichever API carries it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from evalq_core.cases.case import Message
 from evalq_core.providers.call_context import Usage
 from evalq_core.providers.tokens import estimate_tokens
+from evalq_core.spec.tools import Tool
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,7 @@ class Prompt:
     name: str = "reply"
     reply_tokens: int = 0
     stream: bool = False
+    tools: Sequence[Tool] = ()
 
     @property
     def text(self) -> str:
@@ -27,7 +30,9 @@ class Prompt:
 
     @property
     def tokens(self) -> int:
-        return estimate_tokens(self.text)
+        calls = [json.dumps(m["tool_calls"]) for m in self.messages if "tool_calls" in m]
+        tools = [tool.model_dump_json() for tool in self.tools]
+        return estimate_tokens("".join([self.text, *calls, *tools]))
 
     @property
     def usage(self) -> Usage:

@@ -11,6 +11,7 @@ from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.service import Environments, Schedule, SecretVariable
 from evalq_core.spec.target import TargetSpec, UrlTarget
+from evalq_core.spec.user import UserSpec
 
 # The name that stands for no metric at all.
 NO_METRIC = "none"
@@ -30,6 +31,7 @@ class RunSettings(Spec):
     judge: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_JUDGE))
     embedder: ModelSpec = Field(default_factory=lambda: ModelSpec(model=DEFAULT_EMBEDDER))
     nli: ModelSpec | None = None
+    user: UserSpec | None = Field(default=None, exclude_if=lambda user: user is None)
     repeats: int = Field(default=1, ge=1, le=100)
     cache: bool = True
     max_attempts: int = Field(default=6, ge=1, le=50)

@@ -18,6 +18,7 @@ from evalq_core.spec.base import Spec
 from evalq_core.spec.headers import VARIABLE, check_headers
 from evalq_core.spec.model import MAX_TIMEOUT, ModelSpec, Price, is_unset
 from evalq_core.spec.template import check_template
+from evalq_core.spec.tools import Tool
 from evalq_core.spec.version import Version
 
 APPLICATION_CONCURRENCY = 4
@@ -30,6 +31,15 @@ class ModelTarget(ModelSpec):
     template: Annotated[str, AfterValidator(check_template)] | None = None
     concurrency: int | None = Field(default=None, gt=0)
     stream: bool = Field(default=False, exclude_if=is_unset)
+    tools: list[Tool] = Field(default_factory=list, exclude_if=is_unset)
+
+    @model_validator(mode="after")
+    def _name_each_tool_once(self) -> Self:
+        if len({tool.name for tool in self.tools}) < len(self.tools):
+            raise ValueError("two of its `tools` have the same name.")
+        if self.tools and "tools" in self.request:
+            raise ValueError("give `tools` here or under `request`, not both.")
+        return self
 
     @model_validator(mode="after")
     def _refuse_a_local_model(self) -> Self:

@@ -10,7 +10,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.queue.notes import add_notes
 from evalq_core.store.queue.transitions import READY_AGAIN
 from evalq_core.store.runs import get_run, lock_run
-from evalq_core.store.schema.tables import ACTIVE, ANSWER, RECORDS, RUNS, TASKS, Run
+from evalq_core.store.schema.tables import ACTIVE, ANSWER, RECORDS, RUNS, TASKS, USER_FAILED, Run
 
 
 def pause_run(database: Database, run_id: str, reason: str) -> Run:
@@ -107,8 +107,10 @@ def _upgrade(connection: Connection, run: Run) -> None:
 def _reopen(connection: Connection, run_id: str, chosen: ColumnElement[bool]) -> None:
     afresh = TASKS.update().where(TASKS.c.run_id == run_id)
     afresh = afresh.values(cause=null(), reason=null(), details=null(), attempts=0, losses=0)
-    own_fault = TASKS.c.cause.is_distinct_from("target")
-    connection.execute(afresh.where(chosen, own_fault).values(status="ready", failed_before=True))
+    not_the_user = TASKS.c.cause.is_distinct_from(USER_FAILED)
+    own_fault = TASKS.c.cause.is_distinct_from("target") & (not_the_user | (TASKS.c.step == ANSWER))
+    again = {"status": "ready", "failed_before": TASKS.c.failed_before | not_the_user}
+    connection.execute(afresh.where(chosen, own_fault).values(again))
     answer_is_coming = answer_is(run_id, "ready")
     unanswered = afresh.where(TASKS.c.status == "error", ~own_fault, answer_is_coming)
     connection.execute(unanswered.values(status="waiting"))

@@ -23,6 +23,8 @@ from evalq_core.store.schema.tables import (
     RUNS,
     TASKS,
     TRANSCRIPTS,
+    USER,
+    USER_FAILED,
     Run,
     StoredDataset,
 )
@@ -169,22 +171,27 @@ def _inherit_answers(connection: Connection, run_id: str, source_id: str, why_no
     ):
         names = [column.key for column in table.c if column is not TASKS.c.id]
         rows = select(*(changed.get(name, table.c[name]) for name in names)).where(
-            table.c.run_id == source_id, table.c.step == ANSWER
+            table.c.run_id == source_id, table.c.step.in_((ANSWER, USER))
         )
         connection.execute(table.insert().from_select(names, rows))
     kept = ("position", "repeat", "transcript")
     copies = select(literal(run_id), *TRANSCRIPTS.c[kept]).where(TRANSCRIPTS.c.run_id == source_id)
     connection.execute(TRANSCRIPTS.insert().from_select(["run_id", *kept], copies))
-    connection.execute(
-        TASKS.update()
-        .where(TASKS.c.run_id == run_id, TASKS.c.status == "ready", answer_is(run_id, "error"))
-        .values(status="error", cause="target", reason=why_none)
-    )
+    unscored = TASKS.update().where(TASKS.c.run_id == run_id, TASKS.c.status == "ready")
+    for failed, cause, reason in (
+        (answer_is(run_id, "error", USER_FAILED), USER_FAILED, "the simulated user failed"),
+        (answer_is(run_id, "error"), "target", why_none),
+    ):
+        connection.execute(
+            unscored.where(failed).values(status="error", cause=cause, reason=reason)
+        )
 
 
-def answer_is(run_id: str, status: str) -> ColumnElement[bool]:
-    """Whether the answer that a task scores has this status."""
+def answer_is(run_id: str, status: str, cause: str | None = None) -> ColumnElement[bool]:
+    """Whether the answer that a task scores has this status, and any such cause."""
     answer = TASKS.alias("answer")
     same = answer.c.position == TASKS.c.position, answer.c.repeat == TASKS.c.repeat
     query = select(answer.c.id).where(answer.c.run_id == run_id, answer.c.step == ANSWER, *same)
+    if cause is not None:
+        query = query.where(answer.c.cause == cause)
     return query.where(answer.c.status == status).exists()

@@ -11,7 +11,7 @@ from evalq_core.record import Cost, Results
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.runs import lock_run
 from evalq_core.store.schema.columns import Now
-from evalq_core.store.schema.tables import ANSWER, CACHE, CHARGES, RECORDS, RUNS, TASKS, Run
+from evalq_core.store.schema.tables import ANSWER, CACHE, CHARGES, RECORDS, RUNS, TASKS, USER, Run
 
 TOKEN_KINDS = [kind.name for kind in fields(Usage)]
 
@@ -98,7 +98,8 @@ def _cost(connection: Connection, run_id: str) -> Cost:
     return Cost(
         total=total(groups),
         answers=None if unmetered_answers else total([g for g in groups if g.step == ANSWER]),
-        scoring=total([g for g in groups if g.step != ANSWER]),
+        scoring=total([g for g in groups if g.step not in (ANSWER, USER)]),
+        user=total([g for g in groups if g.step == USER]),
         spent=total([g for g in groups if not g.inherited]),
         unpriced=sorted({group.model for group in groups if group.unpriced}),
         unmetered_answers=unmetered_answers,

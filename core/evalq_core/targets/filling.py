@@ -10,15 +10,21 @@ from evalq_core.spec.template import METADATA, fill_text, sole_placeholder
 
 
 def messages_of(case: Case) -> list[Message]:
-    if not case.input:
+    if not (given := case.history or case.input):
         raise CaseFailed("The case has no input to answer.")
-    if isinstance(case.input, str):
-        return [{"role": "user", "content": case.input}]
-    messages = deepcopy(case.input)
+    if isinstance(given, str):
+        return [{"role": "user", "content": given}]
+    messages = deepcopy(given)
     for message in messages:  # Providers refuse what is not OpenAI's.
         message.pop("is_error", None)
         message.pop("reasoning_content", None)
     return messages
+
+
+def question_of(case: Case) -> str:
+    """The user's last message."""
+    asked = [each["content"] for each in messages_of(case) if each["role"] == "user"]
+    return asked[-1] if asked else ""
 
 
 def fill(template: str, case: Case) -> str:

@@ -21,7 +21,7 @@ from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.target import PythonTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.base import Target
-from evalq_core.targets.filling import messages_of
+from evalq_core.targets.filling import messages_of, question_of
 from evalq_core.time_limit import Outcome, run_within
 from evalq_core.wording import did_you_mean
 
@@ -43,6 +43,12 @@ class FunctionAnswerer(Target):
         self.version = spec.version or usercode.source_hash(self._function)
 
     def answer(self, case: Case, call_context: CallContext) -> Answer:
+        is_later_turn = isinstance(case.input, str) and len(case.history or ()) > 1
+        if is_later_turn and all(field != "messages" for _, field in self._parameters):
+            call_context.note(
+                f"{self.spec.label} gets only the user's last message. For the turns before it, "
+                "give the function a `messages` parameter."
+            )
         with call_context.permit(Call(self.spec.python, None)) as permit:
             started = time.perf_counter()
             result, error, ended = self._call(case)
@@ -105,8 +111,7 @@ def _value_of(field: str, case: Case) -> Any:
     if field == "messages":
         return messages_of(case)
     if field == "question":
-        asked = [each["content"] for each in messages_of(case) if each["role"] == "user"]
-        return asked[-1] if asked else ""
+        return question_of(case)
     return copy.deepcopy(getattr(case, field))
 
 

@@ -17,7 +17,7 @@ from evalq_core.spec.target import ModelTarget
 from evalq_core.spec.template import placeholders
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill, messages_of
-from evalq_core.targets.tool_use import calls_tools
+from evalq_core.targets.tool_use import NOT_RUN, calls_tools, ready_to_send
 
 WITH_CONTEXT = "Context:\n{context}\n\n{input}"
 TYPICAL_ANSWER_TOKENS = 200
@@ -30,7 +30,12 @@ class ModelAnswerer(Target):
 
     def answer(self, case: Case, call_context: CallContext) -> Answer:
         model = self.spec.model
-        with complete(chat_api(self.spec), self._prompt(case), call_context) as (output, reply):
+        prompt = self._prompt(case)
+        if any(message["content"] == NOT_RUN for message in prompt.messages):
+            call_context.note(
+                f"evalq runs no tools. Where a call had no result, {model} was told so."
+            )
+        with complete(chat_api(self.spec), prompt, call_context) as (output, reply):
             cut_off = output.cut_off
         text = output.text or output.refusal or output.text
         has_calls = calls_tools(output.messages)
@@ -59,6 +64,9 @@ class ModelAnswerer(Target):
 
     def _prompt(self, case: Case) -> Prompt:
         """In a conversation, the template shapes the user's last message and no other."""
+        if case.history and len(case.history) > 1:
+            case = replace(case, input=case.history)
+        case = replace(case, history=None)
         if self.spec.template is None:
             case = with_options(case)
         template = self.spec.template or (WITH_CONTEXT if case.context else None)
@@ -70,4 +78,5 @@ class ModelAnswerer(Target):
             messages = messages_of(case)
             last = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
             last["content"] = fill(template, replace(case, input=last["content"]))
-        return Prompt(self.spec.system, messages, self.spec.temperature, stream=self.spec.stream)
+        spec, messages = self.spec, ready_to_send(messages)
+        return Prompt(spec.system, messages, spec.temperature, stream=spec.stream, tools=spec.tools)

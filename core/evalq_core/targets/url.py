@@ -3,7 +3,9 @@
 import json
 import re
 import time
+from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -24,11 +26,12 @@ from evalq_core.spec.headers import expand, variables_in
 from evalq_core.spec.target import UrlTarget
 from evalq_core.targets.application import charge_usage
 from evalq_core.targets.base import Target
-from evalq_core.targets.filling import fill_json
+from evalq_core.targets.filling import fill_json, question_of
 from evalq_core.targets.stream import Streamed, read_stream
 from evalq_core.transport import TooLarge, http_client
 
 DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
+_TURN_REQUEST = {"input": "{input}", "messages": "{messages}", "context": "{context}"}
 _MOST_REDIRECTS = 3
 
 
@@ -73,7 +76,10 @@ class UrlAnswerer(Target):
 
     def _request(self, case: Case, variables: dict[str, str]) -> httpx2.Request:
         """Built apart from the client, whose cookies would carry one case's session to the next."""
-        fields = fill_json(self.spec.request or DEFAULT_REQUEST, case)
+        template: Mapping[str, Any] = self.spec.request or DEFAULT_REQUEST
+        if case.history and not self.spec.request:
+            template, case = _TURN_REQUEST, replace(case, input=question_of(case))
+        fields = fill_json(template, case)
         headers = httpx2.Headers({"Accept": "application/json, */*", "User-Agent": "evalq"})
         url, content = httpx2.URL(self.spec.url), None
         if self.spec.method == "GET":

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from evalq_core.errors import RunBlocked, TransientError
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.anthropic.limits import read_limits
-from evalq_core.providers.anthropic.messages import SYSTEM_ROLES, encode_messages
+from evalq_core.providers.anthropic.messages import SYSTEM_ROLES, encode_messages, encode_tool
 from evalq_core.providers.api import Body, Client, Completion, Request
 from evalq_core.providers.call_context import AnnouncedLimits
 from evalq_core.providers.endpoint import Endpoint
@@ -87,6 +87,7 @@ class AnthropicChat:
             "max_tokens": spec.max_output_tokens or _DEFAULT_OUTPUT_TOKENS,
             "system": self._system(well_formed("\n\n".join(filter(None, system)))),
             "messages": encode_messages(prompt.messages),
+            "tools": list(map(encode_tool, prompt.tools)) or None,
             "temperature": None if Quirk.NO_TEMPERATURE in quirks else prompt.temperature,
             "output_config": output or None,
             "service_tier": spec.service_tier,

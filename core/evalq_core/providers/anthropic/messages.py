@@ -3,6 +3,7 @@
 from evalq_core.cases.transcript import Message, parse_arguments
 from evalq_core.jsontext import well_formed
 from evalq_core.providers.api import Body
+from evalq_core.spec.tools import Tool
 
 SYSTEM_ROLES = ("system", "developer")
 
@@ -10,6 +11,12 @@ SYSTEM_ROLES = ("system", "developer")
 def encode_messages(messages: list[Message]) -> list[Body]:
     """System messages are left to the request's `system`. The API joins turns of one role."""
     return [_encode(message) for message in messages if message["role"] not in SYSTEM_ROLES]
+
+
+def encode_tool(tool: Tool) -> Body:
+    fields = tool.model_dump(exclude_none=True)
+    fields["input_schema"] = fields.pop("parameters")
+    return fields
 
 
 def _encode(message: Message) -> Body:

@@ -57,9 +57,8 @@ class OpenAIChat(OpenAIApi):
                 f"nothing else.\n{to_json(prompt.schema)}"
             )
         system = well_formed(system) if system else None
-        messages = [
-            Message(role=m["role"], content=well_formed(m["content"])) for m in prompt.messages
-        ]
+        messages = list(map(_as_sent, prompt.messages))
+        tools = [tool.model_dump(exclude_none=True) for tool in prompt.tools]
         if prompt.schema and Quirk.NO_SCHEMA not in quirks:
             name = re.sub(r"[^A-Za-z0-9_-]", "_", prompt.name)[:64]
             schema = {"name": name, "schema": prompt.schema, "strict": True}
@@ -73,10 +72,13 @@ class OpenAIChat(OpenAIApi):
         }
         if self._path == responses.PATH:
             body |= responses.encode(spec, system, messages, schema)
+            # Here a tool is strict unless it says otherwise, which makes every argument required.
+            body["tools"] = [{"type": "function", "strict": False} | tool for tool in tools] or None
         else:
             # Elsewhere the older name goes first: Ollama ignores the newer one without a word.
             newer = self._prefers_the_newer_limit != (Quirk.OTHER_LIMIT_NAME in quirks)
             body |= chat_completions.encode(spec, system, messages, schema, newer)
+            body["tools"] = [{"type": "function", "function": tool} for tool in tools] or None
             if prompt.stream and Quirk.NO_STREAM_OPTIONS not in quirks:
                 body["stream_options"] = {"include_usage": True}
         return Request(self._path, merged(body, spec.request))
@@ -177,3 +179,12 @@ class OpenAIChat(OpenAIApi):
             f"The server cut the prompt of {self.spec.model} to {read} tokens. Raise its "
             "context length (OLLAMA_CONTEXT_LENGTH), or set `context_tokens` to match it."
         )
+
+
+def _as_sent(message: Message) -> Message:
+    sent = Message(role=message["role"], content=well_formed(message["content"]))
+    if "tool_calls" in message:
+        sent["tool_calls"] = message["tool_calls"]
+    if "tool_call_id" in message:
+        sent["tool_call_id"] = message["tool_call_id"]
+    return sent

@@ -10,7 +10,7 @@ from evalq_core.cases.text import NO_VALUE, folded
 from evalq_core.store.database import Database
 from evalq_core.store.schema.columns import Label
 from evalq_core.store.schema.search import slice_entry
-from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, Run
+from evalq_core.store.schema.tables import ANSWER, CASES, FINAL, TASKS, USER_FAILED, Run
 
 Order = Literal["worst", "best", "slowest", "dataset"]
 Status = Literal["scored", "skipped", "error", "pending"]
@@ -62,6 +62,7 @@ def commonest_errors(database: Database, run: Run, limit: int = 5) -> list[tuple
         select(TASKS.c.step, TASKS.c.reason, count)
         .where(TASKS.c.run_id == run.id, TASKS.c.status == "error")
         .where(TASKS.c.cause.is_distinct_from("target"))
+        .where(TASKS.c.cause.is_distinct_from(USER_FAILED) | (TASKS.c.step != ANSWER))
         .group_by(TASKS.c.step, TASKS.c.reason)
         .order_by(count.desc(), TASKS.c.step, TASKS.c.reason)
     )

@@ -18,7 +18,7 @@ from evalq_core.store.queue.waiting import store_wait
 from evalq_core.store.queue.writes import Claim, Denied, Reserve, Save, Saved, Write
 from evalq_core.store.records import TOKEN_KINDS, refresh_cost
 from evalq_core.store.schema.columns import AnyRow, Now, upsert
-from evalq_core.store.schema.tables import ACTIVE, CACHE, CAP_REACHED, CHARGES, RUNS, TASKS
+from evalq_core.store.schema.tables import ACTIVE, CACHE, CAP_REACHED, CHARGES, RUNS, TASKS, USER
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())
@@ -44,6 +44,7 @@ _UPDATE_RUN = RUNS.update().where(_THIS_RUN)
 _RECALL = select(CACHE.c.key, CACHE.c.value).where(
     CACHE.c.key.in_(bindparam("keys", expanding=True))
 )
+_FORGET = CACHE.delete().where(CACHE.c.key == bindparam("old"))
 _CHARGE = CHARGES.insert()
 _MARK_SAVED = TASKS.update().where(TASKS.c.id == bindparam("task"))
 
@@ -166,7 +167,7 @@ def _record_charges(connection: Connection, run_id: str, saves: list[Save]) -> l
         charge_id: {
             "run_id": run_id,
             "id": charge_id,
-            "step": save.task.step,
+            "step": USER if charge.by_user else save.task.step,
             "model": charge.model,
             "cost": charge.cost,
             "inherited": False,
@@ -188,6 +189,8 @@ def _use_cache(connection: Connection, saves: Sequence[Save]) -> dict[str, bytes
             upsert(connection, CACHE).values(created_at=Now()).on_conflict_do_nothing(),
             [{"key": key, "value": entries[key]} for key in sorted(entries)],
         )
+    if forgotten := sorted(key for save in saves for key in save.spending.forget):
+        connection.execute(_FORGET, [{"old": key} for key in forgotten])
     keys = [key for save in saves for key in save.recall]
     found: dict[str, bytes] = {}
     for start in range(0, len(keys), 5000):

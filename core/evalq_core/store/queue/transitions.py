@@ -20,6 +20,7 @@ from evalq_core.store.schema.tables import (
     RUNS,
     TASKS,
     TRANSCRIPTS,
+    USER_FAILED,
 )
 from evalq_core.store.transcripts import transcript_of
 
@@ -91,7 +92,7 @@ _scores_of_answer = TASKS.update().where(
     TASKS.c.repeat == bindparam("again"),
 )
 _WAKE_SCORES = _scores_of_answer.values(status="ready")
-_FAIL_SCORES = _scores_of_answer.values(status="error", cause="target", reason=NO_ANSWER)
+_FAIL_SCORES = _scores_of_answer.values(status="error")
 
 
 def claim(connection: Connection, worker_id: str, task_ids: list[int]) -> dict[int, Claimed]:
@@ -145,13 +146,17 @@ def fail(
     failed = connection.execute(_FAIL, _result_values(task.id, result) | {"me": worker_id}).rowcount
     if failed and task.step == ANSWER:
         scores = {"run": run_id, "at": task.position, "again": task.repeat}
-        failed += connection.execute(_FAIL_SCORES, scores).rowcount
+        why = {"cause": "target", "reason": NO_ANSWER}
+        if result.cause == USER_FAILED:
+            why = {"cause": USER_FAILED, "reason": result.reason or NO_ANSWER}
+        failed += connection.execute(_FAIL_SCORES, scores | why).rowcount
     return failed
 
 
 def _give_up(connection: Connection, task: Claimed, worker_id: str, how: Requeue) -> None:
     failures = int(how.failed and how.is_attempt)
-    values = {"task": task.id, "me": worker_id, "failures": failures, "failed": how.failed}
+    failed = how.failed and not how.by_user
+    values = {"task": task.id, "me": worker_id, "failures": failures, "failed": failed}
     if how.delay is None:
         connection.execute(_RELEASE, values)
     else:

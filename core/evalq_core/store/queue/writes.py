@@ -46,12 +46,14 @@ class TaskResult:
 class Requeue:
     """Gives a task up. With a `delay`, Celery itself sends it again after that many seconds.
 
-    A failure uses up one of the task's attempts, unless `is_attempt` is false.
+    A failure uses up one of the task's attempts, unless `is_attempt` is false. One `by_user`
+    is the simulated user's, and is not held against the target.
     """
 
     delay: float | None = None
     failed: bool = False
     is_attempt: bool = True
+    by_user: bool = False
 
 
 @dataclass(slots=True)
@@ -59,6 +61,7 @@ class Spending:
     """What a task's calls have cost and brought since its last save. Charges go by unique ids.
 
     `server` is a model and the address at which it was called. `reservation` is the one to release.
+    `forget` lists the cache entries to delete.
     """
 
     charges: dict[str, Charge] = field(default_factory=dict)
@@ -66,6 +69,7 @@ class Spending:
     calls: int = 0
     refusals: int = 0
     cache: dict[str, bytes] = field(default_factory=dict)
+    forget: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     server: tuple[str, str] | None = None
     wait: Wait | None = None

@@ -17,6 +17,10 @@ from evalq_core.store.schema.columns import JsonText, Label, Serial
 ANSWER = "_answer"
 ACTIVE = ("queued", "running")
 FINAL = ("answered", "scored", "skipped", "error")
+# In the ledger, the step of a simulated user's calls. No metric can have this name.
+USER = "(user)"
+# The cause of an answer's error, and of its scores', when the simulated user failed.
+USER_FAILED = "simulated_user"
 NO_ANSWER = "the target gave no answer"
 NOT_RECORDED = "the case has no recorded output"
 # The `cause` of a run that its money cap has paused.

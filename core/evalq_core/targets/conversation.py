@@ -1,0 +1,160 @@
+"""A live conversation: the target answers turn by turn, to a script or a simulated user."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+from itertools import dropwhile
+from statistics import fmean
+from typing import Any, Protocol
+
+from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.cases.limits import MAX_CASE_CHARACTERS
+from evalq_core.cases.transcript import Message, as_messages
+from evalq_core.errors import UserFault
+from evalq_core.jsontext import digest, to_json
+from evalq_core.providers.call_context import CallContext, Usage
+from evalq_core.spec.model import ModelSpec
+from evalq_core.spec.user import UserSpec
+from evalq_core.targets.base import Target
+from evalq_core.targets.simulated_user import next_message, user_prompt
+
+Calls = list[tuple[ModelSpec, Usage]]
+
+_UNSEEN_MESSAGE = "A sentence that stands in for a message not yet written. "
+_USER_TOKENS = 50
+
+
+class ConversationContext(CallContext, Protocol):
+    """A call context that keeps a task's turns between its attempts."""
+
+    def checkpoint(self, key: str, value: bytes) -> None:
+        """Keeps a value until the task succeeds. It is stored with the charges so far."""
+
+    def restore(self, key: str) -> bytes | None:
+        """What an earlier attempt at this task kept."""
+
+    def as_user(self) -> AbstractContextManager[None]:
+        """The calls made inside, with their costs and failures, are the simulated user's."""
+
+
+def is_live(case: Case, user: UserSpec | None) -> bool:
+    return bool(case.turns or (user and case.goal))
+
+
+class Conversation:
+    """One case's conversation. The script is played whole, and then a simulated user goes on."""
+
+    def __init__(
+        self, target: Target, user: UserSpec | None, case: Case, call_context: ConversationContext
+    ) -> None:
+        self._target = target
+        self._user = user if case.goal else None
+        self._case = case
+        self._call_context = call_context
+        self._messages = as_messages(case.input or None)
+        self._replies: list[Answer] = []
+        self._user_seconds = 0.0
+        self._is_done = False
+        self._key = ""
+
+    def play(self) -> Answer:
+        """The last reply, with the whole conversation and the target's time over all its turns."""
+        given = len(self._messages)
+        if given:
+            self._reply()
+        for text in self._case.turns or ():
+            self._reply(text)
+        while self._user and len(self._replies) < self._user.max_turns and not self._is_done:
+            said, seconds = self._once(self._ask_user)
+            self._user_seconds += seconds
+            if said is None:
+                self._is_done = True
+            else:
+                self._reply(said)
+        replies = self._replies
+        first_tokens = [reply.first_token for reply in replies if reply.first_token is not None]
+        latency = sum(reply.latency or 0.0 for reply in replies)
+        return replace(
+            replies[-1],
+            context=_union([reply.context for reply in replies]),
+            documents=_union([reply.documents for reply in replies]),
+            messages=self._messages,
+            added_from=given,
+            timing=Timing(latency, fmean(first_tokens) if first_tokens else None),
+            cut_off=any(reply.cut_off for reply in replies),
+            metered=all(reply.metered for reply in replies),
+        )
+
+    @property
+    def details(self) -> dict[str, Any] | None:
+        """The simulated user's part, if it had one."""
+        return self._user and {"user_seconds": self._user_seconds, "user_done": self._is_done}
+
+    def _reply(self, said: str | None = None) -> None:
+        if said is not None:
+            self._messages.append({"role": "user", "content": said})
+        fields = self._once(self._ask_target)
+        reply = Answer(**fields | {"timing": fields["timing"] and Timing(**fields["timing"])})
+        self._replies.append(reply)
+        self._messages += reply.messages
+        if len(to_json(self._messages)) > MAX_CASE_CHARACTERS:
+            raise UserFault(f"A transcript may hold {MAX_CASE_CHARACTERS:,} characters at most.")
+
+    def _ask_target(self) -> dict[str, Any]:
+        answer = self._target.answer(_at_turn(self._case, self._messages), self._call_context)
+        # A target that returns its system prompt would be sent it back, once more at each turn.
+        added = dropwhile(
+            lambda message: message["role"] in ("system", "developer"),
+            answer.messages[answer.added_from :],
+        )
+        reply: Message = {"role": "assistant", "content": answer.text}
+        return asdict(replace(answer, messages=list(added) or [reply]))
+
+    def _ask_user(self) -> tuple[str | None, float]:
+        assert self._user and self._case.goal
+        with self._call_context.as_user():
+            return next_message(self._user, self._case.goal, self._messages, self._call_context)
+
+    def _once(self, take_turn: Callable[[], Any]) -> Any:
+        """The next turn, as an earlier attempt stored it, or else as it is taken now."""
+        self._call_context.settle()  # Which stores the turn before.
+        if (stored := self._call_context.restore(self._key)) is None:
+            stored = to_json(take_turn()).encode()
+            self._call_context.checkpoint(self._key, stored)
+        # Each key follows from the turns before, so two workers' conversations are never mixed.
+        self._key = digest([self._key, stored.decode()])
+        return json.loads(stored)
+
+
+def estimate_conversation(target: Target, user: UserSpec | None, case: Case) -> tuple[Calls, Calls]:
+    """The target's calls and the simulated user's, if the user goes on to its last turn."""
+    messages, script = as_messages(case.input or None), case.turns or []
+    opening: list[str | None] = [None] * bool(messages) + [*script]
+    target_calls: Calls = []
+    user_calls: Calls = []
+    for turn in range(max(len(opening), user.max_turns if user and case.goal else 0)):
+        said = opening[turn] if turn < len(opening) else _UNSEEN_MESSAGE * 2
+        if user and case.goal and turn >= len(opening):
+            user_calls.append(
+                (user, Usage(user_prompt(user, case.goal, messages).tokens, _USER_TOKENS))
+            )
+        if said is not None:
+            messages.append({"role": "user", "content": said})
+        target_calls += target.estimate(_at_turn(case, messages))
+        messages.append({"role": "assistant", "content": _UNSEEN_MESSAGE * 8})
+    return target_calls, user_calls
+
+
+def _at_turn(case: Case, messages: list[Message]) -> Case:
+    """A target that is given texts goes on getting one: what the user has just said."""
+    history = list(messages)
+    said = history if isinstance(case.input, list) else history[-1]["content"]
+    return replace(case, input=said, history=history)
+
+
+def _union(lists: list[Any]) -> list[Any] | None:
+    """What any turn retrieved, each item once. None if no turn said."""
+    if all(items is None for items in lists):
+        return None
+    return list({to_json(item): item for items in lists for item in items or ()}.values())
