@@ -83,7 +83,7 @@ class RowParser:
         passages = named["context"][1] if "context" in named else None
         warn = partial(self._source.warn, place=row.place)
         case = with_agent_columns(case, passages, "output" in named, warn)
-        if not (case.input or case.context or case.expected or case.output):
+        if not (case.input or case.context or case.expected or case.output or case.goal):
             self._refuse_hollow(row, named)
         self._note_objects(row, named, case)
         answered = self._with_right_answer(named, case)
