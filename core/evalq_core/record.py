@@ -84,6 +84,7 @@ class Cost(Figures):
     total: float | None = 0.0
     answers: float | None = 0.0
     scoring: float | None = 0.0
+    user: float | None = 0.0  # The simulated user's.
     spent: float | None = 0.0
     unpriced: list[str] = Field(default_factory=list)
     unmetered_answers: int = 0
@@ -103,6 +104,18 @@ class TargetHealth(Figures):
     failure_reasons: dict[str, int] = Field(default_factory=dict)
 
 
+class SimulatedUser(Figures):
+    """The simulated user's part. `latency` is its seconds in a whole conversation.
+
+    `out_of_turns` counts the conversations that `max_turns` ended.
+    """
+
+    conversations: int
+    out_of_turns: int
+    failures: int
+    latency: Times | None = None
+
+
 class WorstCase(Figures):
     id: str
     metric: str
@@ -117,6 +130,7 @@ class Results(Figures):
     latency: Latency | None = None
     cost: Cost = Field(default_factory=Cost)
     target: TargetHealth | None = None
+    user: SimulatedUser | None = None
     slices: dict[str, dict[str, dict[str, MetricSummary]]] = Field(default_factory=dict)
     worst: list[WorstCase] = Field(default_factory=list)
 

@@ -13,7 +13,7 @@ from evalq.views.page import Page
 from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.analysis.preference import Preference
-from evalq_core.record import Cost, RunRecord, TargetHealth, Times, WorstCase
+from evalq_core.record import Cost, RunRecord, SimulatedUser, TargetHealth, Times, WorstCase
 from evalq_core.wording import count
 
 _SCREEN_LINES = 24
@@ -74,6 +74,8 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
         if latency.first_token:
             page.text(f"first token: {_times(latency.first_token)}", label=margin(""))
     page.text(_cost(record), label=margin("Cost"))
+    if record.user:
+        page.text(_user(record.user), label=margin("User"))
     if record.target and (trouble := target_trouble(record.target)):
         page.text(trouble, "yellow", margin("Target"))
     errors = sum(each.errors - each.target_errors for each in record.scores.values())
@@ -123,11 +125,25 @@ def _times(times: Times) -> str:
     return f"mean {seconds(times.mean)}, p50 {seconds(times.p50)}, p95 {seconds(times.p95)}"
 
 
+def _user(user: SimulatedUser) -> str:
+    facts = [f"simulated in {count(user.conversations, 'conversation')}"]
+    if user.latency:
+        facts.append(f"{seconds(user.latency.mean)} in each")
+    if user.out_of_turns:
+        facts.append(f"{user.out_of_turns:,} reached max_turns")
+    if user.failures:
+        facts.append(f"it failed in {user.failures:,} more")
+    return "; ".join(facts)
+
+
 def _cost(record: RunRecord) -> str:
     cost = record.cost
     text = money(cost.total)
     has_target = record.target or record.cost.answers != 0
-    if has_target and not (cost.answers is None and cost.total == cost.scoring):
+    if cost.user != 0:
+        user = f"the simulated user {money(cost.user)}"
+        text += f" (answers {money(cost.answers)}, {user}, scoring {money(cost.scoring)})"
+    elif has_target and not (cost.answers is None and cost.total == cost.scoring):
         text += f" (answers {money(cost.answers)}, scoring {money(cost.scoring)})"
     elif cost.total != 0 or has_target:
         text += " for scoring"

@@ -113,10 +113,18 @@ def test_the_users_failure_is_not_the_targets(evalq, laptop, provider):
 
 
 def test_a_killed_process_pays_for_no_turn_twice(laptop, provider):
-    provider.script = lambda request: HANG if request.number == 4 else talk(request)
+    hanging = []
+
+    def script(request):
+        if request.number != 4:
+            return talk(request)
+        hanging.append(request)
+        return HANG
+
+    provider.script = script
     file = laptop.benchmark([GOAL], target=TARGET, user=USER, metrics=["contains"])
     process = laptop.spawn("run", file)
-    wait_until(lambda: len(billed(provider)) == 3 and provider.in_flight, 60, "the fourth call")
+    wait_until(lambda: hanging, 60, "the fourth call")
     process.kill()
     process.wait()
     run = laptop.ask("resume", "latest")

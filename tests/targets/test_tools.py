@@ -69,9 +69,7 @@ def test_anthropic(provider, call_context, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
     monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
     reply = message(stop_reason="tool_use", content=[USE])
-    body = ask(
-        provider, call_context, reply, model="m", provider="anthropic"
-    )
+    body = ask(provider, call_context, reply, model="m", provider="anthropic")
     assert body["tools"] == [{"name": "stock", "description": "Counts.", "input_schema": SCHEMA}]
     assert body["messages"][1]["content"] == [USE]
 

@@ -12,13 +12,22 @@ from evalq_core.analysis.repeats import case_score
 from evalq_core.cases.case import Case
 from evalq_core.cases.text import slice_label
 from evalq_core.jsontext import well_formed
-from evalq_core.record import Latency, Mean, MetricSummary, Results, TargetHealth, Times, WorstCase
+from evalq_core.record import (
+    Latency,
+    Mean,
+    MetricSummary,
+    Results,
+    SimulatedUser,
+    TargetHealth,
+    Times,
+    WorstCase,
+)
 from evalq_core.statistics.intervals import bounded_interval
 from evalq_core.statistics.passes import pass_rates
 from evalq_core.store.database import Database
-from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_rows
+from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_columns, step_rows
 from evalq_core.store.records import cost_so_far
-from evalq_core.store.schema.tables import ANSWER, FINAL, Run
+from evalq_core.store.schema.tables import ANSWER, FINAL, TASKS, USER_FAILED, Run
 
 WORST_CASES = 3
 _REASONS_KEPT = 5
@@ -55,6 +64,7 @@ def summarise(database: Database, run: Run) -> Results:
         latency=answers.latency(),
         cost=cost_so_far(database, run.id),
         target=answers.health() if config.target else None,
+        user=_simulated_user(database, run, answers) if config.user and config.target else None,
         slices=slices,
         worst=worst,
     )
@@ -167,8 +177,10 @@ class _Answers:
         self.first_tokens: list[float] = []
         self.reasons: Counter[str] = Counter()
         self.ended = self.failures = self.first_failures = self.cut_off = 0
+        self.user_failures = 0
         for row in rows:
-            if row.status not in FINAL:
+            self.user_failures += row.cause == USER_FAILED
+            if row.status not in FINAL or row.cause == USER_FAILED:
                 continue
             self.ended += 1
             if row.status == "error":
@@ -197,6 +209,18 @@ class _Answers:
             cut_off=self.cut_off,
             failure_reasons=dict(self.reasons.most_common(_REASONS_KEPT)),
         )
+
+
+def _simulated_user(database: Database, run: Run, answers: _Answers) -> SimulatedUser:
+    answered = TASKS.c.status == "answered"
+    rows = step_columns(database, run, ANSWER, ("position", "details"), answered)
+    played = [(details["user_seconds"], details["user_done"]) for _, details in rows if details]
+    return SimulatedUser(
+        conversations=len(played),
+        out_of_turns=sum(not is_done for _, is_done in played),
+        failures=answers.user_failures,
+        latency=_times([seconds for seconds, _ in played]),
+    )
 
 
 def _times(seconds: list[float]) -> Times | None:

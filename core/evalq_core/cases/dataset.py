@@ -164,10 +164,22 @@ class Dataset:
 
         return Dataset(Spool(entries()), self._size, columns, self._source, self._findings)
 
-    def require_target_ready(self) -> None:
-        """Refuses a dataset that a target cannot be run on."""
+    def require_target_ready(self, has_user: bool = False) -> None:
+        """Refuses a dataset that a target cannot be run on. A simulated user can speak first."""
+        if has_user and "goal" not in self.columns:
+            raise self._source.error(
+                "the benchmark has a `user`, but no case has a goal for it. Add a column named"
+                " goal, which says in words what the user wants."
+            )
         count, place = self._spool.lacking("input", self._size)
-        if count:
+        if count and has_user:
+            silent = [case.id for case in self if not (case.input or case.goal)]
+            if silent:
+                raise self._source.error(
+                    f"the case {quoted(silent[0])} has no input and no goal"
+                    f" ({len(silent)} of {self._size} cases). Give it one of them."
+                )
+        elif count:
             raise self._source.error(
                 f"no input to send to the target ({count} of {self._size} cases). Fill a column"
                 " named input, give --column input=NAME, or name no target to score recorded"

@@ -105,9 +105,10 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
     # Stored cases were checked when they were read.
     if isinstance(cases, Dataset):
         if spec.targets:
-            cases.require_target_ready()
+            cases.require_target_ready(has_user=spec.user is not None)
         else:
             cases.require_recorded()
+            warnings += ["`user` is ignored: there is no target to talk to."] * bool(spec.user)
         warnings += [*cases.warnings, *likely_mistakes.choices_warnings(spec.targets, cases)]
     settings = {name: getattr(spec, name) for name in RunSettings.model_fields}
     brings_context = any(isinstance(target, ApplicationTarget) for target in spec.targets)

@@ -89,7 +89,9 @@ class Conversation:
     @property
     def details(self) -> dict[str, Any] | None:
         """The simulated user's part, if it had one."""
-        return self._user and {"user_seconds": self._user_seconds, "user_done": self._is_done}
+        if self._user is None:
+            return None
+        return {"user_seconds": self._user_seconds, "user_done": self._is_done}
 
     def _reply(self, said: str | None = None) -> None:
         if said is not None:
