@@ -9,6 +9,7 @@ Every figure is that of whole `evalq` processes, start-up included. Prints Markd
 import argparse
 import os
 import sys
+import time
 from itertools import chain
 from statistics import median
 
@@ -63,7 +64,7 @@ def free():
     with setups.embedded() as site:
         used = site.run(SMALL, FREE)
     rate = SMALL * len(FREE["metrics"]) / used.wall
-    yield at_least("10,000 cases, three free metrics: tasks a second", rate, 500, "{:,.0f}")
+    yield at_least("10,000 cases, three free metrics: tasks a second", rate, 1400, "{:,.0f}")
 
 
 def cpu_bound():
@@ -134,10 +135,27 @@ def start_up():
     yield at_most("`evalq list`", listing, 2 * openai, "{:.2f} s")
 
 
+def first_call():
+    """The median of five, each with a new database. Release 0.1.0 took 2.5 s."""
+    waits = []
+    with FakeProvider() as provider:
+        for _ in range(5):
+            with setups.embedded(provider.env) as site:
+                file = work.write_benchmark(site.folder, 1000, work.GENERATED)
+                provider.reset()
+                started = time.time()
+                # The cap ends the run soon after its first calls.
+                site.evalq("run", file, "--max-cost", 0.02, statuses=(3,))
+            waits.append(provider.ledger[0].time - started)
+    yield at_most("1,000 cases: from the start to the first call", median(waits), 1.25, "{:.2f} s")
+
+
 PARTS = {
     part.__name__.replace("_", "-"): part
-    for part in (start_up, paid, slow_calls, repeat, free, cpu_bound, scale, cluster_scale)
-}
+    for part in (
+        start_up, first_call, paid, slow_calls, repeat, free, cpu_bound, scale, cluster_scale
+    )
+}  # fmt: skip
 
 
 def main():

@@ -91,7 +91,7 @@ def figures(medians, cases):
     if peers and CLUSTER in medians:
         wall = medians[CLUSTER].wall / min(peer.wall for peer in peers)
         name = "Redis and PostgreSQL: wall time over the best peer's"
-        yield targets.under(name, wall, 1, "{:.2f}")
+        yield targets.at_most(name, wall, 0.75, "{:.2f}")
     for tool in (EMBEDDED, CLUSTER):
         if tool in medians:
             name, made = f"Embedding requests of {TITLES[tool]}", medians[tool].embedding_requests

@@ -49,7 +49,6 @@ class App(Celery):  # type: ignore[misc]
         super().__init__(
             "evalq",
             loader=_NoConfigurationModule,
-            backend=_ChordBackend,
             set_as_current=False,
             fixups=[],
             strict_typing=False,
@@ -61,6 +60,10 @@ class App(Celery):  # type: ignore[misc]
         return self.broker.connection()
 
     connection = connection_for_write = connection_for_read
+
+    def _get_backend(self) -> BaseBackend:
+        # Celery would first read the entry points of every installed package.
+        return _ChordBackend(self)
 
     # Celery's own pools are global to the process.
     @cached_property

@@ -1,12 +1,13 @@
 """What evalq needs of a broker, beyond carrying Celery's messages. All of it is disposable."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from kombu import Connection, Producer
+from kombu import Connection, Exchange, Producer
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -26,6 +27,22 @@ class Broker(ABC):
     def batching(self, producer: Producer) -> AbstractContextManager[object]:
         """Lets the producer's messages travel together."""
         return nullcontext()
+
+    def publish(
+        self, producer: Producer, queue: str, priority: int, headers: dict[str, Any], body: object
+    ) -> None:
+        """Sends a task's message. Workers declare the queues, and sweepers resend what is lost."""
+        producer.publish(
+            json.dumps(body),
+            exchange="",
+            routing_key=queue,
+            priority=priority,
+            delivery_mode=Exchange.PERSISTENT_DELIVERY_MODE,
+            content_type="application/json",
+            content_encoding="utf-8",
+            headers=headers,
+            correlation_id=headers["id"],
+        )
 
     @abstractmethod
     def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:

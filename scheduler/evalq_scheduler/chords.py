@@ -1,10 +1,8 @@
 """Sends a chunk of tasks as one Celery chord. Messages carry ids only."""
 
-import json
 import secrets
 from typing import Any
 
-from kombu import Exchange
 from kombu.exceptions import BatchPublishError, OperationalError
 
 from evalq_core.errors import Unavailable
@@ -32,14 +30,7 @@ def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
         ignore_result=True,
     )
     arguments, _, workflow = template.body
-    options = {
-        "exchange": "",
-        "routing_key": names.broker_queue(chunk.queue),
-        "priority": names.priority_of(run.tasks_total),
-        "delivery_mode": Exchange.PERSISTENT_DELIVERY_MODE,
-        "content_type": "application/json",
-        "content_encoding": "utf-8",
-    }
+    queue, priority = names.broker_queue(chunk.queue), names.priority_of(run.tasks_total)
     app.broker.open_chord(chord_id, list(parts), chunk.queued_at)
     try:
         with (
@@ -47,17 +38,12 @@ def send_chunk(app: App, run: Run, chunk: Chunk) -> None:
             producer.connection._reraise_as_library_errors(),
             app.broker.batching(producer),
         ):
-            # Workers declare the queues, and a sweeper sends again what does not arrive.
             for part_id, task in parts.items():
                 ids = _ids(run, task)
                 name = names.GENERATE_TASK if task.step == ANSWER else names.SCORE_TASK
                 own = {"id": part_id, "task": name, "kwargsrepr": repr(ids)}
-                producer.publish(
-                    json.dumps([arguments, ids, workflow]),
-                    headers=template.headers | stamp | own,
-                    correlation_id=part_id,
-                    **options,
-                )
+                headers = template.headers | stamp | own
+                app.broker.publish(producer, queue, priority, headers, (arguments, ids, workflow))
     except (OperationalError, BatchPublishError) as error:
         raise Unavailable(f"The broker did not take the tasks: {error}") from None
 

@@ -7,7 +7,7 @@ from queue import Empty
 from typing import Any
 
 from celery.exceptions import WorkerShutdown
-from kombu import Connection
+from kombu import Connection, Producer
 from kombu.transport import virtual
 
 from evalq_core.tags import new_tag
@@ -32,6 +32,14 @@ class MemoryBroker(Broker):
 
     def ping(self) -> None:
         """Does nothing, as this broker is always there."""
+
+    def publish(
+        self, producer: Producer, queue: str, priority: int, headers: dict[str, Any], body: object
+    ) -> None:
+        """The message never leaves this process, so its body is not serialised."""
+        channel, properties = producer.channel, {"correlation_id": headers["id"]}
+        message = channel.prepare_message(body, priority, None, "binary", headers, properties)
+        channel.basic_publish(message, "", queue)
 
     def open_chord(self, chord_id: str, part_ids: Sequence[str], queued_at: float) -> None:
         with self._lock:
@@ -67,6 +75,11 @@ class MemoryBroker(Broker):
         self.closed = True
         self.stirred.set()
 
+    def stir(self) -> None:
+        """Wakes the consumer. Looking first spares most messages the event's lock."""
+        if not self.stirred.is_set():
+            self.stirred.set()
+
 
 class _MemoryChannel(virtual.Channel):  # type: ignore[misc]
     do_restore = False
@@ -80,14 +93,14 @@ class _MemoryChannel(virtual.Channel):  # type: ignore[misc]
 
     def _put(self, queue: str, message: Message, **_: Any) -> None:
         self.broker.queues[queue, message["properties"].get("priority") or URGENT].append(message)
-        self.broker.stirred.set()
+        self.broker.stir()
 
     def _size(self, queue: str) -> int:
         return 0
 
     def basic_ack(self, delivery_tag: str, multiple: bool = False) -> None:
         super().basic_ack(delivery_tag, multiple)
-        self.broker.stirred.set()
+        self.broker.stir()
 
     def deliver_next(self) -> None:
         """Delivers one message: urgent ones first, and the queues in turn."""

@@ -39,22 +39,27 @@ class SdkClient:
         self._omitted = {
             name: value for name, value in headers.items() if not isinstance(value, str)
         }
+        self._http = http_client(base_url, timeout, MAX_REPLY_BYTES)
         self._sdk = self._build(
             base_url=base_url,
             default_query=dict(parse_qsl(query)),
             default_headers=headers,
             timeout=timeout,
             max_retries=0,
-            http_client=http_client(base_url, timeout, MAX_REPLY_BYTES),
+            http_client=self._http,
         )
+        self._templates: dict[str, httpx2.Request] = {}
+        self._build_request = self._sdk._build_request
+        self._sdk._build_request = self._request_for
 
     def post(self, path: str, body: dict[str, Any]) -> httpx2.Response:
-        # Bytes, a whole address and a ready key spare the SDK a fifth of its work.
+        # Bytes, a whole address and ready options spare the SDK a quarter of its work.
+        options = {"timeout": self._timeout, "max_retries": 0, "params": {}}
         return self._send(
             self._sdk.post,
             path,
             content=to_json(body).encode(),
-            options={"idempotency_key": new_tag(), "headers": self._omitted},
+            options=options | {"idempotency_key": new_tag(), "headers": self._omitted},
             stream=body.get("stream") is True,
         )
 
@@ -81,6 +86,29 @@ class SdkClient:
 
     def _build(self, **settings: Any) -> Any:
         raise NotImplementedError
+
+    def _request_for(self, options: Any, **more: Any) -> Any:
+        """The SDK's request. It builds the first to each address, and later ones are copies.
+
+        Only their bodies and cookies differ, and building one is a third of a call's work.
+        """
+        if options.content is None or self._sdk._idempotency_header:
+            return self._build_request(options, **more)
+        if (first := self._templates.get(options.url)) is None:
+            first = self._build_request(options, **more)
+            if "cookie" not in map(str.lower, self._sdk.default_headers):
+                first.headers.pop("cookie", None)  # It is the server's, which changes.
+            self._templates[options.url] = first
+        request = httpx2.Request(
+            first.method,
+            first.url,
+            headers=first.headers,
+            cookies=self._http.cookies,
+            stream=httpx2.ByteStream(options.content),
+            extensions=first.extensions,
+        )
+        request.headers["Content-Length"] = str(len(options.content))
+        return request
 
     def _key_headers(self) -> Mapping[str, Any]:
         return {"Authorization": f"Bearer {self._key}"}
