@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from evalq_core.analysis.preference import preference_of
 from evalq_core.analysis.random_labels import corrected_means
 from evalq_core.analysis.summary import summarise
 from evalq_core.jsontext import well_formed
@@ -118,7 +117,11 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         },
         fingerprints={"cases": run.dataset_fingerprint, "scoring": config.fingerprint},
     )
-    return preference_of(record) if purpose_of(run.group_id) == PREFERENCE else record
+    if purpose_of(run.group_id) != PREFERENCE:
+        return record
+    from evalq_core.analysis.preference import preference_of  # It loads numpy.
+
+    return preference_of(record)
 
 
 def _too_many_errors(name: str, summary: MetricSummary, run: Run) -> str | None:

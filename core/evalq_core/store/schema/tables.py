@@ -30,6 +30,9 @@ CAP_REACHED = "max_cost"
 class Stored(SQLModel, registry=registry()):
     """The tables' base. Its own registry keeps them out of an application's `create_all`."""
 
+    # A table's rows are never validated, and making the validators would slow every start.
+    model_config = {"defer_build": True}
+
 
 def column(kind: Any, default: Any = ..., **options: Any) -> Any:
     return Field(default=default, sa_type=kind, **options)
