@@ -72,6 +72,13 @@ class Latency(Times):
     first_token: Times | None = None
 
 
+class Count(Figures):
+    """Turns, tool calls or tokens: the mean for an answer, and the run's total."""
+
+    mean: float
+    total: int
+
+
 class Cost(Figures):
     """What a run cost, in US dollars. A figure is None when a model's price is unknown.
 
@@ -128,6 +135,7 @@ class Results(Figures):
 
     scores: dict[str, MetricSummary] = Field(default_factory=dict)
     latency: Latency | None = None
+    counts: dict[str, Count] = Field(default_factory=dict)
     cost: Cost = Field(default_factory=Cost)
     target: TargetHealth | None = None
     user: SimulatedUser | None = None

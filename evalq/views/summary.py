@@ -73,6 +73,8 @@ def _add_figures(page: Page, record: RunRecord, room_for_slices: int) -> None:
         page.text(_times(latency), label=margin("Latency"))
         if latency.first_token:
             page.text(f"first token: {_times(latency.first_token)}", label=margin(""))
+    if counts := [f"{c.mean:,.1f} {name.replace('_', ' ')}" for name, c in record.counts.items()]:
+        page.text(f"{', '.join(counts)} per answer", label=margin("Counts"))
     page.text(_cost(record), label=margin("Cost"))
     if record.user:
         page.text(_user(record.user), label=margin("User"))

@@ -8,9 +8,11 @@ from math import fsum
 from operator import attrgetter
 from typing import Any
 
+from evalq_core.analysis.counts import counts_of
 from evalq_core.analysis.repeats import case_score
 from evalq_core.cases.case import Case
 from evalq_core.cases.text import slice_label
+from evalq_core.cases.transcript import question_in
 from evalq_core.jsontext import well_formed
 from evalq_core.record import (
     Latency,
@@ -62,6 +64,7 @@ def summarise(database: Database, run: Run) -> Results:
     return Results(
         scores=scores,
         latency=answers.latency(),
+        counts=counts_of(database, run),
         cost=cost_so_far(database, run.id),
         target=answers.health() if config.target else None,
         user=_simulated_user(database, run, answers) if config.user and config.target else None,
@@ -267,5 +270,5 @@ def _worst_cases(
 def _excerpt(case: Case) -> str | None:
     if not case.input:
         return None
-    text = case.input if isinstance(case.input, str) else case.input[-1]["content"]
+    text = question_in(case.input, opening=case.input_varies)
     return well_formed(text if len(text) <= _EXCERPT else text[: _EXCERPT - 1] + "…")
