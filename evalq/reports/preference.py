@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from evalq.reports.wording import interval, p_value, score
 from evalq_core.analysis.preference import Preference
 from evalq_core.spec.derived import BEFORE_OUTPUT, PREFERENCE
-from evalq_core.statistics.paired import ALPHA
+from evalq_core.statistics.intervals import ALPHA
 from evalq_core.store.queries.results import CaseResult
 from evalq_core.wording import count
 

@@ -27,6 +27,21 @@ _CLOSE_PARTS = (
     "redis.call('SREM', KEYS[1], unpack(ARGV)) "
     "return redis.call('EXISTS', KEYS[1]) == 0 and redis.call('ZREM', KEYS[2], KEYS[1])"
 )
+# Pops from the first list that has messages. Only an eighth, so that every worker gets its share.
+_POP_MORE = """
+for _, key in ipairs(KEYS) do
+    local waiting = redis.call('LLEN', key)
+    if waiting > 0 then
+        local popped = {key}
+        for n = 1, math.min(tonumber(ARGV[1]), math.floor(waiting / 8)) do
+            popped[n + 1] = redis.call('RPOP', key)
+        end
+        return popped
+    end
+end
+return {''}
+"""
+_MOST_POPPED = 32
 _SOCKET = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
 _CLUSTER_ERRORS = AskError, ClusterCrossSlotError, ClusterDownError
 _VERIFIED_TLS = {"ssl_cert_reqs": "required", "ssl_check_hostname": True}
@@ -171,6 +186,21 @@ class _RedisChannel(kombu_redis.Channel):  # type: ignore[misc]
     QoS = _QoS
     ack_emulation = True
     _next_delivery_tag = staticmethod(new_tag)
+
+    def _brpop_read(self, **options: Any) -> bool:
+        """Takes a message and then, in one round trip, more for the threads that are free."""
+        super()._brpop_read(**options)
+        if (room := self.qos.can_consume_max_estimate() or 0) > 1:
+            queues = self._queue_cycle.consume(len(self.active_queues))
+            keys = [
+                self._q_for_pri(queue, step) for step in self.priority_steps for queue in queues
+            ]
+            with self.conn_or_acquire() as client:
+                key, *messages = client.eval(_POP_MORE, len(keys), *keys, min(room, _MOST_POPPED))
+            queue = key.decode().rsplit(self.sep, 1)[0]
+            for message in messages:
+                self.connection._deliver(json.loads(message), queue)
+        return True
 
     def _connparams(self, *args: Any, **options: Any) -> Any:
         # kombu 5.7.0 raises AttributeError on a torn-down channel, which ends the worker.

@@ -2,7 +2,7 @@
 
 from evalq_core.record import Figures, Mean, MetricSummary, RunRecord
 from evalq_core.spec.derived import PREFERENCE, ids_in
-from evalq_core.statistics.paired import ALPHA
+from evalq_core.statistics.intervals import ALPHA
 from evalq_core.statistics.sign_test import sign_test_p
 
 

@@ -8,10 +8,10 @@ from statistics import NormalDist
 import numpy as np
 
 from evalq_core.statistics.arrays import Floats
+from evalq_core.statistics.intervals import ALPHA as ALPHA
 from evalq_core.statistics.intervals import margin_towards_bound
 from evalq_core.statistics.sign_flip import sign_flip_p
 
-ALPHA = 0.05
 POWER = 0.8
 # A local model's score for one text varies by about 1e-6 with the batch that it was part of.
 NOISE = 1e-5
