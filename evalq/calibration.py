@@ -23,7 +23,8 @@ def plan_for_dataset(
 ) -> list[Plan]:
     """Labels are of the recorded answers, so the benchmark's targets play no part."""
     name = f"{spec.name[:180]}-calibration"
-    spec = spec.model_copy(update={"name": name, "targets": [], "gate": GateSpec(), "slices": []})
+    ungated = {"gate": GateSpec(), "until_decided": False}
+    spec = spec.model_copy(update={"name": name, "targets": [], "slices": [], **ungated})
     check_labels(dataset, at_random=random_labels)
     plans = [plan_benchmark(impose_overrides(spec, scoring), dataset) for scoring in scorings]
     _require_use_of_judges(plans, scorings)

@@ -143,6 +143,19 @@ class Results(Figures):
     worst: list[WorstCase] = Field(default_factory=list)
 
 
+class EarlyStop(Figures):
+    """The gate's verdict, which was settled `after` so many cases, against the run `baseline`.
+
+    `settled` names the checks that were, and `reasons` are those of the deciding ones.
+    """
+
+    after: int
+    verdict: Literal["pass", "fail"]
+    baseline: str | None = None
+    settled: list[str] = Field(default_factory=list)
+    reasons: list[str] = Field(default_factory=list)
+
+
 class Progress(Figures):
     """How far a run has got, in tasks."""
 
@@ -173,6 +186,7 @@ class RunRecord(Results):
     environment: str | None = None
     rescored_from: str | None = None
     limited_from: int | None = None
+    stopped_early: EarlyStop | None = None
     max_cost: float | None = None
     reason: str | None = None
     notes: list[str] = Field(default_factory=list)

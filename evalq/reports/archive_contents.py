@@ -31,7 +31,7 @@ from evalq_core.store.archive_rows import (
     TranscriptRow,
     from_version_1,
 )
-from evalq_core.store.schema.tables import ANSWER
+from evalq_core.store.schema.tables import ANSWER, UNREACHED
 from evalq_core.wording import validation_message
 
 _DEEPEST = 3 * MAX_NESTING
@@ -252,9 +252,10 @@ def _result(fields: dict[str, Any], key: tuple[str, int, int]) -> ResultRow:
     row = _RESULT.validate_python(tuple(ResultRow(**fields)), strict=True)
     if row[:3] != key:
         raise ValueError(f"the result of {key[0]} for case {key[1]}, repeat {key[2]}, is missing")
-    allowed = ("answered", "error") if row.step == ANSWER else ("scored", "skipped", "error")
+    allowed = ("answered" if row.step == ANSWER else "scored", "error")
+    may_skip = row.step != ANSWER or row.cause == UNREACHED
     if (
-        row.status not in allowed
+        not (row.status in allowed or (may_skip and row.status == "skipped"))
         or (row.status == "scored") != (row.value is not None)
         or (row.status == "answered" and row.output is None)
     ):

@@ -85,7 +85,12 @@ def _table(result: GateResult) -> Iterator[str]:
     """Holds no text but the metrics' names, which have nothing to escape."""
     headings = ["Metric", "Mean [95%]", "Scored", "Skipped", "Errors"]
     if result.baseline:
-        headings += ["Pairs", "Change [95%]", "p", "Finding"]
+        headings += [
+            "Cases" if any(m.cases_after for m in result.metrics.values()) else "Pairs",
+            "Change [95%]",
+            "p",
+            "Finding",
+        ]
     yield _row([*headings, "Verdict"])
     yield _row([":--", *["--:"] * (len(headings) - 1), ":--"])
     for name, summary in result.run.scores.items():
@@ -97,8 +102,8 @@ def _table(result: GateResult) -> Iterator[str]:
             change = wording.delta(found.delta)
             if found.ci95:
                 change += f" {wording.interval(found.ci95, signed=True)}"
-            cells += [f"{found.pairs:,}", change, wording.p_value(found.p)]
-            cells.append(found.finding if found.pairs else wording.MISSING)
+            cells += [found.counted, change, wording.p_value(found.p)]
+            cells.append(found.finding if found.size else wording.MISSING)
         yield _row([*cells, _verdict(found.verdict, [found])])
     yield ""
 

@@ -87,7 +87,8 @@ def _listed(record: RunRecord, metrics: list[str], is_baseline: bool) -> list[Ro
         total_cost(record.cost),
     ]
     if record.trustworthy:
-        return [row]
+        stop = record.stopped_early
+        return [row, f"stopped early: the figures rest on {stop.after:,} cases"] if stop else [row]
     if record.status == "complete":
         return [row, " ".join(record.problems)]
     progress = record.progress

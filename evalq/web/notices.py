@@ -7,6 +7,8 @@ from typing import Any
 from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import excerpt
 from evalq_core.analysis.gate.result import GateResult
+from evalq_core.analysis.records import stop_notes
+from evalq_core.analysis.unpaired import CAVEAT
 from evalq_core.jsontext import to_json
 from evalq_core.store.schema.tables import Run
 
@@ -20,6 +22,7 @@ def verdict_notice(run: Run, gate: GateResult, public_url: str | None) -> str:
     lines = [f"{gate.verdict.upper()}: {_title(run)}", *gate.reasons[:_REASONS_SHOWN]]
     if len(gate.reasons) > _REASONS_SHOWN:
         lines.append(f"And {len(gate.reasons) - _REASONS_SHOWN} more.")
+    lines += stop_notes(run, "The run") + [CAVEAT] * (CAVEAT in gate.notes)
     commonest_error = None
     for (source, reason), times in count_reasons(gate.run, errors=True).most_common(1):
         commonest_error = excerpt(f"{times:,} x {source}: {reason}", _LINE_LENGTH)

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 
+from evalq_core.analysis.draw import Draw
 from evalq_core.cases.text import slice_label
 from evalq_core.errors import CaseFailed
 from evalq_core.record import RunRecord
@@ -16,8 +17,9 @@ from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import get_dataset
 from evalq_core.store.queries.results import case_keys, case_results, step_columns
-from evalq_core.store.schema.tables import ANSWER, TASKS, USER_FAILED, Run
+from evalq_core.store.schema.tables import ANSWER, TASKS, UNREACHED, USER_FAILED, Run
 
+_LEFT_OUT = ("unsampled", UNREACHED)
 _Scored = tuple[int, float]  # A position and a value.
 _Unscored = tuple[int, str, str | None]  # A position, a status and a cause.
 
@@ -45,6 +47,11 @@ class MetricScores:
     def scored(self) -> Flags:
         return self.scores > 0
 
+    def within(self, reached: Flags) -> "MetricScores":
+        """As if the other cases lay outside the sample."""
+        arrays = {name: getattr(self, name) for name in self.__slots__}
+        return replace(self, **{name: a * reached for name, a in arrays.items() if a is not None})
+
     def noise(self, positions: Indices) -> float | None:
         """The variance that chance among repeats gives a case's `value`. None without repeats."""
         at = positions[self.scores[positions] > 1]
@@ -66,7 +73,8 @@ class TargetFailures:
 class RunScores:
     """A run's scores for each case. `slices` holds positions by column, then value.
 
-    `score_again` scores its stored answers with a free metric at today's version.
+    `score_again` scores its stored answers with a free metric at today's version. `draw` has the
+    cases that count, when the run stops short of the others.
     """
 
     record: RunRecord
@@ -78,6 +86,16 @@ class RunScores:
     slices: dict[str, dict[str, Indices]] = field(default_factory=dict)
     contradicted: dict[str, Floats] = field(default_factory=dict)
     score_again: Callable[[str], MetricScores] | None = None
+    draw: Draw | None = None
+
+    @property
+    def reached(self) -> Flags:
+        return self.draw.reached if self.draw else np.ones(len(self.ids), dtype=np.bool_)
+
+    def within(self, draw: Draw) -> "RunScores":
+        reached = draw.reached
+        metrics = {name: scores.within(reached) for name, scores in self.metrics.items()}
+        return replace(self, metrics=metrics, draw=draw)
 
     def positions(self) -> dict[str, int]:
         return {case_id: position for position, case_id in enumerate(self.ids)}
@@ -98,15 +116,19 @@ def load_scores(
         questions.append(key.question_hash)
         for column, by_label in members.items():
             by_label[slice_label(key.metadata or {}, column)].append(key.position)
+    stop, stopping = run.stopped_early, run.config.stopping
     return RunScores(
         record=record,
+        draw=Draw.of(ids, run.config.gate, stopping.seed).first(stop.after)
+        if stop and stopping
+        else None,
         config=run.config,
         ids=ids,
         questions=questions,
         metrics={
             metric.name: metric_scores(database, run, metric.name) for metric in run.config.metrics
         },
-        failures=_target_failures(database, run) if run.config.target else None,
+        failures=target_failures(database, run) if run.config.target else None,
         slices={
             column: {label: np.array(by_label[label]) for label in sorted(by_label)}
             for column, by_label in members.items()
@@ -145,7 +167,7 @@ def _scored_again(database: Database, run: Run, name: str) -> tuple[list[_Scored
         stored, position = result.scores[name], result.position
         if stored.status == "pending":
             continue
-        if result.answer is None or stored.cause == "unsampled":
+        if result.answer is None or stored.cause in _LEFT_OUT:
             unscored.append((position, stored.status, stored.cause))
         elif result.answer.is_only_reasoning:
             unscored.append((position, "error", "target"))
@@ -173,7 +195,7 @@ def _tally(
         scores[position] += 1
     excused = _excused_causes(database, run)
     for position, status, cause in unscored:
-        if cause == "unsampled":
+        if cause in _LEFT_OUT:
             sampled[position] = applies[position] = False
         elif status == "skipped":
             skips[position] += 1
@@ -208,7 +230,7 @@ def _contradicted(database: Database, run: Run, metric: str) -> Floats:
     return shares
 
 
-def _target_failures(database: Database, run: Run) -> TargetFailures:
+def target_failures(database: Database, run: Run) -> TargetFailures:
     for_good, at_first = np.zeros((2, run.cases))
     troubled = (TASKS.c.status == "error") | TASKS.c.failed_before
     troubled &= TASKS.c.cause.is_distinct_from(USER_FAILED)

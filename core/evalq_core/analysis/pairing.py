@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from evalq_core.analysis.comparison_result import CaseCounts, Difference
 from evalq_core.analysis.rescoring_advice import rescoring_advice
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Flags, Floats, Indices
+from evalq_core.statistics.betting import anytime_p
 from evalq_core.statistics.paired import (
     ALPHA,
     NOISE,
@@ -21,8 +22,12 @@ from evalq_core.statistics.paired import (
     paired_difference,
 )
 from evalq_core.statistics.sample_size import cases_to_settle, repeats_to_settle
+from evalq_core.statistics.unpaired import unpaired_difference
 
 Key = TypeVar("Key")
+UNPAIRED_ADVICE = (
+    "For samples of different cases, as from traffic, use --unpaired (`paired: false`)."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,7 @@ class Pairs:
     """A figure before and after, for the cases at `positions` in the later run.
 
     `noise` is the variance that chance among a case's `repeats` gives a change, where it is known.
+    `drawn` is the order of the random ones, if a run stopped early on what it saw of them.
     """
 
     positions: Indices
@@ -37,10 +43,21 @@ class Pairs:
     after: Floats
     noise: float = 0.0
     repeats: int = 1
+    drawn: Indices | None = None
 
     @property
     def change(self) -> Floats:
         return differences(self.before, self.after)
+
+
+@dataclass(frozen=True, slots=True)
+class Samples(Pairs):
+    """A figure for other cases before than after. A change is from the mean before."""
+
+    @property
+    def change(self) -> Floats:
+        mean = self.before.mean() if self.before.size else 0.0
+        return differences(np.full(self.after.size, mean), self.after)
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,7 @@ class Pairing:
     partner: Indices
     counts: CaseCounts
     rescored: tuple[str, ...] = ()
+    is_paired: ClassVar[bool] = True
 
     @classmethod
     def of(cls, before: RunScores, after: RunScores) -> Self:
@@ -74,6 +92,7 @@ class Pairing:
             added=len(after.ids) - known,
             removed=len(before.ids) - known,
         )
+        shared &= after.reached & before.reached[partner] & cls.is_paired
         before, after, rescored = _at_one_version(before, after)
         return cls(before, after, shared, partner, counts, rescored)
 
@@ -112,8 +131,21 @@ class Pairing:
             return pairs
         return replace(pairs, noise=old + new, repeats=self.after.config.repeats)
 
+    def slice_scores(self, metric: str, column: str, label: str) -> Pairs:
+        return self.scores(metric, self.after.slices[column][label])
+
+    def where(self, before: Floats, after: Floats, in_before: Flags, in_after: Flags) -> Pairs:
+        """A figure for the cases that have one in both runs."""
+        both = self.shared & in_before[self.partner] & in_after
+        return self.pairs(before, after, np.flatnonzero(both))
+
     def pairs(self, before: Floats, after: Floats, positions: Indices) -> Pairs:
-        return Pairs(positions, before[self.partner[positions]], after[positions])
+        partners, drawn = self.partner[positions], None
+        if self.after.draw:
+            drawn = self.after.draw.at_random(positions)
+        elif self.before.draw:
+            drawn = self.before.draw.at_random(partners)
+        return Pairs(positions, before[partners], after[positions], drawn=drawn)
 
     def notes(self) -> list[str]:
         return [*self._left_out(), *self._served_elsewhere(), *self._corrected()]
@@ -140,7 +172,7 @@ class Pairing:
                     "if both serve the same model."
                 )
 
-    def _left_out(self) -> list[str]:
+    def _left_out(self) -> Iterator[str]:
         counts, first, second = self.counts, self.before.record.id, self.after.record.id
         left_out = {
             "whose input or expected answer changed": counts.changed,
@@ -148,7 +180,8 @@ class Pairing:
             f"only in run {first}": counts.removed,
         }
         found = [f"{cases(count)} {why}" for why, count in left_out.items() if count]
-        return [f"Left out of the pairs: {'; '.join(found)}."] if found else []
+        if found:
+            yield f"Left out of the pairs: {'; '.join(found)}."
 
 
 def _at_one_version(
@@ -176,15 +209,13 @@ def _at_one_version(
 
 def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
     """Runs a family of paired tests, with each `p` corrected for all of them."""
-    tested = {
-        key: paired_difference(pairs.before, pairs.after)
-        for key, pairs in family.items()
-        if pairs.positions.size
-    }
+    if any(isinstance(pairs, Samples) for pairs in family.values()):
+        return _compare_samples(family)
+    tested = {key: _test(pairs) for key, pairs in family.items() if pairs.positions.size}
     found = dict.fromkeys(family, Difference())
     for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
         pairs = family[key]
-        is_unclear = p >= ALPHA and abs(test.delta) >= NOISE
+        is_unclear = pairs.drawn is None and p >= ALPHA and abs(test.delta) >= NOISE
         needed = _to_settle(pairs, test, len(tested)) if is_unclear else (None, None)
         found[key] = Difference(
             pairs=test.pairs,
@@ -200,6 +231,38 @@ def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
             repeats_needed=needed[1],
             cases_fell=int((pairs.change < 0).sum()),
             cases_rose=int((pairs.change > 0).sum()),
+        )
+    return found
+
+
+def _test(pairs: Pairs) -> PairedDifference:
+    test = paired_difference(pairs.before, pairs.after)
+    if pairs.drawn is None:
+        return test
+    # The usual p holds only for a number of cases that was fixed beforehand.
+    return replace(test, p=max(test.p, anytime_p(pairs.change[pairs.drawn])))
+
+
+def _compare_samples(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
+    tested = {
+        key: unpaired_difference(samples.before, samples.after)
+        for key, samples in family.items()
+        if samples.positions.size
+    }
+    found = dict.fromkeys(family, Difference())
+    for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
+        before, after = family[key].before, family[key].after
+        found[key] = Difference(
+            cases_before=before.size,
+            cases_after=after.size,
+            before=mean_of(before),
+            after=mean_of(after),
+            delta=round(test.delta, 12) + 0.0,
+            ci95=test.ci95,
+            p=p,
+            p_uncorrected=test.p,
+            significant=p < ALPHA,
+            detectable_drop=test.detectable_drop(len(tested)),
         )
     return found
 

@@ -7,7 +7,7 @@ from itertools import combinations
 from evalq_core.analysis.case_scores import RunScores, load_scores
 from evalq_core.analysis.pairing import Pairing, cases
 from evalq_core.analysis.pareto import answer_cost
-from evalq_core.analysis.records import record_of
+from evalq_core.analysis.records import record_of, stop_notes
 from evalq_core.errors import InputError
 from evalq_core.record import Figures, Latency, RunRecord
 from evalq_core.statistics.ranks import PairTest, Place, places
@@ -95,13 +95,14 @@ def rank_runs(database: Database, runs: Sequence[Run], metric: str | None = None
         _ranked(record, metric, label, place)
         for record, label, place in zip(records, labels, places(len(runs), tests), strict=True)
     ]
+    stops = [note for each in zip(runs, labels, strict=True) for note in stop_notes(*each)]
     ranking = Ranking(
         metric=metric,
         metrics=shared,
         benchmarks=list(dict.fromkeys(run.benchmark for run in runs)),
         ranking=sorted(ranked, key=lambda run: -run.mean),
         cheapest=None,
-        notes=list(_notes(ranked, fewest_pairs)),
+        notes=[*_notes(ranked, fewest_pairs), *stops],
         problems=[
             f"{label}: {problem}"
             for label, record in zip(labels, records, strict=True)

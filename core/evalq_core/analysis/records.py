@@ -49,9 +49,23 @@ def progress_of(run: Run) -> Progress:
 
 
 def limit_notes(run: Run | RunRecord, role: str = "The run") -> list[str]:
-    if run.limited_from is None:
+    """Says so if the run's figures rest on a part of the dataset."""
+    notes = []
+    if run.limited_from is not None:
+        notes.append(
+            f"{role} was limited to the first {run.cases:,} of {run.limited_from:,} cases."
+        )
+    return notes + stop_notes(run, role)
+
+
+def stop_notes(run: Run | RunRecord, role: str) -> list[str]:
+    if (stop := run.stopped_early) is None:
         return []
-    return [f"{role} was limited to the first {run.cases:,} of {run.limited_from:,} cases."]
+    return [
+        f"{role} stopped early, with its gate decided ({stop.verdict}). Its figures rest on "
+        f"{stop.after:,} of {run.cases:,} cases, and tend to overstate what stopped it. "
+        f"`evalq resume {run.id}` runs the rest."
+    ]
 
 
 def can_resume(record: RunRecord) -> bool:
@@ -80,7 +94,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
     if not problems and summaries and all(summary.mean is None for summary in summaries):
         reasons = dict.fromkeys(why for summary in summaries for why in summary.skip_reasons)
         problems.append(f"Nothing was scored ({', '.join(reasons) or 'every case failed'}).")
-    has_work_left = status != "complete" or run.tasks_failed
+    has_work_left = status != "complete" or run.tasks_failed or run.stopped_early
     outdated = [OUTDATED] if has_work_left and is_outdated(database, run) else []
     record = RunRecord(
         **dict(results),
@@ -99,6 +113,7 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
         environment=run.environment,
         rescored_from=run.rescored_from,
         limited_from=run.limited_from,
+        stopped_early=run.stopped_early,
         max_cost=run.max_cost,
         reason=reason,
         cause=run.cause,
@@ -127,7 +142,8 @@ def _record(database: Database, run: Run, results: Results) -> RunRecord:
 def _too_many_errors(name: str, summary: MetricSummary, run: Run) -> str | None:
     """A failed repeat counts as its share of a case, so that repeats cannot hide errors."""
     config = run.config
-    asked = config.metric(name).sample_size(run.cases)
+    share = run.stopped_early.after / run.cases if run.stopped_early else 1
+    asked = config.metric(name).sample_size(run.cases) * share
     errors = summary.errors + summary.failed_repeats / config.repeats
     if errors / asked <= config.max_error_rate:
         return None

@@ -29,7 +29,7 @@ from evalq_core.statistics.passes import pass_rates
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_columns, step_rows
 from evalq_core.store.records import cost_so_far
-from evalq_core.store.schema.tables import ANSWER, FINAL, TASKS, USER_FAILED, Run
+from evalq_core.store.schema.tables import ANSWER, FINAL, TASKS, UNREACHED, USER_FAILED, Run
 
 WORST_CASES = 3
 _REASONS_KEPT = 5
@@ -183,7 +183,7 @@ class _Answers:
         self.user_failures = 0
         for row in rows:
             self.user_failures += row.cause == USER_FAILED
-            if row.status not in FINAL or row.cause == USER_FAILED:
+            if row.status not in FINAL or row.cause in (USER_FAILED, UNREACHED):
                 continue
             self.ended += 1
             if row.status == "error":

@@ -40,6 +40,7 @@ class Overrides:
     max_cost: float | None = None
     cache: bool | None = None
     slices: Sequence[str] | None = None
+    until_decided: bool | None = None
 
     @property
     def models(self) -> dict[str, str | Mapping[str, Any] | ModelSpec]:
@@ -54,7 +55,14 @@ NO_OVERRIDES = Overrides()
 def apply_overrides(spec: BenchmarkSpec, overrides: Overrides) -> BenchmarkSpec:
     changes: dict[str, Any] = {
         name: getattr(overrides, name)
-        for name in ("prompt_version", "concurrency", "repeats", "max_cost", "cache")
+        for name in (
+            "prompt_version",
+            "concurrency",
+            "repeats",
+            "max_cost",
+            "cache",
+            "until_decided",
+        )
         if getattr(overrides, name) is not None
     }
     for role, model in overrides.models.items():

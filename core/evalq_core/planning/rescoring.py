@@ -13,7 +13,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
 from evalq_core.store.queries.results import step_rows
 from evalq_core.store.runs import require_benchmark_run
-from evalq_core.store.schema.tables import ANSWER, FINAL, Run
+from evalq_core.store.schema.tables import ANSWER, Run
 
 _FROM_FILE = (
     "metrics",
@@ -35,7 +35,7 @@ def plan_rescore(
     The metrics and their models are the benchmark `file`'s, or else those stored with the run.
     """
     require_benchmark_run(source, "rescored")
-    if any(row.status not in FINAL for row in step_rows(database, source, ANSWER)):
+    if any(row.status not in ("answered", "error") for row in step_rows(database, source, ANSWER)):
         raise InputError(
             f"Run {source.id} has not generated all its answers. Finish it with `evalq resume`."
         )

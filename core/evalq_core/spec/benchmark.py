@@ -25,6 +25,7 @@ class RunSettings(Spec):
 
     `code_root` is a folder that is searched first for the user's Python targets and metrics.
     With no `nli`, a local judge takes its place, or else the default.
+    Unless it is `paired`, a run is compared and gated as a sample of other cases.
     `readings` say which inputs or expected answers were taken from another column or shape.
     """
 
@@ -38,6 +39,7 @@ class RunSettings(Spec):
     max_error_rate: float = Field(default=0.05, ge=0, le=1)
     slices: list[str] = Field(default_factory=list)
     gate: GateSpec = Field(default_factory=GateSpec)
+    paired: bool = Field(default=True, exclude_if=lambda paired: paired)
     code_root: str | None = None
     readings: list[str] = Field(default_factory=list, exclude_if=lambda readings: not readings)
 
@@ -55,6 +57,7 @@ class BenchmarkSpec(RunSettings):
     prompt_version: str | None = None
     metrics: list[MetricSpec] = Field(default_factory=list)
     unscored: bool = Field(default=False, exclude_if=lambda unscored: not unscored)
+    until_decided: bool = Field(default=False, exclude_if=lambda wanted: not wanted)
     concurrency: int | None = Field(default=None, ge=1, le=1024)
     max_cost: float | None = Field(default=None, gt=0)
     environments: Environments = Field(default_factory=dict)

@@ -62,7 +62,7 @@ def restore_run(
 ) -> None:
     """Stores the run whole or not at all. Does nothing if its id is taken."""
     run = Run(
-        **dict(heading.run),
+        **heading.run.model_dump(),
         dataset_id=dataset_id,
         config_json=to_json(heading.config.model_dump(mode="json")),
         status="complete",

@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from evalq_core.cases.transcript import Document, Message
 from evalq_core.errors import UserFault
-from evalq_core.record import Results
+from evalq_core.record import EarlyStop, Results
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.schema.legacy import was_user_fault
 from evalq_core.store.schema.tables import ANSWER
@@ -39,6 +39,9 @@ class RunFacts(BaseModel):
     dataset_fingerprint: Name
     cases: Annotated[Count, Field(ge=1)]
     limited_from: Count | None = None
+    stop_json: EarlyStop | None = Field(
+        default=None, strict=False, exclude_if=lambda stop: not stop
+    )
     notes: list[str]
     concurrency: Count | None
     max_cost: Annotated[float, Field(ge=0)] | None

@@ -1,10 +1,11 @@
 """The run that each benchmark is gated against, in each environment."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from sqlalchemy import select
 
-from evalq_core.errors import InputError
+from evalq_core.errors import InputError, NotFound
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run, require_benchmark_run
 from evalq_core.store.schema.tables import BASELINES, Run
@@ -15,6 +16,11 @@ def pin_baseline(database: Database, run: Run, environment: str | None = None) -
     require_benchmark_run(run, "a baseline")
     if run.status != "complete":
         raise InputError(f"Run {run.id} is {run.status}. Only a complete run can be a baseline.")
+    if stop := run.stopped_early:
+        raise InputError(
+            f"Run {run.id} stopped after {stop.after:,} of {run.cases:,} cases, and a baseline "
+            f"needs them all. Finish it with `evalq resume {run.id}`."
+        )
     place = environment or run.environment or ""
     # One that is pinned already keeps its spelling, so that it is replaced.
     place = _spelling(pinned_baselines(database, run.benchmark), place)
@@ -29,9 +35,18 @@ def pinned_baselines(database: Database, benchmark: str) -> dict[str, str]:
 
 
 def baseline_for(database: Database, run: Run) -> Run | None:
-    """The baseline of the run's environment, or else the benchmark's general one."""
-    pinned = pinned_baselines(database, run.benchmark)
-    run_id = pinned.get(_spelling(pinned, run.environment or "")) or pinned.get("")
+    """The pinned baseline. A run that stopped early keeps the one that it was decided against."""
+    if stop := run.stopped_early:
+        with suppress(NotFound):
+            return get_run(database, stop.baseline) if stop.baseline else None
+        return None
+    return pinned_baseline(database, run.benchmark, run.environment)
+
+
+def pinned_baseline(database: Database, benchmark: str, environment: str | None) -> Run | None:
+    """The baseline of the environment, or else the benchmark's general one."""
+    pinned = pinned_baselines(database, benchmark)
+    run_id = pinned.get(_spelling(pinned, environment or "")) or pinned.get("")
     return get_run(database, run_id) if run_id else None
 
 

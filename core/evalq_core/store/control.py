@@ -7,6 +7,7 @@ from evalq_core.jsontext import to_json
 from evalq_core.metrics.upgrades import upgraded
 from evalq_core.store.creation import answer_is, recount
 from evalq_core.store.database import Database
+from evalq_core.store.queue.holding import reopen_unreached
 from evalq_core.store.queue.notes import add_notes
 from evalq_core.store.queue.transitions import READY_AGAIN
 from evalq_core.store.runs import get_run, lock_run
@@ -20,6 +21,12 @@ def pause_run(database: Database, run_id: str, reason: str) -> Run:
 def cancel_run(database: Database, run_id: str, reason: str) -> Run:
     """Cancels a run, unless it is complete."""
     return _stop(database, run_id, (*ACTIVE, "paused"), "cancelled", reason)
+
+
+def has_work_left(run: Run, retry_errors: bool) -> bool:
+    return run.status != "complete" or bool(
+        run.stopped_early or (retry_errors and run.tasks_failed)
+    )
 
 
 def reopen_run(
@@ -39,8 +46,10 @@ def reopen_run(
         run = lock_run(connection, seen.id)
         if run.resumes != seen.resumes:
             raise InputError(f"Run {run.id} has just been resumed elsewhere. See `evalq wait`.")
-        if run.status == "complete" and not (retry_errors and run.tasks_failed):
+        if not has_work_left(run, retry_errors):
             return run
+        if run.stopped_early:
+            reopen_unreached(connection, run)
         connection.execute(
             TASKS.update()
             .where(TASKS.c.run_id == run.id, TASKS.c.status == "queued")

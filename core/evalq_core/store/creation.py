@@ -52,6 +52,7 @@ class NewRun:
     rescored_from: str | None = None
     limited_from: int | None = None
     notes: tuple[str, ...] = ()
+    until_decided: bool = False
 
 
 def new_id() -> str:
@@ -67,6 +68,9 @@ def create_run(
         with database.write() as connection:
             run = _insert_run(connection, run_id, new, dataset, owner)
             _insert_tasks(connection, run)
+            if new.config.stopping:
+                ready = TASKS.c.run_id == run_id, TASKS.c.status == "ready"
+                connection.execute(TASKS.update().where(*ready).values(status="waiting"))
             recount(connection, run_id)
             if not database.is_sqlite and dataset.size >= _WORTH_ANALYSING:
                 # Plans made while the tables were small would scan them whole for every task.
@@ -102,7 +106,9 @@ def _insert_run(
     # The planned fields have their columns' names.
     planned = {field.name: getattr(new, field.name) for field in fields(new)}
     planned |= {"group_id": new.group_id or run_id, "notes": list(new.notes)}
+    del planned["until_decided"]
     run = Run(
+        released=0 if new.config.stopping else None,
         id=run_id,
         dataset_id=dataset.id,
         dataset_fingerprint=dataset.fingerprint,

@@ -52,13 +52,16 @@ def check_drops(pairing: Pairing, rules: GateSpec) -> tuple[dict[str, Difference
         for name, test in tests.items()
     ]
 
-    rates = dict(_rates(pairing))
+    rates = dict(rates_of(pairing))
     # A rate that moved in no case cannot raise an alarm, so it takes no share of the allowance.
     moved = {test: pairs for test, pairs in rates.items() if pairs.change.any()}
     slices = {}
     for test, pairs, wanted in _slices(pairing, rules):
         if pairs.positions.size and 2 * pairs.positions.size >= wanted:
             slices[test] = pairs
+        elif not pairing.is_paired:
+            reason = f"{test.subject} has too few scores, in the run or its baseline, to compare."
+            checks.append(test.check("incomplete", reason))
         else:
             checks.append(_unpaired(test, f"only {pairs.positions.size:,} of {cases(wanted)} pair"))
     others = compare_family(moved | slices)
@@ -69,26 +72,25 @@ def check_drops(pairing: Pairing, rules: GateSpec) -> tuple[dict[str, Difference
     return differences, checks
 
 
-def _rates(pairing: Pairing) -> Iterator[tuple[_Test, Pairs]]:
+def rates_of(pairing: Pairing) -> Iterator[tuple[_Test, Pairs]]:
     old, new = pairing.before.failures, pairing.after.failures
     if new is not None:
-        shared = np.flatnonzero(pairing.shared)
+        reached = pairing.before.reached, pairing.after.reached
         # Recorded outputs never failed.
         none = np.zeros(len(pairing.before.ids))
-        for_good = pairing.pairs(old.for_good if old else none, new.for_good, shared)
-        at_first = pairing.pairs(old.at_first if old else none, new.at_first, shared)
+        for_good = pairing.where(old.for_good if old else none, new.for_good, *reached)
+        at_first = pairing.where(old.at_first if old else none, new.at_first, *reached)
         yield _Test("target_failures"), for_good
         if not np.array_equal(at_first.change, for_good.change):
             yield _Test("first_attempt_failures"), at_first
     for name in pairing.metrics:
         before, after = pairing.before.metrics[name], pairing.after.metrics[name]
         ended_before, ended_after = before.scores + before.skips, after.scores + after.skips
-        both = pairing.shared & (ended_before[pairing.partner] > 0) & (ended_after > 0)
         shares = (
             before.skips / np.maximum(ended_before, 1),
             after.skips / np.maximum(ended_after, 1),
         )
-        yield _Test("skipped", name), pairing.pairs(*shares, np.flatnonzero(both))
+        yield _Test("skipped", name), pairing.where(*shares, ended_before > 0, ended_after > 0)
 
 
 def _slices(pairing: Pairing, rules: GateSpec) -> Iterator[tuple[_Test, Pairs, int]]:
@@ -101,7 +103,8 @@ def _slices(pairing: Pairing, rules: GateSpec) -> Iterator[tuple[_Test, Pairs, i
             for where, members in slices_of(pairing.after, rule).items():
                 if covers(scores, rule, members):
                     test = _drop_test(name, where, rule.max_drop)
-                    yield test, pairing.scores(name, members), int(scores.applies[members].sum())
+                    pairs = pairing.slice_scores(name, rule.by, where.removeprefix(f"{rule.by}="))
+                    yield test, pairs, int(scores.applies[members].sum())
 
 
 def _drop_test(metric: str, where: str | None, max_drop: float | None) -> _Test:
@@ -115,12 +118,13 @@ def _drop(
         return _unpaired(test, "no case pairs")
     delta, (low, high) = difference.delta, difference.ci95
     name = test.subject
-    figures = f"95% interval {low:+.3f} to {high:+.3f}, {_p(difference)}, {cases(difference.pairs)}"
+    counted = cases(difference.pairs) if pairing.is_paired else f"{difference.counted} cases"
+    figures = f"95% interval {low:+.3f} to {high:+.3f}, {_p(difference)}, {counted}"
     if test.max_drop is None:
         failed = difference.significant and delta < 0
         if failed:
             reason = f"{name} fell by {-delta:.3g} ({figures})."
-        elif delta < 0 and difference.pairs < fewest_pairs(family):
+        elif delta < 0 and difference.size < fewest_pairs(family):
             return _too_few(test, difference)
         elif difference.significant:
             ruling = ", which rules out a drop" if low > 0 else ""
@@ -176,7 +180,7 @@ def _too_few(test: _Test, difference: Difference) -> Check:
     fix = "Add cases, or give the slice a `min`." if test.slice else "Add cases."
     reason = (
         f"{test.subject} went from {difference.before:.3f} to {difference.after:.3f}, "
-        f"but with {cases(difference.pairs)} no drop can be significant. {fix}"
+        f"but with {cases(difference.size)} no drop can be significant. {fix}"
     )
     return test.check("incomplete", reason, value=difference.delta)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores
 from evalq_core.analysis.gate.result import Check, Rule
-from evalq_core.analysis.pairing import Pairing, cases
+from evalq_core.analysis.pairing import UNPAIRED_ADVICE, Pairing, cases
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Floats
 
@@ -20,6 +20,9 @@ def check_finished(run: RunRecord, baseline: RunRecord | None) -> Iterator[Check
             "cancelled": "Run the benchmark again.",
         }.get(record.status, f"Wait for it with `evalq wait {record.id}`.")
         reason = f"{role} {record.id} is {record.status}. {fix}"
+        yield Check(rule="finished", verdict="incomplete", reason=reason)
+    if baseline and baseline.stopped_early:
+        reason = f"The baseline stopped early. Finish it with `evalq resume {baseline.id}`."
         yield Check(rule="finished", verdict="incomplete", reason=reason)
 
 
@@ -44,7 +47,8 @@ def check_pairing(pairing: Pairing, max_error_rate: float) -> Iterator[Check]:
     """Checks that the runs can be paired. Cases come first: if they differ, rescoring is no use."""
     sizes = pairing.counts.shared, len(pairing.after.ids), len(pairing.before.ids)
     for name in pairing.after.metrics:
-        for check in _check_pairs(pairing, name, max_error_rate, _too_few_pairs(name, *sizes)):
+        other_cases = _too_few_pairs(name, *sizes) if pairing.is_paired else None
+        for check in _check_pairs(pairing, name, max_error_rate, other_cases):
             if check.rule == "pairs" and (cause := other_reading(pairing)):
                 check = check.model_copy(update={"reason": f"{check.reason} {cause}"})
             yield check
@@ -54,7 +58,11 @@ def other_reading(pairing: Pairing) -> str | None:
     """Says how the dataset was read differently for the two runs, if that left cases unpaired."""
     counts, old = pairing.counts, pairing.before.config.readings
     new = [reading for reading in pairing.after.config.readings if reading not in old]
-    if not new or not (counts.changed or (counts.added and counts.removed)):
+    if (
+        not new
+        or not pairing.is_paired
+        or not (counts.changed or (counts.added and counts.removed))
+    ):
         return None
     return (
         f"The dataset is now read differently than it was for the baseline: {'; '.join(new)}. "
@@ -71,7 +79,14 @@ def _check_pairs(
         return
     before, after = pairing.before.metrics[name], pairing.after.metrics[name]
     pairs = pairing.scores(name).positions.size
-    too_few = _too_few_pairs(name, pairs, int(after.applies.sum()), int(before.applies.sum()))
+    # A run that stops early is held to its share of the baseline's cases.
+    theirs = round(before.applies.sum() * pairing.after.reached.mean())
+    too_few = _too_few_pairs(name, pairs, int(after.applies.sum()), theirs)
+    if not pairing.is_paired:
+        too_few = (
+            None if _mostly_scored(before) else _too_few_scores(pairing.before.record, name, before)
+        )
+        too_few = too_few and f"In the baseline, {too_few}"
     errors = _scoring_errors(pairing.before, name, max_error_rate)
     # A run that itself scored too few was reported as such, and its baseline is not to blame.
     is_blamed = too_few and _mostly_scored(after)
@@ -85,12 +100,12 @@ def _too_few_pairs(name: str, pairs: int, ours: int, theirs: int) -> str | None:
     if 2 * pairs < ours:
         return (
             f"{name}: only {pairs:,} of {cases(ours)} pair with the baseline, which is under "
-            "half. Run the baseline's version on these cases, and pin that run."
+            f"half. Run the baseline's version on these cases, and pin that run. {UNPAIRED_ADVICE}"
         )
     if 2 * pairs < theirs:
         return (
             f"{name}: only {pairs:,} of the baseline's {cases(theirs)} pair with the run, which "
-            "is under half. Run all the cases, or pin a baseline of these ones."
+            f"is under half. Run all the cases, or pin a baseline of these ones. {UNPAIRED_ADVICE}"
         )
     return None
 
@@ -113,7 +128,7 @@ def _too_many(rule: Rule, name: str, rate: float, most: float, found: str, fix: 
 
 
 def _rate(run: RunScores, scores: MetricScores, failed_repeats: Floats) -> float:
-    return float(failed_repeats.sum() / (run.record.repeats * scores.sampled.sum()))
+    return float(failed_repeats.sum() / max(run.record.repeats * scores.sampled.sum(), 1))
 
 
 def _mostly_scored(scores: MetricScores) -> bool:

@@ -33,9 +33,10 @@ def queue_depths(database: Database) -> dict[str, int]:
 def latest_runs(database: Database) -> list[Run]:
     """The complete runs of each benchmark's latest group in each environment, oldest first.
 
-    A run of only the first cases does not speak for the benchmark, and is passed over.
+    A run of only some of the cases does not speak for the benchmark, and is passed over.
     """
     complete = (RUNS.c.status == "complete") & RUNS.c.limited_from.is_(None) & ~IS_DERIVED
+    complete &= RUNS.c.stop_json.is_(None)
     keys = RUNS.c.benchmark, func.lower(RUNS.c.environment)
     newest_first = RUNS.c.created_at.desc(), RUNS.c.number.desc()
     rank = func.row_number().over(partition_by=keys, order_by=newest_first)

@@ -10,6 +10,7 @@ from sqlalchemy.orm import registry
 from sqlmodel import Field, SQLModel
 
 from evalq_core.errors import InputError
+from evalq_core.record import EarlyStop
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.schema.columns import JsonText, Label, Serial
 
@@ -23,6 +24,8 @@ USER = "(user)"
 USER_FAILED = "simulated_user"
 NO_ANSWER = "the target gave no answer"
 NOT_RECORDED = "the case has no recorded output"
+# The `cause` of the tasks that an early stop has skipped.
+UNREACHED = "unreached"
 # The `cause` of a run that its money cap has paused.
 CAP_REACHED = "max_cost"
 
@@ -132,6 +135,8 @@ class Run(Stored, table=True):
     dataset_fingerprint: str = column(Label)
     cases: int
     limited_from: int | None = None
+    released: int | None = None  # See `queue/holding.py`.
+    stop_json: dict[str, Any] | None = column(JsonText, None)
     config_json: str = renamed(Text, "config_json", stored_as="protocol_json")
     status: str = column(Label, "queued")
     reason: str | None = column(Label, None)
@@ -159,6 +164,10 @@ class Run(Stored, table=True):
     @property
     def config(self) -> RunConfig:
         return _parse_config(self.config_json)
+
+    @property
+    def stopped_early(self) -> EarlyStop | None:
+        return EarlyStop.model_validate(self.stop_json) if self.stop_json else None
 
     @property
     def is_active(self) -> bool:

@@ -1,0 +1,111 @@
+"""Which of a gate's checks the first cases of a random order have settled for the whole run.
+
+A check is settled when it gives its verdict on those cases, and a bet on that verdict has won.
+Failures are corrected within two families, as in `drops.py`. Passes need no correction, since the
+gate passes only if every check does.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from evalq_core.analysis.case_scores import RunScores
+from evalq_core.analysis.gate.drops import rates_of
+from evalq_core.analysis.gate.limits import slices_of, subject
+from evalq_core.analysis.gate.result import Check
+from evalq_core.analysis.pairing import Pairing
+from evalq_core.spec.gate import GateSpec, MetricRule
+from evalq_core.spec.run_config import RunConfig
+from evalq_core.statistics.arrays import Floats, Indices
+from evalq_core.statistics.betting import DECISIVE, evidence_above
+
+_DROPS = ("drop", "max_drop")
+_RATES = ("target_failures", "first_attempt_failures", "skipped")
+_BET_ON = (*_DROPS, *_RATES, "min")
+_SETTLED_KEYS = {"min", "max_drop", "must_pass", "case_min", "slices"}
+
+
+def settled_checks(
+    run: RunScores, pairing: Pairing | None, rules: GateSpec, checks: Sequence[Check]
+) -> list[Check]:
+    """Those of the `checks`, made on the run's draw so far, that more cases should not change."""
+    slices = {where: members for _, where, members in _slices(run, rules)}
+    bets = [check for check in checks if check.rule in _BET_ON]
+    settled = []
+    for check in checks:
+        if check.verdict == "incomplete":
+            continue
+        if check.rule == "must_pass":
+            settled.append(check)
+        elif check.rule in _RATES and check.verdict == "pass":
+            # A rate has no margin that a bet could clear, so any rise keeps the run going.
+            settled += [check] if (check.value or 0) <= 0 else []
+        elif check.rule in _BET_ON:
+            values, mark, lowest = _bet(run, pairing, check, slices.get(check.slice or ""))
+            if check.verdict == "pass":
+                has_won = evidence_above(values, mark, lowest) >= DECISIVE
+            else:
+                family = sum(_is_main(other) == _is_main(check) for other in bets)
+                has_won = evidence_above(-values, -mark, -1) >= DECISIVE * family
+            settled += [check] if has_won else []
+    return settled
+
+
+def misses_a_slice(run: RunScores, rules: GateSpec, checks: Sequence[Check]) -> bool:
+    """Whether a slice that has a rule has no check yet, and cases still to come."""
+    assert run.draw is not None
+    reached, checked = run.draw.reached, {(check.metric, check.slice) for check in checks}
+    return any(
+        (name, where) not in checked and not reached[members].all()
+        for name, where, members in _slices(run, rules)
+    )
+
+
+def never_settled(rules: GateSpec) -> list[str]:
+    """The rules that only the whole run can pass or fail."""
+    found = [key for key in GateSpec.model_fields if getattr(rules, key) is not None]
+    for name, rule in rules.metrics.items():
+        given = rule.model_dump(exclude_defaults=True, exclude=_SETTLED_KEYS)
+        found += [f"{name}'s {key}" for key in given]
+    return found
+
+
+def without_margin(config: RunConfig) -> list[str]:
+    """The tests for a drop that only a clear rise can pass early."""
+    found = []
+    for name in config.metric_names:
+        rule = config.gate.metrics.get(name, MetricRule())
+        found += [name] if rule.max_drop is None else []
+        bare = [each for each in rule.slices if each.min is None and each.max_drop is None]
+        found += [subject(name, f"each {each.by}") for each in bare]
+    return [f"{test} with no max_drop (unless it clearly rises)" for test in found]
+
+
+def _is_main(check: Check) -> bool:
+    return check.rule in _DROPS and check.slice is None
+
+
+def _slices(run: RunScores, rules: GateSpec) -> Iterator[tuple[str, str, Indices]]:
+    for name, rule in rules.metrics.items():
+        for slice_rule in rule.slices:
+            for where, members in slices_of(run, slice_rule).items():
+                yield name, where, members
+
+
+def _bet(
+    run: RunScores, pairing: Pairing | None, check: Check, members: Indices | None
+) -> tuple[Floats, float, float]:
+    """Values in the order drawn, the mark that their mean must be above, and their lower bound."""
+    assert run.draw is not None
+    if check.rule == "min":
+        scores = run.metrics[check.metric or ""]
+        among = np.arange(len(run.ids)) if members is None else members
+        among = among[scores.scored[among]]
+        return scores.value[among[run.draw.at_random(among)]], check.limit or 0, 0
+    assert pairing is not None
+    if check.rule in _DROPS:
+        pairs = pairing.scores(check.metric or "", members)
+        return pairs.change[run.draw.at_random(pairs.positions)], -(check.limit or 0), -1
+    rates = {(test.rule, test.metric): pairs for test, pairs in rates_of(pairing)}
+    pairs = rates[check.rule, check.metric]
+    return -pairs.change[run.draw.at_random(pairs.positions)], 0, -1

@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from evalq_core.statistics.betting import DECISIVE, anytime_p, wealth, wealth_above
+from evalq_core.statistics.unpaired import unpaired_difference
+
+
+def test_the_wealth_of_ten_wins_and_two_losses():
+    assert wealth(np.array([1.0] * 10 + [-1.0] * 2))[-1] == pytest.approx(5.5743, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("values", "chances"), [([0, -1, 1], [0.9, 0.05, 0.05]), ([0, 0.1, -0.9], [0.95, 0.045, 0.005])]
+)
+def test_looking_after_every_case_adds_at_most_one_point_of_error(values, chances):
+    changes = np.random.default_rng(0).choice(values, (600, 400), p=chances)
+    assert (wealth_above(changes, 0, -1).max(axis=1) >= DECISIVE).mean() <= 0.01
+
+
+def test_a_long_winning_run_does_not_overflow():
+    assert 0 < anytime_p(np.ones(5000)) < 1e-100
+
+
+def test_an_unpaired_interval_lies_between_newcombes_two():
+    """His example of 56/70 against 48/80, without and with a full continuity correction."""
+    found = unpaired_difference(1.0 * (np.arange(80) < 48), 1.0 * (np.arange(70) < 56))
+    assert 0.0428 < found.ci95[0] < 0.0524
+    assert 0.3339 < found.ci95[1] < 0.3422
+
+
+def test_an_unpaired_p_agrees_with_its_interval():
+    random = np.random.default_rng(0)
+    tests = [unpaired_difference(random.beta(5, 2, 40), random.beta(3, 2, 25)) for _ in range(100)]
+    significant = [test.p < 0.05 for test in tests]
+    assert significant == [not test.ci95[0] <= 0 <= test.ci95[1] for test in tests]
+    assert 0 < sum(significant) < 100
