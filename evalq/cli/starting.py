@@ -50,7 +50,7 @@ def init(
     examples = None if given or os.path.lexists(path) else example_cases(with_answers=not url)
     mapped = parse_column_options(columns)
     starter = Starter(
-        name=path.name.lstrip(".").partition(".")[0] if given else output.stem,
+        name=output.stem if path.name == _CASES else path.name.lstrip(".").partition(".")[0],
         path=Path(os.path.relpath(path, output.parent.resolve())).as_posix(),
         cases=read_dataset(examples or path, encoding, mapped),
         url=url,

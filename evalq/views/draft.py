@@ -1,6 +1,7 @@
 """What `draft` wrote, and what it left out."""
 
 import shlex
+from pathlib import Path
 
 from evalq.reports.reasons import count_reasons
 from evalq.reports.wording import money
@@ -12,8 +13,10 @@ from evalq_core.wording import count
 
 def draft_page(draft: Draft) -> Page:
     page = Page()
+    file = Path(draft.output)
+    output = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
     made = f"{count(draft.written, 'case')} from {count(draft.documents, 'document')}"
-    page.text(f"Wrote {made} to {draft.output}" if draft.written else "Wrote nothing", "bold")
+    page.text(f"Wrote {made} to {output}" if draft.written else "Wrote nothing", "bold")
     page.text(f"Run {draft.id}, {money(draft.cost.total)}", "dim")
     page.gap()
     dropped = draft.dropped
@@ -39,6 +42,6 @@ def draft_page(draft: Draft) -> Page:
                 "false: the model saw one passage for each."
             )
         page.text(review, label=margin("Review"))
-        command = f"evalq run {shlex.quote(draft.output)} --model MODEL --metric correctness"
+        command = f"evalq run {shlex.quote(output)} --model MODEL --metric correctness"
         page.verbatim(command, "cyan", margin("Next"))
     return page
