@@ -10,14 +10,16 @@ from evalq.api.runs import Runs, ScoringOptions, check_options
 from evalq.api.targets import Target, target_entries
 from evalq.calibration import plan_for_dataset
 from evalq.engine import Engine
-from evalq_core.cases.dataset import DatasetSource, read_dataset
+from evalq_core.cases.dataset import Dataset, DatasetSource
 from evalq_core.errors import InputError
-from evalq_core.loading.loader import load_benchmark, spec_from_mapping
+from evalq_core.loading.loader import load_benchmark, spec_from_mapping, trace_query
 from evalq_core.loading.overrides import Overrides
 from evalq_core.planning.plan import Plan, plan_benchmark
+from evalq_core.planning.reading import read_cases
 from evalq_core.record import RunRecord
 from evalq_core.settings import load_dotenv, load_settings
 from evalq_core.spec.target import ModelTarget
+from evalq_core.spec.traces import TraceQuery
 
 
 class RunOptions(ScoringOptions, total=False):
@@ -35,12 +37,25 @@ class Benchmark(Runs):
     """A named set of cases. Its runs are stored where the command stores them, under its name."""
 
     def __init__(self, name: str, cases: DatasetSource, **settings: Any) -> None:
-        """The cases are read now. `settings` are the keys of a benchmark file."""
+        """`settings` are the keys of a benchmark file.
+
+        The cases are read now, but `{"traces": SERVICE}` is read afresh for each run.
+        """
         for key in settings.keys() & {"target", "targets"}:
             settings[key] = target_entries(settings[key])
         self._spec = spec_from_mapping({"name": name, **settings})
         self._name = self._spec.name
-        self._dataset = read_dataset(cases, self._spec.encoding, self._spec.columns)
+        self._cases: Dataset | TraceQuery
+        if isinstance(cases, Mapping) and isinstance(cases.get("traces"), str):
+            self._cases = trace_query(cases)
+        else:
+            self._cases = read_cases(cases, self._spec.encoding, self._spec.columns)
+
+    @property
+    def _dataset(self) -> Dataset:
+        if isinstance(self._cases, Dataset):
+            return self._cases
+        return read_cases(self._cases, columns=self._spec.columns)
 
     @classmethod
     def from_file(
@@ -53,11 +68,14 @@ class Benchmark(Runs):
         """Reads a benchmark file, or a dataset whose stem is then the name."""
         spec, dataset = load_benchmark(Path(path))
         columns = {**spec.columns, **(columns or {})}
-        benchmark = cls(spec.name, dataset, encoding=encoding or spec.encoding, columns=columns)
+        cases: Any = dataset.model_dump() if isinstance(dataset, TraceQuery) else dataset
+        benchmark = cls(spec.name, cases, encoding=encoding or spec.encoding, columns=columns)
         benchmark._spec = spec
         return benchmark
 
     def __repr__(self) -> str:
+        if isinstance(self._cases, TraceQuery):
+            return f"<Benchmark {self.name!r}, traces: {self._cases.traces!r}>"
         return f"<Benchmark {self.name!r}, cases: {len(self._dataset)}>"
 
     def run(self, **options: Unpack[RunOptions]) -> RunRecord:

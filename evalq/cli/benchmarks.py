@@ -20,21 +20,25 @@ def add(
     Its cases and prompts are copied, so add it again after changing them.
     """
     from evalq.views.receipts import sentence
-    from evalq_core.cases.dataset import read_dataset
     from evalq_core.loading.loader import load_benchmark
     from evalq_core.planning.plan import plan_benchmark
-    from evalq_core.planning.stored_benchmarks import add_benchmark
+    from evalq_core.planning.reading import read_cases
+    from evalq_core.planning.stored_benchmarks import add_benchmark, schedule_warnings
+    from evalq_core.planning.traffic import every_column
     from evalq_core.wording import count
 
     session = Session.of(context, as_json)
     spec, path = load_benchmark(file)
-    dataset = read_dataset(path, spec.encoding, spec.columns)
-    warnings = plan_benchmark(spec, dataset).warnings
+    dataset = every_column() if spec.traffic else read_cases(path, spec.encoding, spec.columns)
+    warnings = [*plan_benchmark(spec, dataset).warnings, *schedule_warnings(spec)]
     add_benchmark(session.database, spec, dataset)
     for warning in warnings:
         session.console.warn(warning)
-    stored = sentence(f"Stored {spec.name}, with {count(len(dataset), 'case')}.")
-    session.report({"benchmark": spec.name, "cases": len(dataset)}, lambda _: stored)
+    cases, said = len(dataset), f"Stored {spec.name}, with {count(len(dataset), 'case')}."
+    if query := spec.traffic:
+        cases = 0
+        said = f"Stored {spec.name}. Each run reads {query.traces}'s last {query.since} of traces."
+    session.report({"benchmark": spec.name, "cases": cases}, lambda _: sentence(said))
 
 
 def remove(

@@ -5,15 +5,13 @@ from collections.abc import Callable
 
 from evalq_core.errors import InputError
 from evalq_core.jsontext import digest
-from evalq_core.planning.stored_benchmarks import Trigger
+from evalq_core.planning.stored_benchmarks import SCHEDULE, Trigger
 from evalq_core.spec.service import last_tick
 from evalq_core.store.database import Database
 from evalq_core.store.runs import active_runs
 from evalq_core.store.service.benchmarks import pass_tick, schedules
 
 log = logging.getLogger(__name__)
-
-_KIND = "schedule"
 
 
 def due_ticks(database: Database, now: float) -> list[tuple[str, float]]:
@@ -29,11 +27,11 @@ def launch_tick(
     database: Database, launch: Callable[[Trigger], object], name: str, tick: float
 ) -> str | None:
     """Starts a tick's run, and returns the reason if it cannot start."""
-    group_id = digest([_KIND, name, tick])[:16]
+    group_id = digest([SCHEDULE, name, tick])[:16]
     is_busy = any(
         run.benchmark == name
         and run.group_id != group_id
-        and (run.trigger_key or "").startswith(_KIND)
+        and (run.trigger_key or "").startswith(SCHEDULE)
         for run in active_runs(database)
     )
     problem = None
@@ -41,7 +39,7 @@ def launch_tick(
         log.warning("Skipped a tick: the last one's run is unfinished.", extra={"benchmark": name})
     else:
         try:
-            launch(Trigger(_KIND, group_id, name))
+            launch(Trigger(SCHEDULE, group_id, name))
         except InputError as error:
             problem = str(error)
     # Last, so that a server which dies halfway leaves the tick to another.

@@ -13,19 +13,25 @@ from evalq_core.loading.shapes import Shape
 from evalq_core.loading.target_entries import LOADER_KEYS, listed, path_at, read_targets
 from evalq_core.loading.yaml_file import read_yaml
 from evalq_core.metrics.registry import parse_metric
+from evalq_core.spec.base import Spec
 from evalq_core.spec.benchmark import NO_METRIC, BenchmarkSpec
 from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.target import TargetSpec
+from evalq_core.spec.traces import TraceQuery
 
 BENCHMARK_SUFFIXES = (".yaml", ".yml")
 # Fields of the spec that evalq works out, and that a benchmark file cannot set.
-_DERIVED = ("code_root", "readings", "unscored")
+_DERIVED = ("code_root", "readings", "traffic", "unscored")
+
+
+class _Traffic(Spec):
+    dataset: TraceQuery
 
 
 def load_benchmark(
     path: Path, overrides: Overrides = NO_OVERRIDES
-) -> tuple[BenchmarkSpec, Path | list[Path]]:
-    """Reads a benchmark, and finds its dataset's file or files, which are not read yet."""
+) -> tuple[BenchmarkSpec, Path | list[Path] | TraceQuery]:
+    """Reads a benchmark, and finds its dataset's files or traces, which are not read yet."""
     if path.suffix.lower() not in BENCHMARK_SUFFIXES:
         if not _exists(path):
             raise InputError(f"{path}: there is no such file. Give a benchmark file or a dataset.")
@@ -39,6 +45,11 @@ def load_benchmark(
     spec = _spec(settings, overrides, path.parent, origin)
     if dataset in (None, []):
         raise origin.error((), "`dataset` is missing. Add a line such as `dataset: cases.jsonl`.")
+    if isinstance(dataset, Mapping):
+        if spec.columns:
+            raise origin.error(("columns",), "received traces have no columns to map. Remove this.")
+        query = trace_query(dataset, origin)
+        return spec.model_copy(update={"traffic": query}), query
     files = []
     for place, entry in listed(dataset, ("dataset",)):
         file = path_at(entry, ("dataset",), path.parent, origin)
@@ -56,6 +67,15 @@ def spec_from_mapping(
     if "dataset" in mapping:
         raise InputError("`dataset` is not a setting here. Give the cases themselves, or a path.")
     return _spec(_given(mapping), overrides, base, Origin())
+
+
+def trace_query(settings: Mapping[str, Any], origin: Origin | None = None) -> TraceQuery:
+    """Reads a `dataset` that names received traces."""
+    shape = Shape.of(_Traffic)
+    try:
+        return _Traffic.model_validate(shape.settle({"dataset": settings})).dataset
+    except ValidationError as error:
+        raise explain(error, shape, origin or Origin()) from None
 
 
 def _exists(path: Path) -> bool:

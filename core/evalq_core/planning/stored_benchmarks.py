@@ -1,17 +1,46 @@
 """Stores benchmarks by name, and plans their runs for a request, a deploy or a schedule."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from evalq_core.cases.case import Case
 from evalq_core.cases.dataset import Dataset
 from evalq_core.errors import InputError
 from evalq_core.planning.checks import require_portable_code
 from evalq_core.planning.plan import Plan, plan_benchmark
+from evalq_core.planning.reading import read_cases
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.target import UrlTarget
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases, freeze_dataset
 from evalq_core.store.schema.tables import StoredBenchmark
 from evalq_core.store.service.benchmarks import get_benchmark, spec_of, store_benchmark
+
+SCHEDULE = "schedule"
+
+
+class _NoCases:
+    """What is stored as the dataset of a benchmark whose runs each read their own."""
+
+    digest = fingerprint = "0" * 32
+    columns = metadata_columns = ()
+
+    def __len__(self) -> int:
+        return 0
+
+    def __iter__(self) -> Iterator[Case]:
+        return iter(())
+
+
+def schedule_warnings(spec: BenchmarkSpec) -> Iterator[str]:
+    if spec.schedule and not (spec.targets or spec.traffic):
+        yield (
+            f"{spec.name} has a schedule and no target, so every run will score the same frozen "
+            "copy of its recorded answers. Name a target, or read fresh traffic with "
+            "`dataset: {traces: SERVICE}`."
+        )
+    if spec.schedule and spec.environments and not spec.schedule_environment:
+        yield "Scheduled runs will have no environment. Name one with `schedule_environment`."
 
 
 def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> StoredBenchmark:
@@ -27,12 +56,13 @@ def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> 
                 f"environments.{name}.url takes the place of a target's `url`, so the benchmark "
                 f"needs exactly one `url` target. It has {urls}."
             )
-    plan = plan_benchmark(spec, dataset)
+    plan = plan_benchmark(spec, dataset, environment=spec.schedule_environment)
     for run in plan.runs:
         require_portable_code(run.config)
     assert isinstance(plan.cases, Dataset)
     spec = spec.model_copy(update={"readings": plan.cases.readings})
-    return store_benchmark(database, spec, freeze_dataset(database, plan.cases).id)
+    frozen = freeze_dataset(database, _NoCases() if spec.traffic else plan.cases)
+    return store_benchmark(database, spec, frozen.id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,13 +79,17 @@ class Trigger:
 def plan_trigger(database: Database, trigger: Trigger) -> Plan:
     """Plans a stored benchmark's runs, each with a key that keeps it from being stored twice."""
     stored = get_benchmark(database, trigger.benchmark)
-    cases = StoredCases(database, stored.dataset_id)
-    plan = plan_benchmark(
-        spec_of(stored), cases, commit=trigger.commit, environment=trigger.environment
+    spec = spec_of(stored)
+    cases = (
+        read_cases(spec.traffic, database=database)
+        if spec.traffic
+        else StoredCases(database, stored.dataset_id)
     )
+    environment = spec.schedule_environment if trigger.kind == SCHEDULE else trigger.environment
+    plan = plan_benchmark(spec, cases, commit=trigger.commit, environment=environment)
     key = f"{trigger.kind}:{trigger.group_id}"
     runs = [
         replace(new, group_id=trigger.group_id, trigger_key=f"{key}:{position}")
         for position, new in enumerate(plan.runs)
     ]
-    return Plan(runs, cases)
+    return Plan(runs, plan.cases)

@@ -11,6 +11,7 @@ from evalq_core.spec.metric import MetricSpec
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.service import Environments, Schedule, SecretVariable
 from evalq_core.spec.target import TargetSpec, UrlTarget
+from evalq_core.spec.traces import TraceQuery
 from evalq_core.spec.user import UserSpec
 
 # The name that stands for no metric at all.
@@ -50,6 +51,7 @@ class BenchmarkSpec(RunSettings):
     No `targets` means the recorded outputs; no `metrics` means those that the columns allow,
     unless the benchmark is `unscored` and only collects answers.
     `prompt_version` labels a run whose target gives no label, as recorded outputs cannot.
+    `traffic` is set when the dataset is received traces, which each run reads afresh.
     """
 
     name: str = Field(min_length=1, max_length=200)
@@ -62,6 +64,8 @@ class BenchmarkSpec(RunSettings):
     max_cost: float | None = Field(default=None, gt=0)
     environments: Environments = Field(default_factory=dict)
     schedule: Schedule | None = None
+    schedule_environment: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    traffic: TraceQuery | None = Field(default=None, exclude_if=lambda query: query is None)
     hook_secret_env: SecretVariable | None = None
     # Of the dataset's file. They are not stored, as the cases are.
     encoding: str | None = Field(default=None, exclude=True)
