@@ -117,6 +117,11 @@ class Engine(AbstractContextManager["Engine"]):
         self._require_free(run)
         if max_cost is not None:
             require_prices(run.config)
+            if max_cost <= (spent := run.spent + run.presumed):
+                raise InputError(
+                    f"Run {run.id} has already spent ${spent:.4g}, so a cap of ${max_cost:g} "
+                    "leaves it nothing. The cap is for the whole run: give a higher one."
+                )
         self._check(run.config, generates=run.rescored_from is None)
         return self.producer(concurrency or run.concurrency).resume(
             run, max_cost=max_cost, concurrency=concurrency, retry_errors=retry_errors

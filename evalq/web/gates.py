@@ -42,7 +42,7 @@ class GateAnswer(Figures):
 
 
 def gate_of_run(service: Service, run: Run) -> GateAnswer:
-    return _answer(worst_of([noting_ungated(service.database, service.gate(run))]))
+    return _answer(worst_of([noting_ungated(service.database, service.noted_gate(run))]))
 
 
 def gate_of_deploy(service: Service, name: str, commit: str, environment: str | None) -> GateAnswer:
@@ -66,7 +66,7 @@ def gate_of_deploy(service: Service, name: str, commit: str, environment: str | 
     if deploy and deploy.problem and group == deploy.group_id:
         return _no_run("refused", deploy.problem, superseded)
     if runs:
-        return _answer(worst_of([service.gate(run) for run in runs]), superseded)
+        return _answer(worst_of([service.noted_gate(run) for run in runs]), superseded)
     if superseded:
         return _no_run("cancelled", SUPERSEDED, superseded)
     return _no_run("unknown", "The deploy's run has been deleted.")

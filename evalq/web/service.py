@@ -35,6 +35,8 @@ class Service(ExitStack):
         self.producer = self.engine.producer()
         verdicts = Verdicts(self.database)
         self.gate, self.verdicts = verdicts.gate, verdicts.listed
+        self.current_gate, self.group_gate = verdicts.current, verdicts.of_group
+        self.noted_gate, self.is_old = verdicts.noted, verdicts.is_old
 
     def benchmark(self, name: str) -> StoredBenchmark:
         return get_benchmark(self.database, name)

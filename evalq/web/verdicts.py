@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import cast
 
+from evalq_core.analysis.gate.group import GroupGate, worst_of
 from evalq_core.analysis.gate.result import GateResult, Verdict
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import NotFound
@@ -18,6 +20,8 @@ from evalq_core.store.service.verdicts import Kept, keep_verdict, kept_result, k
 # A list of runs may spend this long on the missing verdicts of runs up to this size.
 _LIST_SECONDS = 0.5
 _SMALL_RUN_TASKS = 20_000
+# Gates that are not a run's own verdict are kept in memory only.
+_OTHERS_KEPT = 256
 
 
 class Verdicts:
@@ -30,6 +34,7 @@ class Verdicts:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._working = threading.Lock()
+        self._others: OrderedDict[tuple[object, ...], GateResult] = OrderedDict()
 
     def listed(self, runs: Sequence[Run]) -> dict[str, Verdict]:
         """Verdicts by run id, for lists: none for unfinished runs, or where it would be slow."""
@@ -55,6 +60,53 @@ class Verdicts:
             with self._working:
                 if result := self._recall(run) or self._work_out(run):
                     return result
+
+    def current(self, run: Run) -> GateResult:
+        """What `evalq gate` says now: the gate against the baseline that is pinned today."""
+        if run.status == "complete":
+            own = self.gate(run)
+            if not self.is_old(run):
+                return own
+        baseline = baseline_for(self._database, run)
+        key = (run.id, run.status, run.tasks_done, _basis(run, baseline))
+        with self._working:
+            if key not in self._others or run.is_active:
+                self._others[key] = gate_run(self._database, run, baseline)
+                if len(self._others) > _OTHERS_KEPT:
+                    self._others.popitem(last=False)
+            return self._others[key]
+
+    def of_group(self, runs: Sequence[Run]) -> GroupGate:
+        """What `evalq gate --group` says now. The baseline counts only if it is alone."""
+        baseline = baseline_for(self._database, runs[0])
+        others = [run for run in runs if baseline is None or run.id != baseline.id]
+        return worst_of([self.current(run) for run in others or runs])
+
+    def is_old(self, run: Run) -> bool:
+        """Whether the run's kept verdict is against another baseline than `evalq gate` uses."""
+        kept, pinned = kept_verdict(self._database, run.id), baseline_for(self._database, run)
+        if kept is None or pinned is None:
+            return False
+        return (kept.baseline_id or run.id) != pinned.id
+
+    def noted(self, run: Run) -> GateResult:
+        """The run's gate, with a note if the baseline has changed since."""
+        gate = self.gate(run)
+        pinned = baseline_for(self._database, run)
+        if pinned is None or (gate.baseline.id if gate.baseline else run.id) == pinned.id:
+            return gate
+        then = (
+            f"This verdict is against {gate.baseline.id}, which was the baseline at the time."
+            if gate.baseline
+            else "There was no baseline at the time of this verdict."
+        )
+        now = "This run is now the baseline, so `evalq gate` compares it with none."
+        if pinned.id != run.id:
+            now = (
+                f"`evalq gate` uses the current one, {pinned.id}, and its verdict is "
+                f"{self.current(run).verdict}."
+            )
+        return gate.model_copy(update={"notes": [f"{then} {now}", *gate.notes]})
 
     def _valid(self, run: Run) -> Kept | None:
         """What was kept of the run's gate, unless either run has changed since."""

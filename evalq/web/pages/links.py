@@ -22,6 +22,10 @@ def run(run_id: str, action: str = "", **query: str | int | None) -> str:
     return to(f"/runs/{run_id}{action}", **query)
 
 
+def group(run_id: str, action: str = "") -> str:
+    return run(run_id, f"/group{action}")
+
+
 def cases(run_id: str, **query: str | int | None) -> str:
     return run(run_id, "/cases", **query)
 

@@ -11,6 +11,7 @@ from evalq.web.pages.views.case import case_view
 from evalq.web.pages.views.case_list import CaseLists, CaseRow
 from evalq.web.pages.views.comparison import comparison_view
 from evalq.web.pages.views.run import run_view
+from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.store.database import Database
 from evalq_core.store.queries.browsing import CaseQuery
@@ -30,7 +31,15 @@ def render_standalone(template: str, **context: Any) -> str:
     )
 
 
-def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None = None) -> None:
+def write_html(
+    database: Database,
+    run: Run,
+    out: BinaryIO,
+    baseline: Run | None = None,
+    gate: GateResult | None = None,
+) -> None:
+    """Writes the report. `gate` is the run's verdict, where that has been worked out already."""
+    gate = gate or gate_run(database, run, baseline)
     compared = None
     if baseline is not None and baseline.id != run.id:
         compared = comparison_view(database, baseline, run)
@@ -38,7 +47,7 @@ def write_html(database: Database, run: Run, out: BinaryIO, baseline: Run | None
     page = render_standalone(
         "standalone.html",
         view=run_view(database, run),
-        gate=gate_run(database, run, baseline),
+        gate=gate,
         compared=compared,
         cases=cases,
         too_large=too_large,

@@ -45,12 +45,12 @@ class Axis:
         return [round(self.low + index * self.step, 12) + 0.0 for index in range(steps + 1)]
 
     def x(self, value: float) -> str:
-        return percent(self._share(value))
+        return percent(self.share(value))
 
     def y(self, value: float) -> str:
-        return percent(1 - self._share(value))
+        return percent(1 - self.share(value))
 
-    def _share(self, value: float) -> float:
+    def share(self, value: float) -> float:
         return (value - self.low) / (self.high - self.low)
 
 

@@ -1,19 +1,25 @@
-"""Quality against cost and against latency, a point for each model and prompt version."""
+"""Quality against cost and against latency, a point for each version under test."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from evalq.web.pages.charts.axis import Axis
 from evalq.web.pages.charts.trend import same_scale
+from evalq.web.pages.views.versions import Version
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.record import RunRecord
+
+# In pixels, as the stylesheet has them: the plot at its narrowest, and the room for one disc.
+_WIDTH, _HEIGHT, _DISC = 240, 192, 19
 
 
 @dataclass(frozen=True, slots=True)
 class Contender:
     """One version in the chart: the `cost` of 1,000 answers and the p95 `latency`, if known."""
 
-    number: int
+    version: Version
     run: RunRecord
     quality: float
     cost: float | None
@@ -21,79 +27,136 @@ class Contender:
 
 
 @dataclass(frozen=True, slots=True)
+class Point:
+    """A numbered disc. It is drawn `shift` pixels below its place, if another is there."""
+
+    number: int
+    contender: Contender
+    burden: float
+    is_unbeaten: bool
+    shift: int
+
+
+@dataclass(frozen=True, slots=True)
 class Scatter:
-    """A scatter plot. `front` holds the points that none beats on both axes, left to right."""
+    """A scatter plot. The unbeaten points come first, left to right."""
 
     across: Axis
     up: Axis
-    points: list[tuple[Contender, float]]
-    front: list[tuple[Contender, float]]
+    points: list[Point]
 
-    def is_unbeaten(self, contender: Contender) -> bool:
-        return any(contender is each for each, _ in self.front)
+    @property
+    def front(self) -> list[Point]:
+        return [point for point in self.points if point.is_unbeaten]
+
+    def merit(self, contender: Contender, lowest: str, lower: str) -> str | None:
+        """What an unbeaten contender can claim, in the words for this axis."""
+        own = next((point for point in self.front if point.contender is contender), None)
+        if own is None:
+            return None
+        return lowest if own.burden == self.front[0].burden else f"nothing {lower} scores as high"
 
 
 @dataclass(frozen=True, slots=True)
 class Tradeoff:
-    """The trade-off charts. `left_out` counts versions that ran on other cases or scoring."""
+    """The trade-off charts. `left_out` has each other version's newest run, and the reason."""
 
     metric: str
     contenders: list[Contender]
     cost: Scatter
     latency: Scatter
-    left_out: int
+    left_out: list[tuple[Version, RunRecord, str]]
+
+    def merits(self, contender: Contender) -> list[str]:
+        found = (
+            self.cost.merit(contender, "cheapest", "cheaper"),
+            self.latency.merit(contender, "fastest", "faster"),
+        )
+        return [merit for merit in found if merit]
 
 
-def tradeoff_of(metric: str, runs: Sequence[RunRecord]) -> Tradeoff:
-    """Quality against cost and latency, for each version's latest sound run among `runs`."""
-    means = {
-        run.id: mean
-        for run in runs
-        if run.trustworthy
-        and metric in run.scores
-        and (mean := run.scores[metric].mean) is not None
-    }
-    scored = [run for run in runs if run.id in means]
-    latest: dict[tuple[str | None, str | None], RunRecord] = {}
-    for run in scored:
-        if same_scale(metric, run, scored[0]):
-            latest.setdefault((run.model, run.prompt_version), run)
-    contenders = [
-        Contender(number, run, means[run.id], _cost(run), run.latency.p95 if run.latency else None)
-        for number, run in enumerate(sorted(latest.values(), key=lambda run: -means[run.id]), 1)
-    ]
+def tradeoff_of(
+    metric: str, runs: Sequence[RunRecord], versions: Mapping[str, Version]
+) -> Tradeoff:
+    """Each version's newest sound run, among `runs` that come newest first.
+
+    The newest sound run of the whole dataset decides which cases and scoring count.
+    """
+    sound = [run for run in runs if not _flaw(metric, run, run)]
+    reference = min(sound, key=lambda run: run.limited_from is not None, default=None)
+    by_version = defaultdict(list)
+    for run in runs:
+        by_version[versions[run.id]].append(run)
+    contenders, left_out = [], []
+    for version, own in by_version.items():
+        flaws = [_flaw(metric, run, reference or run) for run in own]
+        if all(flaws):
+            left_out.append((version, own[0], flaws[0]))
+        else:
+            contenders.append(_contender(metric, version, own[flaws.index("")]))
+    contenders.sort(key=lambda each: (-each.quality, _known(each.cost), _known(each.latency)))
     return Tradeoff(
         metric,
         contenders,
         cost=_scatter(contenders, lambda each: each.cost),
         latency=_scatter(contenders, lambda each: each.latency),
-        left_out=len({(run.model, run.prompt_version) for run in scored}) - len(latest),
+        left_out=left_out,
     )
 
 
-def _cost(run: RunRecord) -> float | None:
+def _flaw(metric: str, run: RunRecord, reference: RunRecord) -> str:
+    """Why the run cannot stand beside the reference, or else an empty text."""
+    if run.problems:
+        return run.problems[0]
+    if metric not in run.scores or run.scores[metric].mean is None:
+        return f"It has no score for {metric}."
+    if same_scale(metric, run, reference):
+        return ""
+    if run.fingerprints["cases"] == reference.fingerprints["cases"]:
+        return f"It scored {metric} in another way."
+    if run.limited_from is None:
+        return "It ran on other cases."
+    return f"It ran on only the first {run.cases:,} of {run.limited_from:,} cases."
+
+
+def _contender(metric: str, version: Version, run: RunRecord) -> Contender:
     cost = answer_cost(run)
-    return None if cost is None else 1000 * cost / (run.cases * run.repeats)
+    # Rounded, so that the order of the additions does not break a tie.
+    thousand = None if cost is None else round(1000 * cost / (run.cases * run.repeats), 9)
+    quality = run.scores[metric].mean or 0.0
+    return Contender(version, run, quality, thousand, run.latency.p95 if run.latency else None)
+
+
+def _known(burden: float | None) -> float:
+    return math.inf if burden is None else burden
 
 
 def _scatter(
     contenders: list[Contender], burden_of: Callable[[Contender], float | None]
 ) -> Scatter:
-    points = [(each, burden) for each in contenders if (burden := burden_of(each)) is not None]
+    burdens = {n: burden_of(each) for n, each in enumerate(contenders, 1)}
+    places = {n: (x, contenders[n - 1].quality) for n, x in burdens.items() if x is not None}
+    across = Axis.covering(0, max((x for x, _ in places.values()), default=1))
+    up = Axis.of_scores(y for _, y in places.values())
 
-    def is_beaten(quality: float, burden: float) -> bool:
-        return any(
-            rival.quality >= quality
-            and theirs <= burden
-            and (rival.quality, theirs) != (quality, burden)
-            for rival, theirs in points
-        )
+    def is_beaten(x: float, y: float) -> bool:
+        return any(rival[0] <= x and rival[1] >= y for rival in {*places.values()} - {(x, y)})
 
-    front = [point for point in points if not is_beaten(point[0].quality, point[1])]
-    qualities = [each.quality for each, _ in points]
-    return Scatter(
-        across=Axis.covering(0, max((burden for _, burden in points), default=1)),
-        up=Axis.of_scores(qualities),
-        points=points,
-        front=sorted(front, key=lambda point: point[1]) if len(points) > 1 else [],
-    )
+    taken: list[tuple[float, float]] = []
+    points = []
+    for number, (x, y) in sorted(places.items(), key=lambda at: (is_beaten(*at[1]), at[1][0])):
+        left, top = across.share(x) * _WIDTH, (1 - up.share(y)) * _HEIGHT
+        shift = _free_shift(left, top, taken)
+        taken.append((left, top + shift))
+        is_unbeaten = len(places) > 1 and not is_beaten(x, y)
+        points.append(Point(number, contenders[number - 1], x, is_unbeaten, shift))
+    return Scatter(across, up, points)
+
+
+def _free_shift(left: float, top: float, taken: list[tuple[float, float]]) -> int:
+    """The least shift that keeps a disc clear of the others, or none if the plot has no room."""
+    near = [y for x, y in taken if abs(x - left) < _DISC]
+    for shift in sorted(range(-_HEIGHT, _HEIGHT), key=lambda each: (abs(each), -each)):
+        if 0 <= top + shift <= _HEIGHT and all(abs(top + shift - y) >= _DISC for y in near):
+            return shift
+    return 0

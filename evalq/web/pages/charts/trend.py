@@ -1,18 +1,20 @@
 """One metric over a benchmark's runs, a column for each run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from evalq.web.pages.charts.axis import Axis, percent
+from evalq.web.pages.views.versions import Version
 from evalq_core.record import RunRecord
 
-# As many as the stylesheet has colours and shapes for. Further models share the last.
+# As many as the stylesheet has colours and shapes for. Further lines share the last.
 STYLES = 5
 
 
 @dataclass(frozen=True, slots=True)
 class TrendPoint:
     run: RunRecord
+    line: Version
     x: str
     mean: float
     ci95: tuple[float, float] | None
@@ -22,9 +24,9 @@ class TrendPoint:
 
 @dataclass(frozen=True, slots=True)
 class Trend:
-    """A trend chart. `joins` link a model's consecutive runs on the same cases and scoring.
+    """A trend chart. `joins` link a line's consecutive runs on the same cases and scoring.
 
-    `levels` are the means of the baselines that the newest run can be compared with.
+    `levels` are the means of the baselines that a line's newest run can be compared with.
     """
 
     metric: str
@@ -34,33 +36,39 @@ class Trend:
     levels: list[float]
 
 
-def model_styles(runs: Sequence[RunRecord]) -> dict[str | None, int]:
-    models = dict.fromkeys(run.model for run in runs)
-    return {model: min(index, STYLES - 1) for index, model in enumerate(models)}
+def line_styles(runs: Sequence[RunRecord], lines: Mapping[str, Version]) -> dict[Version, int]:
+    drawn = dict.fromkeys(lines[run.id] for run in runs)
+    return {line: min(index, STYLES - 1) for index, line in enumerate(drawn)}
 
 
-def trend_of(metric: str, runs: Sequence[RunRecord], baselines: Sequence[RunRecord] = ()) -> Trend:
-    """The trend of complete `runs`, which come oldest first."""
-    styles = model_styles(runs)
+def trend_of(
+    metric: str,
+    runs: Sequence[RunRecord],
+    lines: Mapping[str, Version],
+    baselines: Sequence[RunRecord] = (),
+) -> Trend:
+    """The trend of `runs`, which come oldest first. `lines` has each one's line, by its id."""
+    styles = line_styles(runs, lines)
     pinned = {run.id for run in baselines}
     points, joins = [], []
-    latest: dict[str | None, TrendPoint] = {}
+    latest: dict[Version, TrendPoint] = {}
     for index, run in enumerate(runs):
         summary = run.scores.get(metric)
         if summary is None or summary.mean is None:
             continue
         x = percent((index + 0.5) / len(runs))
-        point = TrendPoint(run, x, summary.mean, summary.ci95, styles[run.model], run.id in pinned)
+        line = lines[run.id]
+        point = TrendPoint(run, line, x, summary.mean, summary.ci95, styles[line], run.id in pinned)
         points.append(point)
-        if run.trustworthy:
-            earlier = latest.get(run.model)
+        if run.trustworthy and not (run.limited_from and line in latest):
+            earlier = latest.get(line)
             if earlier and same_scale(metric, earlier.run, run):
                 joins.append((earlier, point))
-            latest[run.model] = point
+            latest[line] = point
     levels = [
         mean
         for run in baselines
-        if points and metric in run.scores and same_scale(metric, run, points[-1].run)
+        if metric in run.scores and any(same_scale(metric, run, end.run) for end in latest.values())
         if (mean := run.scores[metric].mean) is not None
     ]
     extent = [bound for point in points for bound in (point.mean, *(point.ci95 or ()))]

@@ -6,6 +6,7 @@ from evalq.web.pages.routes import login, static
 from evalq.web.pages.routes.benchmarks import benchmark_routes
 from evalq.web.pages.routes.cases import case_routes
 from evalq.web.pages.routes.comparisons import comparison_routes
+from evalq.web.pages.routes.groups import group_routes
 from evalq.web.pages.routes.labelling import labelling_routes
 from evalq.web.pages.routes.problems import ProblemPages
 from evalq.web.pages.routes.rankings import ranking_routes
@@ -20,6 +21,7 @@ def add_pages(app: FastAPI, service: Service) -> None:
         login.router,
         benchmark_routes(service),
         run_routes(service),
+        group_routes(service),
         case_routes(service.database),
         labelling_routes(service.database),
         comparison_routes(service),

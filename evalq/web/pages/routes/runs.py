@@ -11,11 +11,15 @@ from evalq.web.pages import links
 from evalq.web.pages.routes.replies import go_to, show
 from evalq.web.pages.standalone import write_html
 from evalq.web.pages.views.edition import Edition
-from evalq.web.pages.views.run import RunView, progress_view, run_view
+from evalq.web.pages.views.run import RunView, SliceTable, progress_view, run_view, slice_tables
+from evalq.slicing import sliced_record
+from evalq_core.analysis.records import is_orphaned
+from evalq_core.errors import InputError, NotFound
+from evalq_core.store.datasets import get_dataset
 from evalq.web.service import Service
 from evalq_core.analysis.random_labels import corrected_means
 from evalq_core.store.baselines import baseline_for, pin_baseline
-from evalq_core.store.runs import find_run, get_run
+from evalq_core.store.runs import find_run, get_run, list_runs
 
 
 def run_routes(service: Service) -> APIRouter:
@@ -26,22 +30,35 @@ def run_routes(service: Service) -> APIRouter:
     def figures(edition: Edition) -> RunView:
         return run_view(database, edition.run)
 
+    @lru_cache(maxsize=16)
+    def slices_by(edition: Edition, column: str) -> list[SliceTable]:
+        return slice_tables(sliced_record(database, edition.run, [column]))
+
     @router.get("")
-    def run_page(request: Request, reference: str) -> Response:
+    def run_page(request: Request, reference: str, by: str = "") -> Response:
+        """A run's summary. `by` is a metadata column to slice it by, in place of its own."""
         run = find_run(database, reference)
         view = progress_view(database, run)
         if not view.is_live:
+            run = get_run(database, run.id)
             view = figures(Edition.of(run))
             # Labels change without the run, so they are not kept with its figures.
             corrected = {"corrected": corrected_means(database, run)}
             view = replace(view, record=view.record.model_copy(update=corrected))
+            if by:
+                view = replace(view, slices=slices_by(Edition.of(run), by))
+        gate = service.gate(run) if view.record.status == "complete" else None
         return show(
             request,
             "run.html",
             view=view,
             record=view.record,
-            gate=service.gate(run) if run.status == "complete" else None,
+            gate=gate,
+            current=service.current_gate(run) if gate and service.is_old(run) else None,
             baseline=baseline_for(database, run),
+            group_size=len(list_runs(database, group=run.group_id)),
+            columns=get_dataset(database, run.dataset_id).metadata_columns,
+            by=by,
         )
 
     @router.get("/progress")
@@ -52,9 +69,15 @@ def run_routes(service: Service) -> APIRouter:
     @router.get("/report")
     def report_file(reference: str) -> Response:
         run = find_run(database, reference)
-        faced = service.gate(run).baseline
+        gate, baseline = service.noted_gate(run), None
+        if gate.baseline:
+            try:
+                baseline = get_run(database, gate.baseline.id)
+            except NotFound:
+                gone = f"Run {gate.baseline.id} has been deleted, so its cases cannot be shown."
+                gate = gate.model_copy(update={"notes": [*gate.notes, gone]})
         out = io.BytesIO()
-        write_html(database, run, out, get_run(database, faced.id) if faced else None)
+        write_html(database, run, out, baseline, gate)
         saved_as = {"Content-Disposition": f'attachment; filename="evalq-{run.id}.html"'}
         return Response(out.getvalue(), headers=saved_as, media_type="text/html")
 
@@ -68,7 +91,17 @@ def run_routes(service: Service) -> APIRouter:
         max_cost: Annotated[float | None, Form(gt=0, allow_inf_nan=False)] = None,
         retry_errors: Annotated[bool, Form()] = False,
     ) -> Response:
-        run = service.resume(find_run(database, reference), max_cost, retry_errors)
+        run = find_run(database, reference)
+        try:
+            service.resume(run, max_cost, retry_errors)
+        except InputError:
+            # The second of two clicks finds that the first has done what it asks.
+            now = get_run(database, run.id)
+            has_resumed = now.resumes > run.resumes or (
+                now.is_active and not is_orphaned(database, now)
+            )
+            if not has_resumed or max_cost not in (None, now.max_cost):
+                raise
         return go_to(links.run(run.id))
 
     @router.post("/pin")

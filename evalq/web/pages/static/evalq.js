@@ -1,4 +1,4 @@
-// Keeps a running run's figures fresh, and presses buttons by their keys.
+// Keeps running runs' figures fresh, and presses buttons by their keys.
 // Every page works without this script.
 "use strict";
 
@@ -21,21 +21,19 @@ async function follow(panel) {
     if (!panel.contains(getSelection().anchorNode) || getSelection().isCollapsed) {
       panel.replaceChildren(...fresh.childNodes);
     }
-    document.getElementById("run-status").replaceChildren(...badgeOf(panel));
+    for (const update of panel.querySelectorAll("template[data-for]")) {
+      document.getElementById(update.dataset.for)?.replaceChildren(update.content.cloneNode(true));
+    }
     if (fresh.dataset.live) {
       say("");
     } else if (document.activeElement === document.body) {
       return location.reload();
     } else {
-      say(`The run is ${fresh.dataset.status}.`);
+      say(fresh.dataset.ended);
       document.getElementById("live-reload").hidden = false;
       return;
     }
   }
-}
-
-function badgeOf(panel) {
-  return panel.querySelector("template").content.cloneNode(true).childNodes;
 }
 
 async function fetchPanel(address) {

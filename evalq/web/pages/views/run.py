@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from evalq_core.analysis.records import record_of, records_of
+from evalq.web.pages.views.progress import Activity, activity_of
+from evalq_core.analysis.records import record_of
 from evalq_core.record import MetricSummary, RunRecord
 from evalq_core.store.database import Database
 from evalq_core.store.queries.browsing import commonest_errors, score_histogram
@@ -26,15 +27,17 @@ class RunView:
     histograms: dict[str, list[int]]
     slices: list[SliceTable]
     errors: list[tuple[str, str, int]]
+    activity: Activity
 
     @property
     def is_live(self) -> bool:
-        return self.record.status in ("queued", "running")
+        return self.activity.is_live
 
 
 def progress_view(database: Database, run: Run) -> RunView:
     """A run's progress. It reads no scores, so that it can be asked for every second."""
-    return RunView(records_of(database, [run])[0], {}, [], _errors(database, run))
+    activity = activity_of(database, [run])
+    return RunView(activity.records[0], {}, [], _errors(database, run), activity)
 
 
 def run_view(database: Database, run: Run) -> RunView:
@@ -42,12 +45,17 @@ def run_view(database: Database, run: Run) -> RunView:
     return RunView(
         record,
         histograms={name: score_histogram(database, run, name) for name in record.scores},
-        slices=[
-            SliceTable(column, sorted(values.items(), key=_lowest)[:SLICES_SHOWN], len(values))
-            for column, values in record.slices.items()
-        ],
+        slices=slice_tables(record),
         errors=_errors(database, run),
+        activity=Activity([record], waiting=None, is_settling=False),
     )
+
+
+def slice_tables(record: RunRecord) -> list[SliceTable]:
+    return [
+        SliceTable(column, sorted(values.items(), key=_lowest)[:SLICES_SHOWN], len(values))
+        for column, values in record.slices.items()
+    ]
 
 
 def _errors(database: Database, run: Run) -> list[tuple[str, str, int]]:
