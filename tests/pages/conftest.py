@@ -6,11 +6,14 @@ import pytest
 import uvicorn
 from playwright.sync_api import expect
 
+from fastapi.testclient import TestClient
+
 from evalq.web.app import create_app
 from evalq.web.service import Service
 from evalq_core.settings import Settings
 from tests.support.browser import chromium
 from tests.support.servers import LOOPBACK
+from tests.support.pages import Reader
 
 expect.set_options(timeout=60_000)
 
@@ -34,6 +37,14 @@ def served(service):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@pytest.fixture
+def reader(tmp_path):
+    """The pages without a browser, on the database that the `evalq` fixture uses."""
+    settings = Settings(database_url=f"sqlite:///{tmp_path}/.evalq/evalq.db")
+    with Service(settings, 4) as service:
+        yield Reader(TestClient(create_app(service), base_url="http://localhost"), service)
 
 
 @pytest.fixture

@@ -211,8 +211,8 @@ def test_two_runs_are_pinned_charted_and_compared(visit, database_url):
     chart = page.locator("figure").first
     marks = [chart.locator(mark).count() for mark in (".dot", ".whisker", ".ring", ".deploy")]
     assert marks == [2, 2, 1, 1]
-    unbeaten = page.locator("[data-name='Unbeaten on']").all_inner_texts()
-    assert unbeaten == ["cost and latency", "cost"]
+    unbeaten = page.locator("[data-name=Merit]").all_inner_texts()
+    assert unbeaten == ["Nothing cheaper scores as high; fastest", "Cheapest"]
 
     page.get_by_role("checkbox").first.press("Space")
     press(page, "Compare")

@@ -42,12 +42,15 @@ def store_run(
     fingerprints=None,
     samples=None,
     finish=True,
+    target=None,
+    new_run=None,
     **settings,
 ):
     """`scores` maps each metric to a result a case: a number, a TaskResult, or a list of repeats.
 
     `rows` are the dataset's. With a `model` or `answers` (texts or results) the run has a target.
-    `settings` go to the config: repeats, slices, gate, max_error_rate.
+    `settings` go to the config: repeats, slices, gate, max_error_rate. `target` holds more of
+    the target's settings, and `new_run` more of the run's, such as its `group_id`.
     """
     size = len(next(iter(scores.values())))
     rows = rows or [
@@ -65,8 +68,8 @@ def store_run(
         )
         for name in scores
     ]
-    config = RunConfig(metrics=metrics, target=model and {"model": model}, **settings)
-    new = NewRun(benchmark, config, model, prompt_version, commit, environment)
+    config = RunConfig(metrics=metrics, target=model and {"model": model, **(target or {})}, **settings)
+    new = NewRun(benchmark, config, model, prompt_version, commit, environment, **(new_run or {}))
     run, _ = create_run(database, new, freeze_dataset(database, read_dataset(rows)), None)
 
     def result(task):

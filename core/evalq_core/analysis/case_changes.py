@@ -33,7 +33,8 @@ def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) 
     old, new = score_of(metric, before).value, score_of(metric, after).value
     delta = None if old is None or new is None else round(new - old, 12)
     rose = delta is not None and delta > 0
-    shown = telling_repeat(metric, after, best=rose)
+    shown = telling_repeat(metric, after, best=rose) if delta else repeat_at_fault(metric, after)
+    earlier = telling_repeat(metric, before, best=not rose) if before else None
     return CaseChange(
         id=shown.case.id,
         metric=metric,
@@ -41,9 +42,11 @@ def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) 
         after=new,
         delta=delta,
         **texts_of(shown.case),
-        answer_before=output_of(telling_repeat(metric, before, best=not rose)) if before else None,
+        answer_before=output_of(earlier) if earlier else None,
         answer_after=output_of(shown),
         note=_note(metric, after),
+        repeat_before=earlier.repeat if earlier else 0,
+        repeat_after=shown.repeat,
     )
 
 
@@ -61,6 +64,29 @@ def telling_repeat(metric: str, repeats: list[CaseResult], *, best: bool) -> Cas
         if (score := repeat.scores.get(metric)) and score.value is not None
     }
     return repeats[(max if best else min)(values, key=values.__getitem__, default=0)]
+
+
+def repeat_at_fault(metric: str, repeats: list[CaseResult]) -> CaseResult:
+    """The repeat with the worst score. If even that is perfect, one that failed or was skipped."""
+    worst = telling_repeat(metric, repeats, best=False)
+    score = worst.scores.get(metric)
+    if score and score.value is not None and score.value < 1:
+        return worst
+    faulty = repeats_with("error", metric, repeats) or repeats_with("skipped", metric, repeats)
+    return next(iter(faulty), worst)
+
+
+def repeats_with(status: str, metric: str | None, repeats: list[CaseResult]) -> list[CaseResult]:
+    """The repeats in which the metric has this status. With no metric of theirs, any does."""
+    return [
+        repeat
+        for repeat in repeats
+        if any(
+            score.status == status
+            for name, score in repeat.scores.items()
+            if name == metric or metric not in repeat.scores
+        )
+    ]
 
 
 def texts_of(case: Case) -> dict[str, Any]:

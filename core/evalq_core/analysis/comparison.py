@@ -64,12 +64,15 @@ def _compare(database: Database, reference: Run, run: Run, pairing: Pairing) -> 
     for name, difference in compare_family(family).items():
         positions, change = family[name].positions, family[name].change
         fell, rose = change < 0, change > 0
+        lost = lost_positions(pairing, name)
         metrics[name] = MetricComparison(
             **dict(difference),
             reason=None if difference.pairs else f"No case has a score for {name} in both runs.",
             unpaired=_unpaired(pairing, name),
             fell=changes(name, lowest_first(positions[fell], change[fell], CASES_SHOWN)),
             rose=changes(name, lowest_first(positions[rose], -change[rose], CASES_SHOWN)),
+            lost=changes(name, lost[:CASES_SHOWN]),
+            lost_ids=[pairing.after.ids[position] for position in lost],
             slices=slices[name],
         )
     reasons = _obstacles(pairing)
@@ -97,6 +100,14 @@ def _slices(pairing: Pairing) -> dict[str, dict[str, dict[str, Difference]]]:
     for (metric, column, label), difference in compare_family(family).items():
         found[metric].setdefault(column, {})[label] = difference
     return found
+
+
+def lost_positions(pairing: Pairing, metric: str) -> list[int]:
+    """The cases that had a score, and in the later run failed or were skipped."""
+    before, after = pairing.before.metrics[metric], pairing.after.metrics[metric]
+    has_ended = after.sampled & (after.scoring_errors + after.target_errors + after.skips > 0)
+    lost = pairing.shared & before.scored[pairing.partner] & ~after.scored & has_ended
+    return [int(position) for position in lost.nonzero()[0]]
 
 
 def _unpaired(pairing: Pairing, metric: str) -> int:

@@ -15,7 +15,7 @@ class CaseChange(Figures):
     """One case in two runs. A score is None when it was skipped or failed; `note` says why.
 
     With repeats, a score is their mean, and the answer is that of the repeat that shows the move
-    best: the worst on the lower side, the best on the higher.
+    best: the worst on the lower side, the best on the higher. Those repeats count from 0.
     """
 
     id: str
@@ -28,6 +28,8 @@ class CaseChange(Figures):
     answer_before: str | None = None
     answer_after: str | None = None
     note: str | None = None
+    repeat_before: int = 0
+    repeat_after: int = 0
 
 
 class Difference(Figures):
@@ -94,6 +96,7 @@ class Difference(Figures):
 class MetricComparison(Difference):
     """One metric in two runs. `unpaired` counts the shared cases that only one scored.
 
+    `lost_ids` are those that only the reference scored, and `lost` says why for the first few.
     `slices` goes by column, then value. `reason` says why there is no `delta`.
     """
 
@@ -102,6 +105,8 @@ class MetricComparison(Difference):
     unpaired: int = 0
     fell: list[CaseChange] = Field(default_factory=list)
     rose: list[CaseChange] = Field(default_factory=list)
+    lost: list[CaseChange] = Field(default_factory=list)
+    lost_ids: list[str] = Field(default_factory=list)
     slices: dict[str, dict[str, Difference]] = Field(default_factory=dict)
 
 

@@ -11,16 +11,22 @@ from evalq_core.metrics.text.words import UNSPACED
 
 # Lining two texts up takes time and memory in proportion to the product of their lengths.
 MOST_WORDS = 10_000
+# What a clipped text keeps on each side of a mark, in characters.
+_AROUND_A_MARK = 150
 
 _WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED}]]+(?:[.,'’][\w--[{UNSPACED}]]+)*|\S\p{{M}}*")
 
 
 class Stretch(NamedTuple):
-    """A piece of text, with the numbers of the `marks` that cover it and those `ending` in it."""
+    """A piece of text, with the numbers of the `marks` that cover it and those `ending` in it.
+
+    With `left_out`, it stands in for so many characters that are not shown.
+    """
 
     text: str
     marks: tuple[int, ...] = ()
     ending: tuple[int, ...] = ()
+    left_out: int = 0
 
 
 class WordDiff(NamedTuple):
@@ -69,6 +75,30 @@ def mark_quotes(passages: Sequence[str], quotes: Mapping[int, list[str]]) -> lis
         marked.append(_cut_at(passage, inside))
         offset = end + len(gap)
     return marked
+
+
+def clip(stretches: list[Stretch], limit: int | None) -> tuple[list[Stretch], int]:
+    """What fits in `limit` characters, and the number that are left out after it.
+
+    Unmarked text before a mark gives way first, so that a late change is still seen.
+    """
+    if limit is None:
+        return stretches, 0
+    last_mark = max((at for at, stretch in enumerate(stretches) if stretch.marks), default=-1)
+    crowds_a_mark = sum(len(stretch.text) for stretch in stretches[: last_mark + 1]) > limit
+    kept, room = [], limit
+    for at, stretch in enumerate(stretches):
+        text, middle = stretch.text, len(stretch.text) - 2 * _AROUND_A_MARK
+        gives_way = crowds_a_mark and at < last_mark and not stretch.marks
+        if gives_way and middle > 0 and room > 2 * _AROUND_A_MARK:
+            head, tail = Stretch(text[:_AROUND_A_MARK]), Stretch(text[-_AROUND_A_MARK:])
+            kept += [head, Stretch("…", left_out=middle), tail]
+            room -= 2 * _AROUND_A_MARK
+            continue
+        if room > 0:
+            kept.append(stretch._replace(text=text[:room]))
+        room -= len(text)
+    return kept, max(0, -room)
 
 
 def _words(text: str) -> list[tuple[int, int]] | None:

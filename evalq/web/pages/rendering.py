@@ -13,9 +13,11 @@ from evalq.reports import wording
 from evalq.reports.preference import is_pair, preference_lines
 from evalq.web.pages import links
 from evalq.web.pages.charts.axis import Axis, percent
-from evalq.web.pages.marking import Stretch, word_diff
+from evalq.web.pages.direction import by_direction, direction_of
+from evalq.web.pages.marking import Stretch, clip, word_diff
 from evalq.web.pages.views.case_filters import slice_key
-from evalq.web.pages.views.standing import had_nothing_to_test
+from evalq.web.pages.views.verdict import had_nothing_to_test, worst_reasons
+from evalq_core.analysis.ranking import MOST_RUNS
 from evalq_core.analysis.records import can_resume
 from evalq_core.wording import count
 
@@ -50,7 +52,10 @@ def _environment(standalone: bool) -> Environment:
         can_resume=can_resume,
         is_pair=is_pair,
         preference_lines=preference_lines,
-        clip=_clip,
+        clip=clip,
+        by_direction=by_direction,
+        worst_reasons=worst_reasons,
+        MOST_RUNS=MOST_RUNS,
         Axis=Axis,
         Stretch=Stretch,
         percent=percent,
@@ -71,6 +76,7 @@ def _environment(standalone: bool) -> Environment:
         day=_day,
         moment=lambda date: f"{_day(date)} {date:%Y, %H:%M} UTC",
         as_text=_as_text,
+        direction=direction_of,
     )
     return environment
 
@@ -87,15 +93,3 @@ def _day(date: datetime) -> str:
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
-
-
-def _clip(stretches: list[Stretch], limit: int | None) -> tuple[list[Stretch], int]:
-    """What fits, and the number of characters that do not."""
-    if limit is None:
-        return stretches, 0
-    kept, room = [], limit
-    for stretch in stretches:
-        if room > 0:
-            kept.append(stretch._replace(text=stretch.text[:room]))
-        room -= len(stretch.text)
-    return kept, max(0, -room)

@@ -62,8 +62,11 @@ def _cases(database: Database, run: Run) -> tuple[list[Markup], int]:
     failed, _ = lists.page(run, CaseQuery(status="error"), 1, MOST_FAILED_CASES)
     rendered: dict[int, Markup] = {}
     room = MOST_CASE_BYTES
-    for position, row in _by_position([*failed, *worst]).items():
-        html = render("standalone_case.html", standalone=True, row=row, view=case_view(row.shown))
+    for position, row in (_by_position([*failed, *worst]) | _by_position(failed)).items():
+        view = case_view(row.shown, run.config)
+        html = render(
+            "standalone_case.html", standalone=True, row=row, view=view, repeats=run.config.repeats
+        )
         if (size := len(html.encode())) <= room:
             rendered[position] = Markup(html)
             room -= size

@@ -6,6 +6,7 @@ from sqlalchemy import func, select
 from sqlmodel import select as select_rows
 
 from evalq_core.store.database import Database
+from evalq_core.store.runs import IS_DERIVED
 from evalq_core.store.schema.tables import RUNS, Run
 
 _NEWEST_FIRST = RUNS.c.created_at.desc(), RUNS.c.number.desc()
@@ -22,9 +23,9 @@ class RunHeading(NamedTuple):
 
 
 def run_headings(database: Database, benchmark: str) -> list[RunHeading]:
-    """Every run of the benchmark, newest first."""
+    """The benchmark's own runs, newest first."""
     query = select(*(RUNS.c[name] for name in RunHeading._fields))
-    query = query.where(RUNS.c.benchmark == benchmark).order_by(*_NEWEST_FIRST)
+    query = query.where(RUNS.c.benchmark == benchmark, ~IS_DERIVED).order_by(*_NEWEST_FIRST)
     return list(map(RunHeading._make, database.rows(query)))
 
 
@@ -35,6 +36,10 @@ def newest_of_each_kind(database: Database, benchmark: str) -> list[Run]:
     place = func.row_number().over(
         partition_by=(*(RUNS.c[name] for name in same), *ending), order_by=_NEWEST_FIRST
     )
-    ranked = select(RUNS.c.id, place.label("place")).where(RUNS.c.benchmark == benchmark).subquery()
+    ranked = (
+        select(RUNS.c.id, place.label("place"))
+        .where(RUNS.c.benchmark == benchmark, ~IS_DERIVED)
+        .subquery()
+    )
     query = select_rows(Run).where(RUNS.c.id.in_(select(ranked.c.id).where(ranked.c.place == 1)))
     return database.objects(query.order_by(*_NEWEST_FIRST))

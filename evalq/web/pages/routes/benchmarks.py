@@ -12,8 +12,8 @@ from evalq.web.pages.views.progress import activity_of
 from evalq.web.pages.views.standing import standings
 from evalq.web.service import Service
 from evalq_core.store.creation import new_id
-from evalq_core.store.queries.overview import known_benchmarks
 from evalq_core.store.datasets import get_dataset
+from evalq_core.store.queries.overview import known_benchmarks
 from evalq_core.store.runs import list_runs
 from evalq_core.store.service.benchmarks import spec_of
 

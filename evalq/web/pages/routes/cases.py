@@ -1,5 +1,6 @@
 """A run's cases, one case, and a person's label for it."""
 
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Form, Query, Request, Response
@@ -11,15 +12,19 @@ from evalq.web.pages.routes.replies import Ordinal, go_to, show
 from evalq.web.pages.views.case import case_view
 from evalq.web.pages.views.case_filters import LONGEST_SEARCH, CaseFilters
 from evalq.web.pages.views.case_list import CASES_A_PAGE, CaseLists
+from evalq_core.analysis.case_changes import repeat_at_fault
 from evalq_core.analysis.records import records_of
 from evalq_core.errors import NotFound
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_on, set_label
 from evalq_core.store.queries.results import CaseResult, results_for
+from evalq_core.store.queries.slice_values import slice_values
 from evalq_core.store.runs import Run, find_run
 
 _LABELS = {"good": True, "bad": False, "none": None}
+# A column with more values is offered as a slice only if the run declared it.
+_MOST_SLICE_VALUES = 100
 
 
 def _filters_of(request: Request) -> CaseFilters:
@@ -37,16 +42,22 @@ def case_routes(database: Database) -> APIRouter:
     router = APIRouter(prefix="/runs/{reference}")
     lists = CaseLists(database)
 
+    @lru_cache(maxsize=16)
+    def slices_offered(dataset_id: str) -> dict[str, list[str]]:
+        return slice_values(database, dataset_id, _MOST_SLICE_VALUES)
+
     @router.get("/cases")
     def cases_page(
         request: Request, reference: str, filters: Filters, page: Ordinal = 1
     ) -> Response:
         run = find_run(database, reference)
         rows, paging = lists.page(run, filters.query(run), page)
+        record = records_of(database, [run])[0]
         return show(
             request,
             "cases.html",
-            record=records_of(database, [run])[0],
+            record=record,
+            slices={**slices_offered(run.dataset_id), **record.slices},
             baseline=baseline_for(database, run),
             has_target=run.config.target is not None,
             filters=filters,
@@ -56,9 +67,27 @@ def case_routes(database: Database) -> APIRouter:
         )
 
     @router.get("/ranked")
-    def case_at_rank(reference: str, filters: Filters, rank: Ordinal) -> Response:
-        """Redirects to the case at a place in the list, or past the last one to the list."""
+    def case_at_rank(
+        reference: str,
+        filters: Filters,
+        rank: Ordinal,
+        after: int | None = None,
+        before: int | None = None,
+    ) -> Response:
+        """Redirects to the case at a place in the list, or past either end to the list.
+
+        A running run's cases change places, so `after` and `before` give the position in the
+        dataset of the case to step from.
+        """
         run = find_run(database, reference)
+        if after is not None:
+            # If that case has left the list, the next one has moved up to its place.
+            place = lists.rank_of(run, filters.query(run), after)
+            rank = place + 1 if place else max(1, rank - 1)
+        elif before is not None and (place := lists.rank_of(run, filters.query(run), before)):
+            rank = place - 1
+        if rank < 1:
+            return go_to(links.cases(run.id, **filters.chosen))
         rows, paging = lists.page(run, filters.query(run), rank, size=1)
         if rank > paging.total:
             return go_to(links.cases(run.id, page=_page_of(paging.total), **filters.chosen))
@@ -75,16 +104,21 @@ def case_routes(database: Database) -> APIRouter:
         filters: Filters,
         repeat: Count = 0,
         rank: Count = 0,
+        worst: str = "",
     ) -> Response:
-        """One case's page. `rank` is its place in the list that `filters` give, if it has one."""
+        """One case's page. `rank` is its place in the list that `filters` give, if it has one.
+
+        `worst` names a metric, whose worst repeat is shown.
+        """
         run = find_run(database, reference)
-        result = _result(database, run, id, repeat)
+        repeats = results_for(database, run, id)
+        result = repeat_at_fault(worst, repeats) if worst else _repeat(run, repeats, repeat)
         return show(
             request,
             "case.html",
             run=run,
-            view=case_view(result),
-            repeats=run.config.repeats,
+            view=case_view(result, run.config),
+            repeats=repeats,
             labels=labels_on(database, run, result),
             filters=filters.chosen,
             rank=rank,
@@ -102,15 +136,14 @@ def case_routes(database: Database) -> APIRouter:
         next: str = "",
     ) -> Response:
         run = find_run(database, reference)
-        result = _result(database, run, id, repeat)
+        result = _repeat(run, results_for(database, run, id), repeat)
         set_label(database, run, result, metric, _LABELS[label], at_random=at_random)
         return go_to(next, otherwise=links.case(run.id, id, repeat=repeat))
 
     return router
 
 
-def _result(database: Database, run: Run, case_id: str, repeat: int) -> CaseResult:
-    results = results_for(database, run, case_id)
+def _repeat(run: Run, results: list[CaseResult], repeat: int) -> CaseResult:
     if repeat >= len(results):
         raise NotFound(f"Run {run.id} has no repeat {repeat + 1}: it has {len(results)}.")
     return results[repeat]

@@ -11,6 +11,7 @@ from evalq.web.pages.views.comparison import ComparisonView, comparison_view
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
+from evalq_core.analysis.comparison_result import MetricComparison
 from evalq_core.analysis.gate.result import GateResult
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import InputError
@@ -49,7 +50,7 @@ def comparison_routes(service: Service) -> APIRouter:
         changes, paging = None, None
         if metric:
             found = view.found.metrics[metric]
-            moved = moved or ("rose" if found.cases_rose and not found.cases_fell else "fell")
+            moved = moved or _most_telling(found)
             changes, paging = moves.page(runs, metric, found, moved, page)
         recent = list_runs(database, benchmark=later.benchmark, limit=_RUNS_OFFERED)
         baseline = baseline_for(database, later)
@@ -76,6 +77,12 @@ def comparison_routes(service: Service) -> APIRouter:
         return go_to(links.comparison(earlier.id, later.id))
 
     return router
+
+
+def _most_telling(found: MetricComparison) -> Direction:
+    if found.fell or not (found.lost or found.rose):
+        return "fell"
+    return "lost" if found.lost else "rose"
 
 
 def _gate(service: Service, before: Run, after: Run) -> GateResult:

@@ -7,23 +7,29 @@ from typing import Annotated
 
 from fastapi import APIRouter, Form, Request, Response
 
+from evalq.slicing import sliced_record
 from evalq.web.pages import links
 from evalq.web.pages.routes.replies import go_to, show
 from evalq.web.pages.standalone import write_html
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.run import RunView, SliceTable, progress_view, run_view, slice_tables
-from evalq.slicing import sliced_record
-from evalq_core.analysis.records import is_orphaned
-from evalq_core.errors import InputError, NotFound
-from evalq_core.store.datasets import get_dataset
 from evalq.web.service import Service
 from evalq_core.analysis.random_labels import corrected_means
+from evalq_core.analysis.records import is_orphaned
+from evalq_core.errors import InputError, NotFound
 from evalq_core.store.baselines import baseline_for, pin_baseline
+from evalq_core.store.datasets import get_dataset
 from evalq_core.store.runs import find_run, get_run, list_runs
 
 
 def run_routes(service: Service) -> APIRouter:
     router = APIRouter(prefix="/runs/{reference}")
+    _add_views(router, service)
+    _add_actions(router, service)
+    return router
+
+
+def _add_views(router: APIRouter, service: Service) -> None:
     database = service.database
 
     @lru_cache(maxsize=16)
@@ -81,6 +87,10 @@ def run_routes(service: Service) -> APIRouter:
         saved_as = {"Content-Disposition": f'attachment; filename="evalq-{run.id}.html"'}
         return Response(out.getvalue(), headers=saved_as, media_type="text/html")
 
+
+def _add_actions(router: APIRouter, service: Service) -> None:
+    database = service.database
+
     @router.post("/cancel")
     def cancel(reference: str) -> Response:
         return go_to(links.run(service.engine.cancel(find_run(database, reference)).id))
@@ -109,5 +119,3 @@ def run_routes(service: Service) -> APIRouter:
         run = find_run(database, reference)
         pin_baseline(database, run)
         return go_to(next, otherwise=links.run(run.id))
-
-    return router

@@ -1,11 +1,17 @@
 """One answer, with what each metric found in it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from evalq.web.pages.marking import Stretch, mark_quotes
+from evalq_core.metrics.judged.criteria import Criterion
+from evalq_core.metrics.judged.relevance import CRITERIA
+from evalq_core.metrics.judged.rubric import RubricOptions
+from evalq_core.spec.metric import MetricSpec
+from evalq_core.spec.run_config import RunConfig
 from evalq_core.store.queries.results import CaseResult, MetricResult
 
 Shape = TypeVar("Shape")
@@ -36,6 +42,16 @@ class PassageVerdict(_Finding):
     reason: Any
 
 
+class Rating(NamedTuple):
+    """A judge's rating of one criterion. With several `votes`, `value` is their mean."""
+
+    name: str
+    value: Any
+    reason: Any
+    criterion: Criterion | None
+    votes: list[Any]
+
+
 _CLAIMS = TypeAdapter(list[ClaimView])
 _PASSAGES = TypeAdapter(list[PassageVerdict])
 
@@ -47,7 +63,7 @@ class ScoreView:
     metric: str
     result: MetricResult
     claims: dict[int, ClaimView]
-    criteria: list[tuple[str, Any, Any]]
+    criteria: list[Rating]
     passages: list[PassageVerdict]
     rest: dict[str, Any]
 
@@ -68,11 +84,13 @@ class CaseView:
         return min(verdicts, key=("contradicted", "unsupported", "supported").index)
 
 
-def case_view(result: CaseResult) -> CaseView:
+def case_view(result: CaseResult, config: RunConfig | None = None) -> CaseView:
+    """`config` gives the scales of a judge's ratings."""
     scores = []
     claims: dict[int, ClaimView] = {}
     for metric, score in result.scores.items():
-        scores.append(_score_view(metric, score, first_claim=len(claims) + 1))
+        rated = _criteria(config.metric(metric).spec) if config else {}
+        scores.append(_score_view(metric, score, rated, first_claim=len(claims) + 1))
         claims |= scores[-1].claims
     quotes = {number: claim.quotes for number, claim in claims.items()}
     context = mark_quotes(result.context or [], quotes)
@@ -80,15 +98,35 @@ def case_view(result: CaseResult) -> CaseView:
     return CaseView(result, scores, claims, context, located)
 
 
-def _score_view(metric: str, result: MetricResult, first_claim: int) -> ScoreView:
+def _criteria(spec: MetricSpec) -> dict[str, Criterion]:
+    criteria = CRITERIA if spec.kind == "relevance" else []
+    if spec.kind == "rubric":
+        # An archive may hold a rubric that this release cannot read.
+        with suppress(ValidationError):
+            criteria = RubricOptions.model_validate(spec.options).criteria
+    return {criterion.name: criterion for criterion in criteria}
+
+
+def _score_view(
+    metric: str, result: MetricResult, rated: dict[str, Criterion], first_claim: int
+) -> ScoreView:
     rest = dict(result.details or {})
     claims = _take(rest, "claims", _CLAIMS)
     passages = _take(rest, "passages", _PASSAGES)
     criteria = []
     reasons = rest.get("reasons")
     if isinstance(reasons, dict) and reasons.keys() <= rest.keys() - {"reasons"}:
-        criteria = [(name, rest.pop(name), why) for name, why in rest.pop("reasons").items()]
+        votes = rest.pop("votes") if _are_votes_on(rest.get("votes"), reasons) else {}
+        criteria = [
+            Rating(name, rest.pop(name), why, rated.get(name), votes.get(name, []))
+            for name, why in rest.pop("reasons").items()
+        ]
     return ScoreView(metric, result, dict(enumerate(claims, first_claim)), criteria, passages, rest)
+
+
+def _are_votes_on(votes: Any, criteria: dict[str, Any]) -> bool:
+    by_criterion = isinstance(votes, dict) and votes.keys() == criteria.keys()
+    return by_criterion and all(isinstance(each, list) for each in votes.values())
 
 
 def _take(details: dict[str, Any], key: str, shape: TypeAdapter[list[Shape]]) -> list[Shape]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.paging import Paging
-from evalq_core.analysis.case_changes import repeats_at, score_of, telling_repeat
+from evalq_core.analysis.case_changes import repeat_at_fault, repeats_at, repeats_with, score_of
 from evalq_core.analysis.repeats import CaseScore
 from evalq_core.store.database import Database
 from evalq_core.store.queries.browsing import CaseQuery, ranked_cases
@@ -20,7 +20,7 @@ _ORDERS_KEPT = 32
 
 @dataclass(frozen=True, slots=True)
 class CaseRow:
-    """A row of the case list: the lowest-scoring repeat (`shown`), and the slowest `latency`."""
+    """A row of the case list: the worst repeat that the filter wants, and the slowest `latency`."""
 
     metric: str
     shown: CaseResult
@@ -42,16 +42,22 @@ class CaseLists:
         paging = Paging.nearest(page, size, len(order))
         positions = order[paging.offset : paging.end]
         repeats = repeats_at(self._database, run, positions)
-        return [_row(repeats[position], query.metric) for position in positions], paging
+        return [_row(repeats[position], query) for position in positions], paging
+
+    def rank_of(self, run: Run, query: CaseQuery, position: int) -> int | None:
+        """A case's place in the list as it is now, from 1."""
+        order = self._order(Edition.of(run), query)
+        return order.index(position) + 1 if position in order else None
 
     def _sort(self, edition: Edition, query: CaseQuery) -> Sequence[int]:
         return array("I", ranked_cases(self._database, edition.run, query))
 
 
-def _row(repeats: list[CaseResult], metric: str | None) -> CaseRow:
+def _row(repeats: list[CaseResult], query: CaseQuery) -> CaseRow:
     cells = {name: score_of(name, repeats) for name in repeats[0].scores}
     values = {name: cell.value for name, cell in cells.items() if cell.value is not None}
-    metric = metric or min(values, key=values.__getitem__, default="")
+    metric = query.metric or min(values, key=values.__getitem__, default="")
     latencies = [r.answer.timing.latency for r in repeats if r.answer and r.answer.timing]
-    shown = telling_repeat(metric, repeats, best=False)
+    wanted = repeats_with(query.status, query.metric, repeats) if query.status else []
+    shown = repeat_at_fault(metric, wanted or repeats)
     return CaseRow(metric, shown, cells, max(latencies, default=None))

@@ -45,7 +45,11 @@ class ComparisonView:
     @property
     def paired_metrics(self) -> list[str]:
         """The metrics that could be compared, with the one that fell furthest first."""
-        deltas = {name: each.delta or 0 for name, each in self.found.metrics.items() if each.pairs}
+        deltas = {
+            name: each.delta or 0
+            for name, each in self.found.metrics.items()
+            if each.pairs or each.lost
+        }
         return sorted(deltas, key=deltas.__getitem__)
 
 

@@ -1,4 +1,4 @@
-"""A page of the cases that fell or rose between two runs."""
+"""A page of the cases that fell, rose or lost their score between two runs."""
 
 from array import array
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.paging import Paging
 from evalq_core.analysis.case_changes import case_change, repeats_at
 from evalq_core.analysis.case_scores import load_scores
-from evalq_core.analysis.comparison import CASES_SHOWN
+from evalq_core.analysis.comparison import CASES_SHOWN, lost_positions
 from evalq_core.analysis.comparison_result import CaseChange, MetricComparison
 from evalq_core.analysis.pairing import Pairing, lowest_first
 from evalq_core.analysis.records import record_of
 from evalq_core.store.database import Database
 
-Direction = Literal["fell", "rose"]
+Direction = Literal["fell", "rose", "lost"]
 
 
 class Moves:
@@ -34,13 +34,16 @@ class Moves:
         page: int,
     ) -> tuple[list[CaseChange], Paging]:
         """One page of the cases that moved. The comparison itself holds the first."""
-        fell = direction == "fell"
-        total = compared.cases_fell if fell else compared.cases_rose
+        first, total = {
+            "fell": (compared.fell, compared.cases_fell),
+            "rose": (compared.rose, compared.cases_rose),
+            "lost": (compared.lost, len(compared.lost_ids)),
+        }[direction]
         paging = Paging.nearest(page, CASES_SHOWN, total)
         if paging.page == 1:
-            return compared.fell if fell else compared.rose, paging
+            return first, paging
         partners, positions = (
-            side[paging.offset : paging.end] for side in self._order(runs, metric, fell)
+            side[paging.offset : paging.end] for side in self._order(runs, metric, direction)
         )
         old = repeats_at(self._database, runs[0].run, partners)
         new = repeats_at(self._database, runs[1].run, positions)
@@ -48,7 +51,7 @@ class Moves:
         return [case_change(metric, old[partner], new[at]) for partner, at in pairs], paging
 
     def _sort(
-        self, runs: tuple[Edition, Edition], metric: str, fell: bool
+        self, runs: tuple[Edition, Edition], metric: str, direction: Direction
     ) -> tuple[Sequence[int], Sequence[int]]:
         """The cases' positions in the earlier run, and in the later."""
         database = self._database
@@ -56,7 +59,10 @@ class Moves:
             load_scores(database, each.run, record_of(database, each.run)) for each in runs
         )
         pairing = Pairing.of(before, after)
-        pairs = pairing.scores(metric)
-        ranks = pairs.change if fell else -pairs.change
-        positions = lowest_first(pairs.positions, ranks, len(ranks))
+        if direction == "lost":
+            positions = lost_positions(pairing, metric)
+        else:
+            pairs = pairing.scores(metric)
+            ranks = pairs.change if direction == "fell" else -pairs.change
+            positions = lowest_first(pairs.positions, ranks, len(ranks))
         return array("I", pairing.partner[positions].tolist()), array("I", positions)
