@@ -4,16 +4,15 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 import uvicorn
-from playwright.sync_api import expect
-
 from fastapi.testclient import TestClient
+from playwright.sync_api import expect
 
 from evalq.web.app import create_app
 from evalq.web.service import Service
 from evalq_core.settings import Settings
 from tests.support.browser import chromium
-from tests.support.servers import LOOPBACK
 from tests.support.pages import Reader
+from tests.support.servers import LOOPBACK
 
 expect.set_options(timeout=60_000)
 

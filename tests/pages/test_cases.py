@@ -95,7 +95,9 @@ def test_next_case_moves_on_while_the_order_changes(reader):
 
 
 def test_a_slice_can_be_chosen_without_being_declared(reader):
-    rows = [{"id": f"c{n}", "input": "Q", "output": "A", "language": ["fr", "en"][n]} for n in (0, 1)]
+    rows = [
+        {"id": f"c{n}", "input": "Q", "output": "A", "language": ["fr", "en"][n]} for n in (0, 1)
+    ]
     store_run(reader.database, {"m": [0.2, 0.9]}, rows=rows)
     assert reader.get("/runs/latest/cases").texts("optgroup option") == ["en", "fr"]
     (table,) = reader.get(reader.get("/runs/latest").link("language")).all("#slices table")

@@ -7,27 +7,15 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from evalq_core.cases.dataset import read_dataset
-from evalq_core.loading.loader import spec_from_mapping
-from evalq_core.planning.stored_benchmarks import add_benchmark
 from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import list_runs
 from tests.support.deploys import TOKEN, Endpoint
 from tests.support.labels import labels_of
+from tests.support.pages import add
 from tests.support.provider import Say
 from tests.support.site import Site
 from tests.support.stored import ERROR, SKIP, store_run
-
-
-def add(database, cases=3, **settings):
-    rows = [
-        {"id": f"case-{n}", "input": f"Question {n}?", "expected": "Yes.", "output": "Yes."}
-        | {"context": ["The ferry is blue.", "It leaves at noon. Bikes go free."]}
-        for n in range(cases)
-    ]
-    spec = spec_from_mapping({"name": "support", "metrics": ["exact_match"], **settings})
-    add_benchmark(database, spec, read_dataset(rows))
 
 
 def press(page, name, role="button"):

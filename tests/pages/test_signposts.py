@@ -25,3 +25,16 @@ def test_a_verdict_against_an_earlier_baseline_says_so(visit):
     expect(page.get_by_role("link", name="Go back")).to_have_attribute(
         "href", "/benchmark?name=support"
     )
+
+
+def test_seven_metrics_leave_cost_and_pin_in_sight(visit):
+    page, database = visit()
+    names = "relevance faithfulness context_relevance correctness similarity exact_match token_f1"
+    store_run(database, {name: [0.5] for name in names.split()}, model="gpt-5.6-terra")
+    page.goto("/benchmark?name=support")
+    for width in (375, 1024, 1280):
+        page.set_viewport_size({"width": width, "height": 700})
+        assert (
+            page.locator("#runs .scroll").evaluate("box => box.scrollWidth - box.clientWidth") == 0
+        )
+    expect(page.locator("#runs dt")).to_have_text(names.split())

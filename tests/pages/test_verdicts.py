@@ -40,7 +40,12 @@ def test_the_scores_beside_a_verdict_are_the_named_runs_with_their_counts(reader
 
 
 def test_each_environment_and_each_rival_prompt_has_its_own_line(reader):
-    for place, score in [("staging", 0.2), ("production", 0.9), ("Staging", 0.3), ("production", 1)]:
+    for place, score in [
+        ("staging", 0.2),
+        ("production", 0.9),
+        ("Staging", 0.3),
+        ("production", 1),
+    ]:
         store_run(reader.database, {"m": [score] * 4}, model="a", environment=place)
     for prompt in ("v1", "v2"):
         together(reader.database, [0.5] * 4, model="a", prompt_version=prompt)
@@ -102,7 +107,10 @@ def test_a_first_run_is_no_warning_and_the_worst_reason_comes_first(reader):
     database = reader.database
     first = store_run(database, {name: [1] * 20 for name in "abc"})
     (notice,) = reader.get("/runs/latest").all(".notice")
-    assert (notice.texts("h2"), notice["class"]) == (["Nothing to gate against"], "notice tone-plain")
+    assert (notice.texts("h2"), notice["class"]) == (
+        ["Nothing to gate against"],
+        "notice tone-plain",
+    )
     pin_baseline(database, first)
     store_run(database, {"a": [0.9] * 20, "b": [0.8] * 20, "c": [0.1] * 20})
     home = reader.get("/")

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
 
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.loading.loader import spec_from_mapping
+from evalq_core.planning.stored_benchmarks import add_benchmark
+
 _VOID = {"meta", "link", "input", "br", "img"}
 
 
@@ -73,6 +77,17 @@ def parse(html):
     return parser.open[0]
 
 
+def add(database, cases=3, **settings):
+    """Stores a benchmark, so that the pages can start it."""
+    rows = [
+        {"id": f"case-{n}", "input": f"Question {n}?", "expected": "Yes.", "output": "Yes."}
+        | {"context": ["The ferry is blue.", "It leaves at noon. Bikes go free."]}
+        for n in range(cases)
+    ]
+    spec = spec_from_mapping({"name": "support", "metrics": ["exact_match"], **settings})
+    add_benchmark(database, spec, read_dataset(rows))
+
+
 class Reader:
     """Gets and posts as a browser does, following redirects."""
 
@@ -85,7 +100,9 @@ class Reader:
         return self._page(self.client.get(address, headers={"Accept": "text/html"}), 200)
 
     def post(self, address, status=200, **form):
-        return self._page(self.client.post(address, data=form, headers={"Accept": "text/html"}), status)
+        return self._page(
+            self.client.post(address, data=form, headers={"Accept": "text/html"}), status
+        )
 
     def _page(self, reply, status):
         assert reply.status_code == status, reply.text

@@ -68,7 +68,9 @@ def store_run(
         )
         for name in scores
     ]
-    config = RunConfig(metrics=metrics, target=model and {"model": model, **(target or {})}, **settings)
+    config = RunConfig(
+        metrics=metrics, target=model and {"model": model, **(target or {})}, **settings
+    )
     new = NewRun(benchmark, config, model, prompt_version, commit, environment, **(new_run or {}))
     run, _ = create_run(database, new, freeze_dataset(database, read_dataset(rows)), None)
 

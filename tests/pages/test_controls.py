@@ -1,0 +1,103 @@
+"""Starting, cancelling and resuming runs from the pages."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from evalq.reports.wording import money
+from evalq_core.store.control import pause_run
+from evalq_core.store.queue.waiting import Wait, store_wait
+from evalq_core.store.runs import get_run, list_runs
+from evalq_core.store.schema.tables import RUNS
+from tests.support.deploys import Endpoint, poll
+from tests.support.pages import add
+from tests.support.stored import store_run
+
+PRICE = {"input": 1_000_000, "output": 0}
+PAID = {"output": "Yes.", "usage": {"input_tokens": 1, "output_tokens": 0}}
+
+
+@pytest.fixture
+def slow():
+    """An application whose answers cost $1 each, and wait for `released`."""
+    released = threading.Event()
+    with Endpoint(lambda _: (released.wait(120), (200, PAID))[1]) as application:
+        application.released = released
+        yield application
+        released.set()
+
+
+def start(reader):
+    page = reader.get("/benchmark?name=support")
+    return page, reader.post(page.all(".starting")[0]["action"])
+
+
+def test_several_targets_are_announced_followed_and_cancelled_as_one(reader, slow):
+    targets = [{"url": slow.url, "name": f"app-{n}", "price": PRICE} for n in range(6)]
+    add(reader.database, targets=targets, max_cost=50)
+    offer, group = start(reader)
+    assert offer.texts(".starting button") == ["Start 6 runs"]
+    assert (
+        "app-5. Each takes 3 cases, and pays for any model that it calls, up to $50.00"
+        in offer.text
+    )
+    assert (group.texts("h1"), len(group.all("#runs tbody tr"))) == (["A group of 6 runs"], 6)
+    listing = reader.get("/benchmark?name=support")
+    assert listing.link("Follow or cancel the 6")
+    assert "6 runs under way" in reader.get(listing.all("#live")[0]["data-live"]).text
+    (cancel,) = [form["action"] for form in group.all("form") if form.text == "Cancel all"]
+    reader.post(cancel)
+    slow.released.set()
+    assert [run.status for run in list_runs(reader.database)] == ["cancelled"] * 6
+
+
+def test_a_cancelled_runs_page_follows_the_calls_in_flight(reader, slow):
+    add(reader.database, cases=2, target={"url": slow.url, "price": PRICE})
+    start(reader)
+    poll(lambda: len(slow.seen) == 2, "both calls to be sent")
+    (panel,) = reader.post("/runs/latest/cancel").all("#live")
+    assert "the spend may rise" in panel.text
+    slow.released.set()
+    poll(lambda: "may rise" not in reader.get(panel["data-live"]).text, "the calls to end")
+    (panel,) = reader.get("/runs/latest").all("#live")
+    assert "data-live" not in panel.attributes and money(2) in panel.texts(".figure")
+
+
+def test_a_second_click_on_resume_leads_to_the_run(reader, slow):
+    add(reader.database, target={"url": slow.url})
+    start(reader)
+    reader.post("/runs/latest/cancel")
+    with ThreadPoolExecutor() as clicks:
+        pages = list(clicks.map(reader.post, ["/runs/latest/resume"] * 2))
+    pages.append(reader.post("/runs/latest/resume"))
+    slow.released.set()
+    (run,) = list_runs(reader.database)
+    assert [page.texts("h1") for page in pages] == [[f"Run {run.id[:8]}"]] * 3
+    assert run.resumes == 1
+
+
+def test_a_cap_below_the_spend_is_refused(reader, evalq):
+    run = store_run(reader.database, {"m": [1] * 4}, model="gpt-5.6-terra", finish=False)
+    pause_run(reader.database, run.id, "It was interrupted.")
+    refusal = "has already spent $0.004, so a cap of $0.002 leaves it nothing"
+    assert refusal in reader.post("/runs/latest/resume", 400, max_cost=0.002).text
+    assert refusal in " ".join(evalq("resume", "latest", "--max-cost", 0.002, expect=2).err.split())
+    assert get_run(reader.database, run.id).status == "paused"
+
+
+def test_a_run_says_why_it_waits(reader):
+    run = store_run(reader.database, {"m": [1]}, finish=False)
+    with reader.database.write() as connection:
+        connection.execute(RUNS.update().values(owner=reader.service.producer.owner))
+        store_wait(connection, run.id, Wait("rate limited by judge", 600))
+    for address in ("/runs/latest/progress", "/runs/latest/group", "/benchmark?name=support"):
+        assert "Waiting: rate limited by judge, next try in" in reader.get(address).text
+
+
+def test_a_run_says_how_many_results_came_from_the_cache(reader, evalq, laptop):
+    file = laptop.benchmark(3, metrics=["relevance"])
+    evalq("run", file)
+    assert "From the cache" not in reader.get("/runs/latest").text
+    evalq("run", file)
+    assert "From the cache3results" in reader.get("/runs/latest").text

@@ -1,0 +1,65 @@
+"""The pages as a team deploys them: on PostgreSQL with Redis workers, and behind a TLS proxy."""
+
+import threading
+
+from playwright.sync_api import expect
+
+from evalq_core.store.baselines import baseline_for
+from evalq_core.store.runs import list_runs
+from tests.support.deploys import TOKEN, Endpoint
+from tests.support.pages import add
+from tests.support.stored import store_run
+from tests.support.tls import tls_proxy
+
+
+def test_a_group_is_followed_to_its_verdict_on_a_cluster(visit, cluster):
+    released = threading.Event()
+
+    def slow_and_wrong(_):
+        released.wait(120)
+        return 200, {"output": "No."}
+
+    page, database = visit(cluster.database_url, broker_url=cluster.env["EVALQ_BROKER_URL"])
+    with Endpoint(lambda _: (200, {"output": "Yes."})) as good, Endpoint(slow_and_wrong) as bad:
+        targets = [{"name": "good", "url": good.url}, {"name": "bad", "url": bad.url}]
+        add(database, targets=targets, gate={"exact_match": {"min": 0.5}})
+        page.goto("/benchmark?name=support")
+        page.get_by_role("button", name="Start 2 runs").click()
+        expect(page.locator("#live")).to_contain_text("No worker has started yet")
+        try:
+            cluster.worker()
+            expect(page.locator("#runs .badge")).to_have_text(["Complete", "Running"])
+            expect(page.locator("#live .figure").first).to_have_text("50%")
+        finally:
+            released.set()
+        expect(page.locator(".notice h2")).to_have_text("The gate fails")
+    expect(page.locator("#runs .badge")).to_have_text(["Pass", "Fail"])
+    assert cluster.ask("gate", "latest", "--group", expect=1)["run"]["model"] == "bad"
+    page.goto("/")
+    expect(page.locator(".standing")).to_contain_text("Fail")
+    page.get_by_role("link", name="support").click()
+    expect(page.locator("#tradeoff tbody bdi")).to_have_text(["good", "bad"])
+    page.goto(f"/runs/{list_runs(database)[0].id}/cases?q=QUESTION+2")
+    expect(page.locator("tbody .id")).to_have_text(["case-2"])
+
+
+def test_login_behind_a_tls_proxy(visit, browser, tmp_path):
+    plain, database = visit(api_token=TOKEN)
+    run = store_run(database, {"quality": [0.5]})
+    upstream = plain.request.get("/healthz").url
+    with (
+        tls_proxy(upstream, tmp_path) as address,
+        browser.new_context(base_url=address, ignore_https_errors=True) as context,
+    ):
+        page = context.new_page()
+        page.goto(f"/runs/{run.id}")
+        page.get_by_label("API token").fill(TOKEN)
+        page.get_by_role("button", name="Log in").click()
+        page.get_by_role("button", name="Pin as baseline").click()
+        expect(page.get_by_text("Baseline", exact=True)).to_be_visible()
+        assert (page.url, baseline_for(database, run).id) == (f"{address}/runs/{run.id}", run.id)
+        (cookie,) = context.cookies()
+        assert (cookie["secure"], cookie["httpOnly"]) == (True, True)
+        page.get_by_role("button", name="Log out").click()
+        expect(page.locator("h1")).to_have_text("Log in")
+        assert context.cookies() == []
