@@ -9,7 +9,6 @@ from evalq.reports.wording import money
 from evalq_core.store.control import pause_run
 from evalq_core.store.queue.waiting import Wait, store_wait
 from evalq_core.store.runs import get_run, list_runs
-from evalq_core.store.schema.tables import RUNS
 from tests.support.deploys import Endpoint, poll
 from tests.support.pages import add
 from tests.support.stored import store_run
@@ -78,7 +77,7 @@ def test_a_second_click_on_resume_leads_to_the_run(reader, slow):
 
 
 def test_a_cap_below_the_spend_is_refused(reader, evalq):
-    run = store_run(reader.database, {"m": [1] * 4}, model="gpt-5.6-terra", finish=False)
+    run = store_run(reader.database, {"exact_match": [1] * 4}, model="gpt-5.6-terra", finish=False)
     pause_run(reader.database, run.id, "It was interrupted.")
     refusal = "has already spent $0.004, so a cap of $0.002 leaves it nothing"
     assert refusal in reader.post("/runs/latest/resume", 400, max_cost=0.002).text
@@ -86,13 +85,15 @@ def test_a_cap_below_the_spend_is_refused(reader, evalq):
     assert get_run(reader.database, run.id).status == "paused"
 
 
-def test_a_run_says_why_it_waits(reader):
-    run = store_run(reader.database, {"m": [1]}, finish=False)
+def test_a_run_says_why_it_waits(reader, slow):
+    add(reader.database, target={"url": slow.url})
+    start(reader)
+    (run,) = list_runs(reader.database)
     with reader.database.write() as connection:
-        connection.execute(RUNS.update().values(owner=reader.service.producer.owner))
         store_wait(connection, run.id, Wait("rate limited by judge", 600))
     for address in ("/runs/latest/progress", "/runs/latest/group", "/benchmark?name=support"):
         assert "Waiting: rate limited by judge, next try in" in reader.get(address).text
+    slow.released.set()
 
 
 def test_a_run_says_how_many_results_came_from_the_cache(reader, evalq, laptop):
