@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import secrets
 import threading
 import time
 from collections import OrderedDict
@@ -10,6 +11,8 @@ from collections import OrderedDict
 from fastapi import HTTPException, Request, Response
 
 from evalq_core.settings import Settings
+from evalq_core.store.database import Database
+from evalq_core.store.service.logouts import end_login, has_ended
 
 LOGIN_PATH = "/login"
 COOKIE = "evalq_session"
@@ -19,7 +22,8 @@ _ADDRESSES_REMEMBERED = 10_000
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.database = database
         token = settings.api_token
         self.token = token.get_secret_value().strip() if token else None
         self._failures: OrderedDict[str, tuple[float, int]] = OrderedDict()
@@ -59,8 +63,13 @@ def is_signed_in(request: Request) -> bool:
         return True
     if (given := bearer_of(request)) is not None:
         return same_secret(given, token)
-    expires, _, seal = request.cookies.get(COOKIE, "").partition(".")
-    return same_secret(seal, _seal(token, expires)) and int(expires) > time.time()
+    login = _login_of(request)
+    return login is not None and not has_ended(access_of(request).database, login)
+
+
+def has_login_cookie(request: Request) -> bool:
+    """Whether it has a sealed cookie that is in date. Only then is the database asked about it."""
+    return _login_of(request) is not None
 
 
 def sign_in(request: Request, response: Response, given: str) -> None:
@@ -70,10 +79,10 @@ def sign_in(request: Request, response: Response, given: str) -> None:
         return
     if not same_secret(given.strip(), access.token):
         raise access.refusal(request, "That is not the server's EVALQ_API_TOKEN.")
-    expires = str(int(time.time()) + SESSION_SECONDS)
+    login = f"{int(time.time()) + SESSION_SECONDS}-{secrets.token_hex(16)}"
     response.set_cookie(
         COOKIE,
-        f"{expires}.{_seal(access.token, expires)}",
+        f"{login}.{_seal(access.token, login)}",
         max_age=SESSION_SECONDS,
         httponly=True,
         samesite="lax",
@@ -81,7 +90,10 @@ def sign_in(request: Request, response: Response, given: str) -> None:
     )
 
 
-def sign_out(response: Response) -> None:
+def sign_out(request: Request, response: Response) -> None:
+    """Ends this login, for any copy of its cookie too."""
+    if login := _login_of(request):
+        end_login(access_of(request).database, login, _expiry(login))
     response.delete_cookie(COOKIE, httponly=True, samesite="lax")
 
 
@@ -107,8 +119,19 @@ def is_this_machine(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _seal(token: str, expires: str) -> str:
-    return hmac.new(_bytes(token), _bytes(f"evalq session {expires}"), "sha256").hexdigest()
+def _login_of(request: Request) -> str | None:
+    token = access_of(request).token
+    login, _, seal = request.cookies.get(COOKIE, "").partition(".")
+    is_sealed = token is not None and same_secret(seal, _seal(token, login))
+    return login if is_sealed and _expiry(login) > time.time() else None
+
+
+def _expiry(login: str) -> int:
+    return int(login.partition("-")[0])
+
+
+def _seal(token: str, login: str) -> str:
+    return hmac.new(_bytes(token), _bytes(f"evalq session {login}"), "sha256").hexdigest()
 
 
 def _bytes(text: str) -> bytes:

@@ -40,7 +40,7 @@ def create_app(service: Service) -> FastAPI:
         default_response_class=Json,
         lifespan=lifespan,
     )
-    app.state.access = Access(service.settings)
+    app.state.access = Access(service.settings, service.database)
     app.add_middleware(Guard)
     explain_errors(app)
     app.include_router(api_routes(service))

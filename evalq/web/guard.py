@@ -6,6 +6,7 @@ import re
 from urllib.parse import quote, urlencode
 
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
@@ -14,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from evalq.web import access
 from evalq.web.responses import problem
+from evalq_core.errors import Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ class Guard:
 
         request = Request(scope, receive)
         try:
-            if redirect := _admit(request):
+            if redirect := await _admit(request):
                 await redirect(scope, receive, reply)
             else:
                 await self._app(scope, _replaying(await _read_body(request), receive), reply)
@@ -65,7 +67,7 @@ class Guard:
             await problem(500, "The server failed. Its log says more.")(scope, receive, reply)
 
 
-def _admit(request: Request) -> Response | None:
+async def _admit(request: Request) -> Response | None:
     """Raises a refusal, or gives the way to the login page, or lets the request through."""
     path = request.scope["path"]
     if not access.needs_login(request) and not _names_this_machine(request):
@@ -73,13 +75,17 @@ def _admit(request: Request) -> Response | None:
         raise HTTPException(
             403, "This server answers to localhost only. Set EVALQ_API_TOKEN to use another name."
         )
-    signed_in = access.is_signed_in(request)
+    is_open = path in _OPEN_PATHS or path.startswith(_OPEN_FOLDERS)
     has_bearer = access.needs_login(request) and access.bearer_of(request) is not None
-    if has_bearer and not signed_in and not path.startswith(("/hooks/", "/healthz")):
+    if (
+        has_bearer
+        and not access.is_signed_in(request)
+        and not path.startswith(("/hooks/", "/healthz"))
+    ):
         raise access.access_of(request).refusal(request, "The Bearer token is wrong.")
     if request.method not in _READS and not has_bearer and _is_cross_site(request):
         raise HTTPException(403, "Another site's page cannot make changes here.")
-    if signed_in or path in _OPEN_PATHS or path.startswith(_OPEN_FOLDERS):
+    if is_open or await _is_signed_in(request):
         return None
     if request.method in _READS and not f"{path}/".startswith("/api/"):
         query = request.scope["query_string"].decode("latin-1")
@@ -88,6 +94,18 @@ def _admit(request: Request) -> Response | None:
     raise HTTPException(
         401, "Send `Authorization: Bearer` with EVALQ_API_TOKEN.", {"WWW-Authenticate": "Bearer"}
     )
+
+
+async def _is_signed_in(request: Request) -> bool:
+    if not access.has_login_cookie(request):
+        return access.is_signed_in(request)
+    try:
+        return await run_in_threadpool(access.is_signed_in, request)
+    except Unavailable as error:
+        log.warning("%s", error)
+        raise HTTPException(
+            503, "The database cannot be reached. The server's log says more.", {"Retry-After": "5"}
+        ) from None
 
 
 def _names_this_machine(request: Request) -> bool:

@@ -85,6 +85,15 @@ def test_the_login_cookie_is_sealed_and_expires(locked, serving, monkeypatch):
     assert locked.get("/api/runs", headers=cookie).status_code == 401
 
 
+def test_logging_out_ends_a_copied_cookie_on_every_server_and_no_other_login(locked, serving):
+    copied, other = cookie_for(locked), cookie_for(locked)
+    assert locked.post("/logout", headers=copied).status_code == 303
+    for server in (locked, serving(api_token=TOKEN)):
+        assert server.get("/api/runs", headers=copied).status_code == 401
+        assert server.get("/", headers=copied).headers["location"].startswith("/login")
+        assert server.get("/api/runs", headers=other).status_code == 200
+
+
 def test_bodies_past_the_limits_are_refused(idle):
     large = b" " * (MAX_BODY_BYTES + 1)
     assert idle.post("/api/runs", content=large).status_code == 413

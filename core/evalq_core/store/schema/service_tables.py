@@ -1,4 +1,4 @@
-"""The server's part of the schema: deploys, schedules, verdicts and the outbox."""
+"""The server's part of the schema: deploys, schedules, verdicts, the outbox and logouts."""
 
 from typing import Any
 
@@ -82,9 +82,18 @@ class Notice(Stored, table=True):
     due_at: float = column(Double)
 
 
+class Logout(Stored, table=True):
+    """A login that has ended. `login` is its cookie without the seal, so it is no secret."""
+
+    __tablename__ = "evalq_logout"
+    login: str = column(Label, primary_key=True)
+    expires_at: float = column(Double)
+
+
 DEPLOYS = table_of(Deploy)
 DELIVERIES = table_of(Delivery)
 TICKS = table_of(Tick)
 VERDICTS = table_of(KeptVerdict)
 WATCHES = table_of(Watch)
 NOTICES = table_of(Notice)
+LOGOUTS = table_of(Logout)

@@ -25,7 +25,7 @@ def log_in(request: Request, token: Annotated[str, Form()], next: str = "") -> R
 
 
 @router.post("/logout")
-def log_out() -> Response:
+def log_out(request: Request) -> Response:
     response = go_to(access.LOGIN_PATH)
-    access.sign_out(response)
+    access.sign_out(request, response)
     return response

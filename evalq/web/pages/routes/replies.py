@@ -28,7 +28,7 @@ def show(request: Request, template: str, **context: Any) -> HTMLResponse:
     html = render(
         template,
         here=request.scope["path"] + (f"?{query}" if query else ""),
-        can_log_out=access.needs_login(request) and access.is_signed_in(request),
+        can_log_out=template != "login.html" and access.has_login_cookie(request),
         **context,
     )
     return HTMLResponse(html, headers=_HEADERS)
