@@ -15,6 +15,7 @@ from evalq.web.monitoring import monitoring_routes
 from evalq.web.pages.routes import add_pages
 from evalq.web.responses import Json, explain_errors
 from evalq.web.service import Service
+from evalq.web.traces import trace_routes
 from evalq.web.upkeep import Upkeep
 
 
@@ -46,5 +47,6 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(api_routes(service))
     app.include_router(hook_routes(service, upkeep.wake))
     app.include_router(monitoring_routes(service.database))
+    app.include_router(trace_routes(service.database))
     add_pages(app, service)
     return app

@@ -20,6 +20,9 @@ from evalq_core.errors import Unavailable
 log = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 2**20
+TRACES_PATH = "/v1/traces"
+# What OTLP advises, both as sent and unpacked.
+MAX_TRACE_BYTES = 64 * 2**20
 _BODY_SECONDS = 30
 _OPEN_PATHS = ("/healthz", "/metrics", "/openapi.json", access.LOGIN_PATH)
 _OPEN_FOLDERS = ("/hooks/", "/static/")
@@ -122,16 +125,17 @@ def _is_cross_site(request: Request) -> bool:
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes.")
+    limit = MAX_TRACE_BYTES if request.scope["path"] == TRACES_PATH else MAX_BODY_BYTES
+    too_large = HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
     declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and float(declared) > MAX_BODY_BYTES:
+    if declared.isdecimal() and float(declared) > limit:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MAX_BODY_BYTES:
+                if len(body) > limit:
                     raise too_large
     except TimeoutError:
         raise HTTPException(408, f"The body took over {_BODY_SECONDS} s to arrive.") from None
