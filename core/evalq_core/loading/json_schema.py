@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 from pydantic_core import core_schema
 
-from evalq_core.loading.loader import _top_keys
+from evalq_core.loading.loader import top_keys
 from evalq_core.metrics.registry import BUILT_IN, options_type_of
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.traces import TraceQuery
@@ -34,6 +34,8 @@ _DESCRIPTIONS = {
     "max_error_rate": "The share of errors above which a run cannot be trusted.",
     "concurrency": "Provider calls in flight.",
     "prompt_version": "A label for recorded answers.",
+    "paired": "False compares and gates runs on different cases, such as two days of traffic.",
+    "user": "The model that plays the user, from each case's `goal`.",
     "environments": "The places where the application is deployed.",
     "schedule": "When `evalq serve` runs it: a cron expression in UTC, or one such as @daily.",
 }
@@ -86,7 +88,7 @@ def benchmark_schema() -> Schema:
         "type": "object",
         "required": ["dataset"],
         "additionalProperties": False,
-        "properties": {key: _setting(key, properties[key]) for key in _top_keys()},
+        "properties": {key: _setting(key, properties[key]) for key in top_keys()},
         "$defs": definitions,
     }
 

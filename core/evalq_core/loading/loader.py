@@ -85,14 +85,14 @@ def _exists(path: Path) -> bool:
         raise InputError(f"{str(path)[:200]}: cannot be read ({error.strerror}).") from None
 
 
-def _top_keys() -> list[str]:
+def top_keys() -> list[str]:
     settings = [key for key in Shape.of(BenchmarkSpec).keys if key not in _DERIVED]
     return [*settings, "dataset", "target"]
 
 
 def _given(mapping: Mapping[str, Any]) -> dict[str, Any]:
     """A known key with nothing after it, as when its lines are commented out, is not set."""
-    known = _top_keys()
+    known = top_keys()
     return {key: value for key, value in mapping.items() if value is not None or key not in known}
 
 
@@ -117,7 +117,7 @@ def _spec(
 
 
 def _check_keys(settings: Mapping[str, Any], origin: Origin) -> None:
-    known = _top_keys()
+    known = top_keys()
     for key in settings:
         if key in known:
             continue
