@@ -10,6 +10,7 @@ from evalq_core.providers.openai.client import openai
 
 client = openai.OpenAI(api_key="none")
 assert "openai.types.responses.response" not in sys.modules
+assert "openai.types.chat.completion_list_params" not in sys.modules
 assert "openai.types.image" not in sys.modules
 
 from openai.types import Image

@@ -26,7 +26,7 @@ Name = Annotated[str, Field(min_length=1, max_length=500, pattern=r"^[^\x00]*$")
 class RunFacts(BaseModel):
     """A run's row, less what belongs to one database: its owner, and the deploy's key."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
 
     id: str = Field(pattern=r"^[0-9a-f]{12}$")
     group_id: Name
@@ -121,6 +121,8 @@ _SECTIONS_OF_VERSION_1 = {"result": ResultRow._fields[:14], "charge": ChargeRow.
 
 class Heading(BaseModel):
     """An archive's first line. `sections` names the fields of each kind of row, in their order."""
+
+    model_config = ConfigDict(defer_build=True)
 
     version: int = 1
     sections: dict[str, tuple[str, ...]] = _SECTIONS_OF_VERSION_1
