@@ -39,9 +39,9 @@ def init(
     file. Nothing is overwritten, called or spent.
     """
     from evalq.starter import Starter, example_cases
-    from evalq_core.cases.dataset import read_dataset
     from evalq_core.cases.mapping import parse_column_options
     from evalq_core.jsontext import to_json
+    from evalq_core.planning.reading import read_cases
 
     session = Session.of(context, as_json)
     given, url = _dataset_and_url(sources or [])
@@ -52,7 +52,7 @@ def init(
     starter = Starter(
         name=output.stem if path.name == _CASES else path.name.lstrip(".").partition(".")[0],
         path=Path(os.path.relpath(path, output.parent.resolve())).as_posix(),
-        cases=read_dataset(examples or path, encoding, mapped),
+        cases=read_cases(examples or path, encoding, mapped),
         url=url,
         columns=mapped,
         encoding=encoding,
