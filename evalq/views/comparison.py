@@ -34,6 +34,13 @@ def add_changes(
 ) -> None:
     page.heading(f"{run_label(record)} against {run_label(reference)}")
     add_differences(page, against.metrics)
+    if moves := [
+        f"{name.replace('_', ' ')} {reference.counts[name].mean:,.1f} -> "
+        f"{record.counts[name].mean:,.1f}"
+        for name in record.counts
+        if name in reference.counts
+    ]:
+        page.text(f"Per answer: {', '.join(moves)}")
     for name, difference in against.metrics.items():
         if difference.remark:
             page.text(f"{name}: {difference.remark}", "dim")
@@ -67,7 +74,7 @@ def add_case(page: Page, change: CaseChange, label: str = "") -> None:
         moved = f"{score(change.before)} -> {score(change.after)}"
     page.text(f"{change.id}: {change.metric} {moved}", "yellow", label)
     texts = {
-        "input": change.input,
+        "input": change.question or change.input,
         "before": change.answer_before,
         "after": change.answer_after,
         "note": change.note,

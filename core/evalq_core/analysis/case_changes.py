@@ -7,6 +7,7 @@ from typing import Any
 from evalq_core.analysis.comparison_result import CaseChange
 from evalq_core.analysis.repeats import CaseScore, case_score
 from evalq_core.cases.case import Case
+from evalq_core.cases.transcript import question_in
 from evalq_core.jsontext import well_formed
 from evalq_core.store.database import Database
 from evalq_core.store.queries.results import CaseResult, results_at
@@ -42,6 +43,7 @@ def case_change(metric: str, before: list[CaseResult], after: list[CaseResult]) 
         after=new,
         delta=delta,
         **texts_of(shown.case),
+        question=well_formed(question_in(shown.case.input, opening=shown.case.input_varies)),
         answer_before=output_of(earlier) if earlier else None,
         answer_after=output_of(shown),
         note=_note(metric, after),

@@ -30,6 +30,8 @@ class CaseChange(Figures):
     note: str | None = None
     repeat_before: int = 0
     repeat_after: int = 0
+    # For headings, and not in the JSON: the user's own words within `input`.
+    question: str = Field(default="", exclude=True, repr=False)
 
 
 class Difference(Figures):

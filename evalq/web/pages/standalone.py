@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 from markupsafe import Markup
@@ -16,6 +17,7 @@ from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.store.database import Database
 from evalq_core.store.queries.browsing import CaseQuery
 from evalq_core.store.schema.tables import Run
+from evalq_core.store.transcripts import with_transcript
 
 MOST_CASES = 200
 # Cases with no score come last, so these are added for a large run's errors to be seen.
@@ -63,7 +65,11 @@ def _cases(database: Database, run: Run) -> tuple[list[Markup], int]:
     rendered: dict[int, Markup] = {}
     room = MOST_CASE_BYTES
     for position, row in (_by_position([*failed, *worst]) | _by_position(failed)).items():
-        view = case_view(row.shown, run.config)
+        shown = row.shown
+        if shown.answer:
+            answer = with_transcript(database, run, position, shown.repeat, shown.answer)
+            shown = replace(shown, answer=answer)
+        view = case_view(shown, run.config)
         html = render(
             "standalone_case.html", standalone=True, row=row, view=view, repeats=run.config.repeats
         )

@@ -6,7 +6,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
+from evalq.reports.conversation import (
+    CallFinding,
+    ShownConversation,
+    call_findings,
+    conversation_of,
+)
 from evalq.web.pages.marking import Stretch, mark_quotes
+from evalq_core.cases.transcript import question_in
 from evalq_core.metrics.judged.criteria import Criterion
 from evalq_core.metrics.judged.relevance import CRITERIA
 from evalq_core.metrics.judged.rubric import RubricOptions
@@ -66,6 +73,7 @@ class ScoreView:
     criteria: list[Rating]
     passages: list[PassageVerdict]
     rest: dict[str, Any]
+    calls: list[CallFinding]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +85,11 @@ class CaseView:
     claims: dict[int, ClaimView]
     context: list[list[Stretch]]
     located: set[int]
+    conversation: ShownConversation | None
+
+    @property
+    def question(self) -> str:
+        return question_in(self.result.case.input, opening=self.result.case.input_varies)
 
     def gravest(self, numbers: tuple[int, ...]) -> str:
         """The verdict that colours words which several claims quote."""
@@ -95,7 +108,7 @@ def case_view(result: CaseResult, config: RunConfig | None = None) -> CaseView:
     quotes = {number: claim.quotes for number, claim in claims.items()}
     context = mark_quotes(result.context or [], quotes)
     located = {number for passage in context for stretch in passage for number in stretch.marks}
-    return CaseView(result, scores, claims, context, located)
+    return CaseView(result, scores, claims, context, located, conversation_of(result))
 
 
 def _criteria(spec: MetricSpec) -> dict[str, Criterion]:
@@ -110,7 +123,8 @@ def _criteria(spec: MetricSpec) -> dict[str, Criterion]:
 def _score_view(
     metric: str, result: MetricResult, rated: dict[str, Criterion], first_claim: int
 ) -> ScoreView:
-    rest = dict(result.details or {})
+    calls = call_findings(result.details) or []
+    rest = {} if calls else dict(result.details or {})
     claims = _take(rest, "claims", _CLAIMS)
     passages = _take(rest, "passages", _PASSAGES)
     criteria = []
@@ -121,7 +135,9 @@ def _score_view(
             Rating(name, rest.pop(name), why, rated.get(name), votes.get(name, []))
             for name, why in rest.pop("reasons").items()
         ]
-    return ScoreView(metric, result, dict(enumerate(claims, first_claim)), criteria, passages, rest)
+    return ScoreView(
+        metric, result, dict(enumerate(claims, first_claim)), criteria, passages, rest, calls
+    )
 
 
 def _are_votes_on(votes: Any, criteria: dict[str, Any]) -> bool:

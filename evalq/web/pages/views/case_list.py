@@ -9,6 +9,7 @@ from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.paging import Paging
 from evalq_core.analysis.case_changes import repeat_at_fault, repeats_at, repeats_with, score_of
 from evalq_core.analysis.repeats import CaseScore
+from evalq_core.cases.transcript import question_in
 from evalq_core.store.database import Database
 from evalq_core.store.queries.browsing import CaseQuery, ranked_cases
 from evalq_core.store.queries.results import CaseResult
@@ -26,6 +27,10 @@ class CaseRow:
     shown: CaseResult
     cells: dict[str, CaseScore]
     latency: float | None
+
+    @property
+    def question(self) -> str:
+        return question_in(self.shown.case.input, opening=self.shown.case.input_varies)
 
 
 class CaseLists:
