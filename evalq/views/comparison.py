@@ -13,6 +13,7 @@ from evalq_core.analysis.comparison_result import CaseChange, Comparison, Differ
 from evalq_core.record import RunRecord
 
 _CASES_SHOWN = 3
+_LOST_NAMED = 5
 _MOST_RUNS_WITH_CASES = 3
 _TITLES = ("change", "95% interval", "p")
 
@@ -44,6 +45,9 @@ def add_changes(
     for name, difference in against.metrics.items():
         if difference.remark:
             page.text(f"{name}: {difference.remark}", "dim")
+        if lost := difference.lost_ids:
+            named = f"{name}: {len(lost):,} no longer scored: {', '.join(lost[:_LOST_NAMED])}"
+            page.excerpt(named + (", ..." if len(lost) > _LOST_NAMED else ""), "yellow")
     for note in against.notes:
         page.text(note, "yellow")
     for reason in against.reasons:

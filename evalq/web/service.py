@@ -35,6 +35,7 @@ class Service(ExitStack):
         self.producer = self.engine.producer()
         verdicts = Verdicts(self.database)
         self.gate, self.verdicts = verdicts.gate, verdicts.listed
+        self.gate_against = verdicts.against
         self.current_gate, self.group_gate = verdicts.current, verdicts.of_group
         self.noted_gate, self.is_old = verdicts.noted, verdicts.is_old
 

@@ -11,9 +11,10 @@ from evalq_core.analysis.gate.group import GroupGate, worst_of
 from evalq_core.analysis.gate.result import GateResult, Verdict
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import NotFound
+from evalq_core.spec.derived import PREFERENCE, group_for
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
-from evalq_core.store.runs import get_run
+from evalq_core.store.runs import get_run, list_runs
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service.verdicts import Kept, keep_verdict, kept_result, kept_verdict
 
@@ -64,11 +65,16 @@ class Verdicts:
     def current(self, run: Run) -> GateResult:
         """What `evalq gate` says now: the gate against the baseline that is pinned today."""
         if run.status == "complete":
-            own = self.gate(run)
-            if not self.is_old(run):
-                return own
-        baseline = baseline_for(self._database, run)
-        key = (run.id, run.status, run.tasks_done, _basis(run, baseline))
+            self.gate(run)  # So that it keeps today's baseline, if another is pinned later.
+        return self.against(run, baseline_for(self._database, run))
+
+    def against(self, run: Run, baseline: Run | None) -> GateResult:
+        """The run's gate against any other run, which is often its own verdict."""
+        is_usual = baseline is None or baseline.id == self._faced(run)
+        if run.status == "complete" and is_usual:
+            return self.gate(run)
+        both = [(each.id, each.status, each.tasks_done) for each in (run, baseline) if each]
+        key = (*both, self._basis(run, baseline))
         with self._working:
             if key not in self._others or run.is_active:
                 self._others[key] = gate_run(self._database, run, baseline)
@@ -80,7 +86,11 @@ class Verdicts:
         """What `evalq gate --group` says now. The baseline counts only if it is alone."""
         baseline = baseline_for(self._database, runs[0])
         others = [run for run in runs if baseline is None or run.id != baseline.id]
-        return worst_of([self.current(run) for run in others or runs])
+        gates = [self.current(run) for run in others or runs]
+        # Of incomplete runs, one that had nothing to test is the least worth naming.
+        return worst_of(
+            sorted(gates, key=lambda gate: all(c.rule == "tested" for c in gate.checks))
+        )
 
     def is_old(self, run: Run) -> bool:
         """Whether the run's kept verdict is against another baseline than `evalq gate` uses."""
@@ -108,6 +118,11 @@ class Verdicts:
             )
         return gate.model_copy(update={"notes": [f"{then} {now}", *gate.notes]})
 
+    def _faced(self, run: Run) -> str:
+        """The id of the baseline of the run's own verdict. With none, the run's own id."""
+        baseline, is_deleted = self._baseline(run, kept_verdict(self._database, run.id))
+        return "" if is_deleted else (baseline or run).id
+
     def _valid(self, run: Run) -> Kept | None:
         """What was kept of the run's gate, unless either run has changed since."""
         kept = kept_verdict(self._database, run.id)
@@ -116,7 +131,7 @@ class Verdicts:
         baseline, baseline_is_deleted = self._baseline(run, kept)
         if baseline_is_deleted:
             return kept if kept.run_state == _state(run) else None
-        return kept if kept._replace(verdict=None) == _basis(run, baseline) else None
+        return kept if kept._replace(verdict=None) == self._basis(run, baseline) else None
 
     def _recall(self, run: Run) -> GateResult | None:
         kept = self._valid(run)
@@ -131,7 +146,7 @@ class Verdicts:
         if any(get_run(self._database, each.id).resumes != each.resumes for each in runs):
             return None
         if all(each.status == "complete" for each in runs):
-            kept = _basis(run, baseline)._replace(verdict=result.verdict)
+            kept = self._basis(run, baseline)._replace(verdict=result.verdict)
             keep_verdict(self._database, run.id, kept, result.to_dict())
         return result
 
@@ -156,9 +171,16 @@ class Verdicts:
                 run = get_run(self._database, run.rescored_from)
         return run.created_at
 
-
-def _basis(run: Run, baseline: Run | None) -> Kept:
-    return Kept(_state(run), baseline.id, _state(baseline)) if baseline else Kept(_state(run))
+    def _basis(self, run: Run, baseline: Run | None) -> Kept:
+        """All that a complete run's gate rests on."""
+        if baseline is None:
+            return Kept(_state(run))
+        states = [_state(baseline)]
+        if run.config.gate.max_preference_drop is not None:
+            group = group_for(PREFERENCE, baseline.id, run.id)
+            judged = list_runs(self._database, group=group, limit=1)
+            states += [f"{each.id}:{each.status}:{_state(each)}" for each in judged]
+        return Kept(_state(run), baseline.id, " ".join(states))
 
 
 def _state(run: Run) -> str:

@@ -39,6 +39,7 @@ def test_cases_that_lost_their_score_are_named(reader, evalq):
     (compared,) = evalq("compare", before.id, after.id, "--json").json["comparisons"]
     assert compared["metrics"]["m"]["lost_ids"] == lost
     assert compared["metrics"]["m"]["lost"][0]["note"] == "The target failed: KeyError: 'fare'"
+    assert "12 no longer scored: case-8, case-9" in evalq("compare", before.id, after.id).out
     page = reader.get(f"/compare?before={before.id}&after={after.id}")
     assert page.texts("#moved h3 a") + reader.get(page.link("Next")).texts("#moved h3 a") == lost
     pin_baseline(reader.database, before)

@@ -26,6 +26,25 @@ def test_a_group_with_a_paused_run_is_incomplete(reader, evalq):
     assert group.texts("#runs .badge") == ["Pass", "Paused"]
 
 
+def test_a_paused_run_is_named_before_one_with_nothing_to_test(reader):
+    together(reader.database, [1] * 9, model="a")
+    paused = together(reader.database, [1] * 9, model="b", finish=False)
+    pause_run(reader.database, paused.id, "The cost cap was reached.")
+    assert reader.get("/").texts(".standing .id") == [paused.id[:8]]
+
+
+def test_a_verdict_follows_a_preference_that_was_judged_later(reader, evalq):
+    rules = {"gate": {"max_preference_drop": 0}}
+    before = store_run(reader.database, {"m": [1] * 8}, answers=["Yes."] * 8)
+    pin_baseline(reader.database, before)
+    after = store_run(reader.database, {"m": [1] * 8}, answers=["Yes."] * 8, **rules)
+    assert reader.get("/").texts(".standing .badge") == ["Incomplete"]
+    judged = evalq("prefer", before.id, after.id, "--json").json["id"]
+    evalq("gate", after.id)
+    assert reader.get("/").texts(".standing .badge") == ["Pass"]
+    assert "Pin as baseline" not in reader.get(f"/runs/{judged}").text
+
+
 def test_the_scores_beside_a_verdict_are_the_named_runs_with_their_counts(reader):
     database = reader.database
     pin_baseline(database, store_run(database, {"m": [1] * 40}, model="a"))

@@ -19,6 +19,7 @@ from evalq.web.pages.views.case_filters import slice_key
 from evalq.web.pages.views.verdict import had_nothing_to_test, worst_reasons
 from evalq_core.analysis.ranking import MOST_RUNS
 from evalq_core.analysis.records import can_resume
+from evalq_core.spec.derived import purpose_of
 from evalq_core.wording import count
 
 STATIC = Path(__file__).with_name("static")
@@ -50,6 +51,7 @@ def _environment(standalone: bool) -> Environment:
         word_diff=word_diff,
         had_nothing_to_test=had_nothing_to_test,
         can_resume=can_resume,
+        purpose_of=purpose_of,
         is_pair=is_pair,
         preference_lines=preference_lines,
         clip=clip,

@@ -12,7 +12,7 @@ from evalq_core.analysis.pareto import answer_cost
 from evalq_core.record import RunRecord
 
 # In pixels, as the stylesheet has them: the plot at its narrowest, and the room for one disc.
-_WIDTH, _HEIGHT, _DISC = 240, 192, 19
+_WIDTH, _HEIGHT, _DISC = 240, 192, 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +108,8 @@ def _flaw(metric: str, run: RunRecord, reference: RunRecord) -> str:
     """Why the run cannot stand beside the reference, or else an empty text."""
     if run.problems:
         return run.problems[0]
+    if run.stopped_early:
+        return f"It stopped early, after {run.stopped_early.after:,} of {run.cases:,} cases."
     if metric not in run.scores or run.scores[metric].mean is None:
         return f"It has no score for {metric}."
     if same_scale(metric, run, reference):
@@ -154,9 +156,12 @@ def _scatter(
 
 
 def _free_shift(left: float, top: float, taken: list[tuple[float, float]]) -> int:
-    """The least shift that keeps a disc clear of the others, or none if the plot has no room."""
+    """The least shift that keeps a disc clear of the others, or none if the plot has no room.
+
+    Downwards comes first, so that a beaten point does not seem the better.
+    """
     near = [y for x, y in taken if abs(x - left) < _DISC]
-    for shift in sorted(range(-_HEIGHT, _HEIGHT), key=lambda each: (abs(each), -each)):
+    for shift in sorted(range(-_HEIGHT, _HEIGHT), key=lambda each: (each < 0, abs(each))):
         if 0 <= top + shift <= _HEIGHT and all(abs(top + shift - y) >= _DISC for y in near):
             return shift
     return 0

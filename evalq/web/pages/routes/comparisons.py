@@ -12,11 +12,9 @@ from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import MetricComparison
-from evalq_core.analysis.gate.result import GateResult
-from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import InputError
 from evalq_core.store.baselines import baseline_for
-from evalq_core.store.runs import Run, find_run, list_runs
+from evalq_core.store.runs import find_run, list_runs
 
 _RUNS_OFFERED = 50
 
@@ -27,9 +25,8 @@ def comparison_routes(service: Service) -> APIRouter:
     moves = Moves(database)
 
     @lru_cache(maxsize=8)
-    def compared(before: Edition, after: Edition) -> tuple[ComparisonView, GateResult]:
-        view = comparison_view(database, before.run, after.run)
-        return view, _gate(service, before.run, after.run)
+    def compared(before: Edition, after: Edition) -> ComparisonView:
+        return comparison_view(database, before.run, after.run)
 
     @router.get("")
     def comparison_page(
@@ -44,7 +41,7 @@ def comparison_routes(service: Service) -> APIRouter:
         if earlier.id == later.id:
             raise InputError("Both sides are the same run. Choose two different ones.")
         runs = Edition.of(earlier), Edition.of(later)
-        view, gate = compared(*runs)
+        view, gate = compared(*runs), service.gate_against(later, earlier)
         if metric not in view.paired_metrics:
             metric = next(iter(view.paired_metrics), "")
         changes, paging = None, None
@@ -83,12 +80,3 @@ def _most_telling(found: MetricComparison) -> Direction:
     if found.fell or not (found.lost or found.rose):
         return "fell"
     return "lost" if found.lost else "rose"
-
-
-def _gate(service: Service, before: Run, after: Run) -> GateResult:
-    """The run's own verdict is reused when it is already known, and is against `before`."""
-    if service.verdict(after):
-        own = service.gate(after)
-        if own.baseline and own.baseline.id == before.id:
-            return own
-    return gate_run(service.database, after, before)

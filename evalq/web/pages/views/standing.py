@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from evalq.web.pages.charts.trend import Trend, same_scale, trend_of
-from evalq.web.pages.views.versions import lines_of
+from evalq.web.pages.views.versions import lines_of, versions_of
 from evalq.web.service import Service
 from evalq_core.analysis.gate.group import GroupGate
 from evalq_core.analysis.gate.result import GateResult
@@ -25,7 +25,8 @@ _RUNS_READ_FOR_SPARKLINES = 100
 @dataclass(frozen=True, slots=True)
 class Standing:
     """One environment. `gate` is of its newest runs that have ended, and `trends` lead up to the
-    run that it names. `earlier` is that run's verdict against the baseline of its own time.
+    run that it names. `earlier` is that run's verdict against the baseline of its own time, and
+    `settings` tell it from a namesake in its group.
     """
 
     environment: str | None
@@ -34,6 +35,7 @@ class Standing:
     earlier: GateResult | None
     is_baseline: bool
     trends: list[Trend]
+    settings: str = ""
 
 
 def standings(service: Service, benchmark: str) -> tuple[list[Standing], int]:
@@ -59,8 +61,9 @@ def _standing(service: Service, headings: list[RunHeading]) -> Standing:
         is_baseline = baseline is not None and baseline.id == run.id
         is_old = run.status == "complete" and not is_baseline and service.is_old(run)
         earlier = service.gate(run) if is_old else None
+        settings = versions_of(runs)[run.id].settings
         trends = _trends(database, run, gate.run)
-        return Standing(environment, under_way, gate, earlier, is_baseline, trends)
+        return Standing(environment, under_way, gate, earlier, is_baseline, trends, settings)
     return Standing(environment, under_way, None, None, False, [])
 
 
