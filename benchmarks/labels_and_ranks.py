@@ -2,7 +2,7 @@
 
     python -m benchmarks.labels_and_ranks [--trials N] [--data FOLDER]
 
-FOLDER holds NQ301's labels, as docs/calibration.md describes them. Without it only simulated
+FOLDER holds NQ301's labels, as docs/agreement.md describes them. Without it only simulated
 scores are used. It prints Markdown tables, and exits with 1 if a figure misses its target.
 """
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from evalq.cli.app import COMMANDS
 
-REFERENCE = Path(__file__).parents[2] / "docs/commands.md"
+REFERENCE = Path(__file__).parents[2] / "docs/reference/commands.md"
 HEADING = "\n## Reference\n"
 UPDATE = "UPDATE_DOCS=1 pytest tests/cli/test_reference.py"
 

@@ -22,5 +22,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/([\w-]+\.md)", prose(ROOT / "README.md")))
-    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+    listed = set(re.findall(r"\(docs/([\w/-]+\.md)", prose(ROOT / "README.md")))
+    assert listed == {name_of(page).removeprefix("docs/") for page in ROOT.glob("docs/**/*.md")}

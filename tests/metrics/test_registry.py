@@ -158,7 +158,7 @@ def test_a_metric_that_can_score_nothing_is_found_before_the_run():
 
 
 def test_the_manual_lists_every_metric():
-    manual = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text(encoding="utf-8")
     assert [kind for kind in BUILT_IN if f"| `{kind}` |" not in manual] == []
 
 
