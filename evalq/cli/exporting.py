@@ -10,6 +10,7 @@ from evalq.cli import options
 from evalq.cli.gating import pin_run, report_run
 from evalq.cli.session import Session
 from evalq_core.errors import InputError
+from evalq_core.wording import count
 
 
 def export(
@@ -28,15 +29,34 @@ def export(
         Option("--output", "-o", metavar="FILE", help="Write here, not to standard output."),
     ] = None,
     baseline: options.Baseline = None,
+    below: Annotated[
+        list[str] | None,
+        Option(
+            "--below",
+            metavar="METRIC=SCORE",
+            help="Only the cases that score less, as JSON Lines to add to a dataset. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
     """Write a run's cases, a report on it, or an archive of it."""
     from evalq.export import format_of, write_export, write_whole
 
     session = Session.of(context)
-    format = format or format_of(output)
+    format = format or ("jsonl" if below and output is None else format_of(output))
+    if below and format != "jsonl":
+        raise InputError("--below writes cases for a dataset, so its --format is jsonl.")
     run = session.find(name)
     against = None if baseline is None else session.find(baseline)
     write = partial(write_export, session.database, run, format, baseline=against)
+    if below:
+        from evalq.reports.failing_cases import cases_below, read_limits, write_cases
+
+        positions, erred = cases_below(session.database, run, read_limits(run, below))
+        write = partial(write_cases, session.database, run, positions)
+        if erred:
+            session.console.warn(f"left out {count(erred, 'case')} with an error and no score.")
+        if not positions:
+            session.console.warn("no case scores less, so there is nothing to add.")
     if output is not None and output not in (Path("-"), Path("/dev/stdout")):
         write_whole(output, write)
         session.console.say(f"Wrote {output}", "dim")

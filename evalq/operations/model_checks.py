@@ -52,7 +52,7 @@ def _uses(configs: list[RunConfig]) -> list[tuple[str, ModelSpec]]:
         for metric in config.metrics:
             for model in build_metric(metric.spec, config).models:
                 local_role = "nli" if model.is_local else "judge"
-                is_embedder = metric.queue != "judge"
+                is_embedder = metric.queue != "judge" or model == config.embedder
                 uses.append(("embedder" if is_embedder else local_role, model))
     # Targets that differ only in their prompt are one model to check.
     return list(

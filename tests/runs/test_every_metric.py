@@ -8,6 +8,7 @@ CASES = [
 ]
 PASSAGES = {"context": ["The cat sleeps.", "It rains."], "expected_context": ["The cat sleeps."]}
 ACTIONS = {"tool_calls": [{"name": "look"}], "expected_tool_calls": [{"name": "look"}], "reward": 1}
+CHECKS = {"checks": ["exact_match", "relevance", "similarity"]}
 OPTIONS = {
     "column": {"column": "reward"},
     "regex": {"pattern": "cat"},
@@ -22,7 +23,9 @@ def test_every_metric_scores_on_a_worker_and_reaches_every_report(site, tmp_path
         {"name": "local_faithfulness", "kind": "faithfulness", "judge": nli},
         {"name": "local_similarity", "kind": "similarity", "embedder": embedder},
     ]
-    file = site.benchmark([case | PASSAGES | ACTIONS for case in CASES], metrics=metrics, nli=nli)
+    file = site.benchmark(
+        [case | PASSAGES | ACTIONS | CHECKS for case in CASES], metrics=metrics, nli=nli
+    )
 
     scores = site.evalq("run", file, "--json").json["scores"]
 

@@ -11,7 +11,7 @@ from evalq_core.cases.transcript import Message as Message
 from evalq_core.jsontext import digest
 
 # Stored only when they are set, so that a case without them keeps its hashes.
-_LATER_FIELDS = ("expected_tool_calls", "turns", "goal", "recordings")
+_LATER_FIELDS = ("expected_tool_calls", "turns", "goal", "recordings", "assertion")
 _COLUMNS = ("input", "context", "expected", "output", *_LATER_FIELDS)
 
 
@@ -51,6 +51,7 @@ class Case:
     turns: list[str] | None = None
     goal: str | None = None
     recordings: list[Recording] | None = None
+    assertion: str | None = None  # promptfoo's `__expected`, where it gave the expected answer.
     input_varies: bool = False
     history: list[Message] | None = None
 

@@ -22,6 +22,7 @@ T = TypeVar("T")
 # Each field's column and value.
 Named = dict[str, tuple[str, Any]]
 
+_ONLY_A_CHECK = "is kept as metadata only, unless `checks` is among the metrics."
 _METADATA_OBJECTS = ("metadata", "additional_metadata")
 # The columns in which Langfuse's and LangSmith's tables spell an object.
 _SPELT_OBJECTS = ("input", "inputs", "expectedoutput")
@@ -80,6 +81,9 @@ class RowParser:
             output=read("output", fields.read_output),
             metadata=metadata,
         )
+        if named.get("expected", ("",))[0] == promptfoo.EXPECTED and case.expected is not None:
+            written = row.cells.get(promptfoo.EXPECTED)
+            case = replace(case, assertion=written if isinstance(written, str) else None)
         passages = named["context"][1] if "context" in named else None
         warn = partial(self._source.warn, place=row.place)
         case = with_agent_columns(case, passages, "output" in named, warn)
@@ -139,11 +143,11 @@ class RowParser:
             if answers[1:]:
                 self._source.warn(
                     "several assertions became acceptable answers, of which any one will do. "
-                    "To ask for all, score {kind: contains, require: all}.",
+                    "To ask for all, score `checks`.",
                     row.place,
                 )
         if assertions:
-            self._source.warn("a promptfoo assertion is kept as metadata only.", row.place)
+            self._source.warn(f"a promptfoo assertion {_ONLY_A_CHECK}", row.place)
         for field, (path, value) in found.items():
             named[field] = (path, value)
             self._took(field, path)
@@ -213,7 +217,7 @@ class RowParser:
                 if field is None or column not in taken:
                     _keep(metadata, column, value)
             elif column == promptfoo.EXPECTED and not promptfoo.names_an_answer(value):
-                self._source.warn("an assertion in __expected is kept as metadata only.", row.place)
+                self._source.warn(f"an assertion in __expected {_ONLY_A_CHECK}", row.place)
                 _keep(metadata, column, value)
             else:
                 if plain_name(column) == "answer":

@@ -61,6 +61,11 @@ class Metric(ABC):
         """The models whose choice decides this metric's scores."""
         return []
 
+    @property
+    def deciding_models(self) -> list[ModelSpec]:
+        """The models in its fingerprint."""
+        return self.models
+
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         """The columns that this metric needs and a dataset does not have."""
         return sorted(self.needs - columns)

@@ -28,6 +28,7 @@ BUILT_IN = {
     "correctness": "judged.correctness:Correctness",
     "context_relevance": "judged.context_relevance:ContextRelevance",
     "rubric": "judged.rubric:Rubric",
+    "checks": "checks.metric:Checks",
     "consistency": "nli.consistency:Consistency",
     "exact_match": "text.matching:ExactMatch",
     "contains": "text.matching:Contains",
@@ -89,7 +90,7 @@ def freeze_metric(spec: MetricSpec, settings: RunSettings) -> FrozenMetric:
     models = [
         [model.model, model.temperature, model.reasoning_effort, model.context_tokens]
         + ([model.request] if model.request else [])
-        for model in metric.models
+        for model in metric.deciding_models
     ]
     # A function that was defined again in a notebook has a reference that ends in #2.
     fingerprint = digest([re.sub(r"#\d+$", "", spec.kind), options, metric.version, models])

@@ -7,6 +7,7 @@ from evalq_core.cases.dataset import Dataset
 from evalq_core.loading.overrides import NO_OVERRIDES, Overrides, apply_overrides
 from evalq_core.metrics.registry import check_metrics, default_metrics, freeze_metric
 from evalq_core.planning import likely_mistakes
+from evalq_core.planning.case_checks import unscored_checks, with_case_checks
 from evalq_core.planning.checks import Cases, check_slices, models_of, require_prices
 from evalq_core.planning.scorable import require_scorable
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
@@ -115,6 +116,8 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
     metrics = spec.metrics
     if not metrics and not spec.unscored:
         metrics = default_metrics(cases.columns, spec, bool(spec.targets), brings_context)
+    metrics = [with_case_checks(metric, cases, spec) for metric in metrics]
+    warnings += unscored_checks(metrics, cases)
     metadata_columns = sorted(cases.metadata_columns)
     warnings += check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
     spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)

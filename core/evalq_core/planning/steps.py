@@ -47,6 +47,7 @@ def check_this_process(config: RunConfig, *, generates: bool) -> None:
             if model.is_local:
                 from evalq_core.providers.local.check import check_model
 
-                check_model(model, "nli" if frozen.queue == "judge" else "embedder")
+                classifies = frozen.queue == "judge" and model != config.embedder
+                check_model(model, "nli" if classifies else "embedder")
             else:
                 check_key(model)

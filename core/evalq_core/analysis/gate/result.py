@@ -22,6 +22,7 @@ Rule = Literal[
     "max_drop",
     "min",
     "must_pass",
+    "new_cases",
     "min_pass_all",
     "min_pass_any",
     "max_contradicted",
@@ -69,10 +70,18 @@ class MetricVerdict(Difference):
     reasons: list[str] = Field(default_factory=list)
 
 
+class NewCase(Figures):
+    """A case with no partner in the baseline. A score is None if its metric gave none."""
+
+    id: str
+    scores: dict[str, float | None]
+
+
 class GateResult(Figures):
     """A run's verdict. `reasons` are those of the checks that decided it, and `notes` qualify it.
 
-    `broken` holds the cases behind the failed checks, and is empty unless one failed.
+    `broken` holds the cases behind the failed checks, and is empty unless one failed. `new_cases`
+    holds the lowest-scoring of those that the pairs leave out.
     """
 
     verdict: Verdict
@@ -84,6 +93,7 @@ class GateResult(Figures):
     cases: CaseCounts | None
     run: RunRecord
     baseline: RunRecord | None
+    new_cases: list[NewCase] = Field(default_factory=list)
 
     @property
     def exit_code(self) -> int:

@@ -7,6 +7,12 @@ from evalq_core.analysis.case_scores import RunScores, load_scores
 from evalq_core.analysis.comparison_result import CaseChange, Difference
 from evalq_core.analysis.gate.drops import check_drops
 from evalq_core.analysis.gate.limits import check_limits
+from evalq_core.analysis.gate.new_cases import (
+    check_new_cases,
+    new_case_notes,
+    new_cases,
+    without_new_checks,
+)
 from evalq_core.analysis.gate.preference import check_newest_preference, check_preference
 from evalq_core.analysis.gate.result import Check, GateResult, MetricVerdict, Verdict
 from evalq_core.analysis.gate.trust import check_finished, check_pairing, check_run, other_reading
@@ -23,7 +29,7 @@ from evalq_core.store.schema.tables import Run
 
 BROKEN_SHOWN = 50
 # What these find is the target's doing, and stands however badly the scoring went.
-_TARGET_RULES = frozenset({"target_failures", "first_attempt_failures", "skipped"})
+_TARGET_RULES = frozenset({"target_failures", "first_attempt_failures", "skipped", "new_cases"})
 # What these find leaves the scores themselves in doubt, and so any failure drawn from them.
 _SCORING_RULES = frozenset({"errors", "comparable", "pairs"})
 
@@ -78,10 +84,17 @@ def judge(
     checks += [preference] if preference else []
     limits = list(check_limits(run, rules))
     differences: dict[str, Difference] = {}
+    added = new_cases(pairing) if pairing else []
     if pairing:
-        differences, drops = check_drops(pairing, rules)
-        checks += [*check_pairing(pairing, max_error_rate), *drops, *limits]
-        notes = _pairing_notes(pairing)
+        paired = without_new_checks(pairing)
+        differences, drops = check_drops(paired, rules)
+        checks += [
+            *check_pairing(paired, max_error_rate),
+            *drops,
+            *check_new_cases(pairing),
+            *limits,
+        ]
+        notes = [*_pairing_notes(pairing), *new_case_notes(pairing, added)]
     else:
         why = "The run is its own baseline" if is_own_baseline else "There is no baseline"
         notes = [f"{why}, so only the absolute rules were applied."]
@@ -104,6 +117,7 @@ def judge(
         cases=pairing.counts if pairing else None,
         run=run.record,
         baseline=pairing.before.record if pairing else None,
+        new_cases=added,
     )
 
 

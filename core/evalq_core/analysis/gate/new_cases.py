@@ -1,0 +1,92 @@
+"""Cases that have no partner in the baseline. No paired test sees them, so they are named."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from evalq_core.analysis.case_scores import RunScores
+from evalq_core.analysis.gate.result import CASES_NAMED, Check, NewCase, Verdict
+from evalq_core.analysis.pairing import Pairing, cases, lowest_first
+from evalq_core.statistics.arrays import Flags
+
+
+def new_cases(pairing: Pairing) -> list[NewCase]:
+    """The lowest-scoring of the cases that were added or changed."""
+    run, positions = pairing.after, np.flatnonzero(~pairing.shared)
+    lowest = np.ones(positions.size)
+    for scores in run.metrics.values():
+        lowest = np.minimum(lowest, np.where(scores.applies, scores.value, 1)[positions])
+    return [
+        NewCase(
+            id=run.ids[at],
+            scores={
+                name: float(scores.value[at]) if scores.scored[at] else None
+                for name, scores in run.metrics.items()
+                if scores.applies[at]
+            },
+        )
+        for at in lowest_first(positions, lowest, CASES_NAMED)
+    ]
+
+
+def new_case_notes(pairing: Pairing, named: list[NewCase]) -> Iterator[str]:
+    # With few pairs these are other cases altogether, which the gate says in so many words.
+    if named and not pairing.shares_too_few:
+        more = int((~pairing.shared).sum()) - len(named)
+        listed = "; ".join(map(_with_scores, named)) + (f"; and {more:,} more" if more else "")
+        yield f"New or changed, and so in no pair: {listed}."
+
+
+def check_new_cases(pairing: Pairing) -> Iterator[Check]:
+    """A case whose checks the baseline never met must pass them, in every repeat."""
+    run = pairing.after
+    for name in _checks_metrics(run):
+        scores, new = run.metrics[name], _newly_checked(pairing, name)
+        failed = new & ((scores.scored & (scores.value < 1)) | (scores.target_errors > 0))
+        unscored = new & (scores.skips + scores.scoring_errors > 0)
+        if failed.any():
+            yield _check(run, name, "fail", failed, "failed its own checks")
+        elif unscored.any():
+            yield _check(run, name, "incomplete", unscored, "could not be checked")
+        elif new.any():
+            reason = f"{name}: the checks hold for {cases(int(new.sum()))} new since the baseline."
+            yield Check(rule="new_cases", verdict="pass", metric=name, limit=1, reason=reason)
+
+
+def without_new_checks(pairing: Pairing) -> Pairing:
+    """The pairing for the paired tests. Newly checked cases are tested apart, so need no pair."""
+    metrics = dict(pairing.after.metrics)
+    for name in _checks_metrics(pairing.after):
+        if name in pairing.before.metrics and pairing.before.metrics[name].applies.any():
+            old = metrics[name].applies & ~_newly_checked(pairing, name)
+            metrics[name] = replace(metrics[name], applies=old)
+        else:
+            del metrics[name]
+    return replace(pairing, after=replace(pairing.after, metrics=metrics))
+
+
+def _checks_metrics(run: RunScores) -> list[str]:
+    kinds = {metric.name: metric.spec.kind for metric in run.config.metrics}
+    return [name for name in run.metrics if kinds.get(name) == "checks"]
+
+
+def _newly_checked(pairing: Pairing, name: str) -> Flags:
+    applies, before = pairing.after.metrics[name].applies, pairing.before.metrics.get(name)
+    if before is None:
+        return applies
+    return applies & ~(pairing.shared & before.applies[pairing.partner])
+
+
+def _check(run: RunScores, name: str, verdict: Verdict, which: Flags, what: str) -> Check:
+    positions = np.flatnonzero(which)
+    ids = [run.ids[at] for at in positions[:CASES_NAMED]]
+    more = f" and {positions.size - len(ids):,} more" * (positions.size > len(ids))
+    subject = "a new case" if positions.size == 1 else f"each of {positions.size:,} new cases"
+    reason = f"{name}: {subject} {what}: {', '.join(ids)}{more}."
+    return Check(rule="new_cases", verdict=verdict, metric=name, reason=reason, cases=ids)
+
+
+def _with_scores(case: NewCase) -> str:
+    scores = (f"{n} {'unscored' if v is None else f'{v:.2f}'}" for n, v in case.scores.items())
+    return f"{case.id} ({', '.join(scores) or 'no metric applies'})"
