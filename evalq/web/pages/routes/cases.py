@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Form, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 
+from evalq.reports.failing_cases import case_line
 from evalq.web.pages import links
 from evalq.web.pages.routes.replies import Ordinal, go_to, show
 from evalq.web.pages.views.case import case_view
@@ -124,6 +125,14 @@ def case_routes(database: Database) -> APIRouter:
             rank=rank,
             list_page=_page_of(rank),
         )
+
+    @router.get("/case.jsonl")
+    def case_as_a_line(reference: str, id: str, repeat: Count = 0) -> Response:
+        run = find_run(database, reference)
+        result = _repeat(run, results_for(database, run, id), repeat)
+        file = f'attachment; filename="case-{result.position + 1}.jsonl"'
+        headers = {"Content-Disposition": file}
+        return Response(case_line(result), headers=headers, media_type="application/x-ndjson")
 
     @router.post("/label")
     def label_case(
