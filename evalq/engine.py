@@ -13,7 +13,7 @@ from evalq_core.planning.steps import check_this_process
 from evalq_core.settings import DEFAULT_CONCURRENCY, Settings
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.store import control
-from evalq_core.store.baselines import baseline_for
+from evalq_core.store.baselines import baseline_for, pinned_baseline
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases, freeze_dataset
@@ -109,8 +109,8 @@ class Engine(AbstractContextManager["Engine"]):
         concurrency: int | None = None,
         retry_errors: bool = False,
     ) -> Run:
-        """Continues a run. A complete one is left as it is, unless it has errors to retry."""
-        if run.status == "complete" and not (retry_errors and run.tasks_failed):
+        """Continues a run. A complete one may have stopped early, or have errors to retry."""
+        if not control.has_work_left(run, retry_errors):
             return run
         if is_outdated(self.database, run):
             raise InputError(f"Run {run.id} tests {run.commit}. {OUTDATED}")
@@ -229,6 +229,10 @@ class Engine(AbstractContextManager["Engine"]):
             self.producer().app.broker.ping()
 
     def _store(self, new: NewRun, dataset: StoredDataset) -> Run:
+        if new.until_decided:
+            from evalq.early_stopping import with_stopping
+
+            new = with_stopping(new, pinned_baseline(self.database, new.benchmark, new.environment))
         obstacle = new.trigger_key and self.obstacle(new.config)
         run, created = create_run(self.database, new, dataset, self.producer(new.concurrency).owner)
         if created and obstacle:

@@ -29,6 +29,7 @@ class RunOptions(ScoringOptions, total=False):
     target: Target | Sequence[Target] | None
     repeats: int | None
     limit: int | None
+    until_decided: bool | None
     commit: str | None
     environment: str | None
 

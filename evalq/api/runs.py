@@ -157,14 +157,14 @@ class Runs:
                 f"Run {found.id} is {found.status}, so results are missing.", stacklevel=2
             )
 
-    def compare(self, *runs: RunName) -> Comparison:
+    def compare(self, *runs: RunName, unpaired: bool = False) -> Comparison:
         """Compares runs with the first. With none named: every stored run, with the oldest."""
         with existing_database() as database:
             chosen = [self._find(database, run) for run in runs]
             chosen = chosen or list_runs(database, benchmark=self.name)[::-1]
             if not chosen:
                 raise NotFound(f"{self.name} has no runs yet. Start one with `run()`.")
-            return PrintedComparison(**dict(compare_runs(database, chosen)))
+            return PrintedComparison(**dict(compare_runs(database, chosen, unpaired=unpaired)))
 
     def rank(self, *runs: RunName, metric: str | None = None) -> Ranking:
         """Ranks runs. One stands for its group, and none for the newest run of each label."""
@@ -230,7 +230,12 @@ class Runs:
             pin_baseline(database, self._find(database, run), environment)
 
     def gate(
-        self, run: RunName = "latest", baseline: RunName | None = None, *, group: bool = False
+        self,
+        run: RunName = "latest",
+        baseline: RunName | None = None,
+        *,
+        group: bool = False,
+        unpaired: bool = False,
     ) -> GateResult:
         """Gates a run against `baseline`, or else the pinned one. Only a pass is true.
 
@@ -244,8 +249,11 @@ class Runs:
                 else self._find(database, baseline)
             )
             if group:
-                return PrintedGroupGate(**dict(gate_group(database, found, against)))
-            return PrintedGate(**dict(noting_ungated(database, gate_run(database, found, against))))
+                return PrintedGroupGate(
+                    **dict(gate_group(database, found, against, unpaired=unpaired))
+                )
+            result = gate_run(database, found, against, unpaired=unpaired)
+            return PrintedGate(**dict(noting_ungated(database, result)))
 
     def _find(self, database: Database, run: RunName) -> Run:
         return find_run(database, run if isinstance(run, str) else run.id, self.name)

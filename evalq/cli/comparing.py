@@ -13,6 +13,7 @@ def compare(
     context: Context,
     names: Annotated[list[str], Argument(metavar="RUN", help=options.RUN_HELP)],
     slices: options.Slices = None,
+    unpaired: options.Unpaired = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Compare runs with the first, case by case.
@@ -32,7 +33,7 @@ def compare(
         from evalq.slicing import sliced
 
         runs = [sliced(session.database, run, slices) for run in runs]
-    comparison = compare_runs(session.database, runs)
+    comparison = compare_runs(session.database, runs, unpaired=unpaired)
     session.report(comparison, comparison_page)
     if len(runs) == 1:
         session.console.say("Name two runs to see what changed: evalq compare latest~1 latest")

@@ -26,6 +26,7 @@ def gate(
         bool,
         Option("--group", help="Gate all the runs that were started with it. The worst decides."),
     ] = False,
+    unpaired: options.Unpaired = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Decide whether a run may ship.
@@ -46,9 +47,11 @@ def gate(
 
     database = session.database
     result = (
-        gate_group(database, run, against, rules_for)
+        gate_group(database, run, against, rules_for, unpaired=unpaired)
         if group
-        else noting_ungated(database, gate_run(database, run, against, rules_for(run)))
+        else noting_ungated(
+            database, gate_run(database, run, against, rules_for(run), unpaired=unpaired)
+        )
     )
     session.report(result, gate_page)
     raise Exit(result.exit_code)

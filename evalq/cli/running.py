@@ -48,6 +48,13 @@ def run(
     environment: Annotated[
         str | None, Option(metavar="NAME", help="The environment that is tested, and so its URL.")
     ] = None,
+    until_decided: Annotated[
+        bool | None,
+        Option(
+            "--until-decided/--all-cases",
+            help="Take the cases in a random order, and stop once the gate is decided.",
+        ),
+    ] = None,
     detach: options.Detach = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Validate, and estimate calls and cost. Spends nothing.")
@@ -114,7 +121,7 @@ def resume(
     detach: options.Detach = False,
     as_json: options.AsJson = False,
 ) -> None:
-    """Continue a paused, interrupted or cancelled run.
+    """Continue a paused, interrupted or cancelled run, or finish one that stopped early.
 
     Stored answers and scores are kept, and are not paid for again.
     """

@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from evalq_core.analysis.summary import summarise
 from evalq_core.errors import EvalqError, NotFound, Unavailable, is_outage
@@ -18,7 +19,10 @@ from evalq_core.store.runs import get_run
 from evalq_core.store.schema.tables import Run, StoredWorker
 from evalq_scheduler.app import App
 from evalq_scheduler.chords import send_chunk
-from evalq_scheduler.dispatch_limits import limits_for
+from evalq_scheduler.dispatch_limits import limits_for, slots_for
+
+if TYPE_CHECKING:
+    from evalq_scheduler.early_stopping import EarlyStopper
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +68,8 @@ class Producer:
         run = get_run(self.database, run_id)
         if not run.is_active or run.owner != self.owner:
             return
+        if run.released is not None:
+            run = self._stopper.look(run.id, slots_for(run, self._live_workers()))
         if run.tasks_done >= run.tasks_total:
             self._complete(run)
             return
@@ -105,6 +111,13 @@ class Producer:
             self.app.broker.forget(run_id)
         except Unavailable as error:
             log.warning("%s What it holds of the run will expire.", error, extra={"run": run_id})
+
+    @cached_property
+    def _stopper(self) -> "EarlyStopper":
+        # It needs NumPy, which other runs are spared from importing.
+        from evalq_scheduler.early_stopping import EarlyStopper
+
+        return EarlyStopper(self.database)
 
     def _complete(self, run: Run) -> None:
         with self._aggregating:

@@ -11,9 +11,16 @@ from evalq_core.analysis.comparison_result import (
     MetricComparison,
     RunComparison,
 )
-from evalq_core.analysis.pairing import Pairing, cases, compare_family, lowest_first
+from evalq_core.analysis.pairing import (
+    UNPAIRED_ADVICE,
+    Pairing,
+    cases,
+    compare_family,
+    lowest_first,
+)
 from evalq_core.analysis.pareto import answer_cost, pareto_front
-from evalq_core.analysis.records import record_of
+from evalq_core.analysis.records import record_of, stop_notes
+from evalq_core.analysis.unpaired import line_up
 from evalq_core.errors import InputError
 from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import Run
@@ -21,17 +28,19 @@ from evalq_core.store.schema.tables import Run
 CASES_SHOWN = 10
 
 
-def compare_runs(database: Database, runs: Sequence[Run]) -> Comparison:
+def compare_runs(database: Database, runs: Sequence[Run], *, unpaired: bool = False) -> Comparison:
     """Compares runs with the first. Those that cannot be compared are reported, not raised."""
     if not runs:
         raise InputError("There are no runs to compare. `evalq list` shows the runs.")
     records = [record_of(database, run) for run in runs]
     reference = runs[0]
-    before = load_scores(database, reference, records[0])
+    paired = [run.config.paired and not unpaired for run in runs[1:]]
+    sliced_by = set() if all(paired) else {column for run in runs for column in run.config.slices}
+    before = load_scores(database, reference, records[0], sliced_by)
     comparisons = []
-    for run, record in zip(runs[1:], records[1:], strict=True):
+    for run, record, is_paired in zip(runs[1:], records[1:], paired, strict=True):
         columns = dict.fromkeys([*run.config.slices, *reference.config.slices])
-        pairing = Pairing.of(before, load_scores(database, run, record, columns))
+        pairing = line_up(before, load_scores(database, run, record, columns), is_paired)
         comparisons.append(_compare(database, reference, run, pairing))
     reasons = [reason for comparison in comparisons for reason in comparison.reasons]
     return Comparison(
@@ -63,11 +72,11 @@ def _compare(database: Database, reference: Run, run: Run, pairing: Pairing) -> 
     slices = _slices(pairing)
     for name, difference in compare_family(family).items():
         positions, change = family[name].positions, family[name].change
-        fell, rose = change < 0, change > 0
+        fell, rose = (change < 0) & pairing.is_paired, (change > 0) & pairing.is_paired
         lost = lost_positions(pairing, name)
         metrics[name] = MetricComparison(
             **dict(difference),
-            reason=None if difference.pairs else f"No case has a score for {name} in both runs.",
+            reason=None if difference.size else f"No case has a score for {name} in both runs.",
             unpaired=_unpaired(pairing, name),
             fell=changes(name, lowest_first(positions[fell], change[fell], CASES_SHOWN)),
             rose=changes(name, lowest_first(positions[rose], -change[rose], CASES_SHOWN)),
@@ -91,10 +100,10 @@ def _compare(database: Database, reference: Run, run: Run, pairing: Pairing) -> 
 def _slices(pairing: Pairing) -> dict[str, dict[str, dict[str, Difference]]]:
     """By metric, column and value. They are a family of their own, and weaken no metric's test."""
     family = {
-        (metric, column, label): pairing.scores(metric, members)
+        (metric, column, label): pairing.slice_scores(metric, column, label)
         for metric in pairing.metrics
         for column, by_label in pairing.after.slices.items()
-        for label, members in by_label.items()
+        for label in by_label
     }
     found: dict[str, dict[str, dict[str, Difference]]] = {name: {} for name in pairing.metrics}
     for (metric, column, label), difference in compare_family(family).items():
@@ -120,7 +129,8 @@ def _obstacles(pairing: Pairing) -> list[str]:
     if pairing.shares_too_few:
         return [
             f"Runs {before.id} and {after.id} share only {cases(pairing.counts.shared)}, of "
-            f"{before.cases:,} and {after.cases:,}. Run both on the same dataset."
+            f"{before.cases:,} and {after.cases:,}. Run both on the same dataset. "
+            + UNPAIRED_ADVICE
         ]
     # A metric that only one run has is no obstacle to comparing the others, if there are any.
     in_both = [name for name in after.scorers if name in before.scorers]
@@ -132,6 +142,7 @@ def _notes(pairing: Pairing) -> list[str]:
     notes = pairing.notes()
     for one, other in ((before, after), (after, before)):
         notes += [f"Run {one.id}: {problem}" for problem in one.problems]
+        notes += stop_notes(one, f"Run {one.id}")
         if alone := [name for name in one.scorers if name not in other.scorers]:
             notes.append(f"Only run {one.id} was scored for {', '.join(alone)}.")
     return notes

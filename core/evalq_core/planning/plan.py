@@ -139,6 +139,7 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
         prompt_version=spec.prompt_version,
         concurrency=spec.concurrency,
         max_cost=spec.max_cost,
+        until_decided=spec.until_decided,
         group_id=new_id(),
         notes=tuple(warnings),
     )

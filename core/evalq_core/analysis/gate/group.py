@@ -22,10 +22,14 @@ def gate_group(
     run: Run,
     baseline: Run | None,
     rules_for: Callable[[Run], GateSpec | None] = lambda _: None,
+    *,
+    unpaired: bool = False,
 ) -> GroupGate:
     """Every run of the group but the baseline, unless that is the only one."""
     runs = _others(database, run.group_id, baseline.id if baseline else None) or [run]
-    return worst_of([gate_run(database, each, baseline, rules_for(each)) for each in runs])
+    return worst_of(
+        [gate_run(database, each, baseline, rules_for(each), unpaired=unpaired) for each in runs]
+    )
 
 
 def worst_of(gates: Sequence[GateResult]) -> GroupGate:

@@ -13,7 +13,7 @@ from evalq_core.statistics.arrays import Flags
 
 def new_cases(pairing: Pairing) -> list[NewCase]:
     """The lowest-scoring of the cases that were added or changed."""
-    run, positions = pairing.after, np.flatnonzero(~pairing.shared)
+    run, positions = pairing.after, np.flatnonzero(_left_out(pairing))
     lowest = np.ones(positions.size)
     for scores in run.metrics.values():
         lowest = np.minimum(lowest, np.where(scores.applies, scores.value, 1)[positions])
@@ -33,7 +33,7 @@ def new_cases(pairing: Pairing) -> list[NewCase]:
 def new_case_notes(pairing: Pairing, named: list[NewCase]) -> Iterator[str]:
     # With few pairs these are other cases altogether, which the gate says in so many words.
     if named and not pairing.shares_too_few:
-        more = int((~pairing.shared).sum()) - len(named)
+        more = int(_left_out(pairing).sum()) - len(named)
         listed = "; ".join(map(_with_scores, named)) + (f"; and {more:,} more" if more else "")
         yield f"New or changed, and so in no pair: {listed}."
 
@@ -64,6 +64,11 @@ def without_new_checks(pairing: Pairing) -> Pairing:
         else:
             del metrics[name]
     return replace(pairing, after=replace(pairing.after, metrics=metrics))
+
+
+def _left_out(pairing: Pairing) -> Flags:
+    """Not those that an early stop never reached, nor any of a run that is compared unpaired."""
+    return ~pairing.shared & pairing.after.reached & pairing.is_paired
 
 
 def _checks_metrics(run: RunScores) -> list[str]:

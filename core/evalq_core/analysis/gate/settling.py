@@ -35,7 +35,7 @@ def settled_checks(
     for check in checks:
         if check.verdict == "incomplete":
             continue
-        if check.rule == "must_pass":
+        if check.rule == "must_pass" or (check.rule, check.verdict) == ("new_cases", "fail"):
             settled.append(check)
         elif check.rule in _RATES and check.verdict == "pass":
             # A rate has no margin that a bet could clear, so any rise keeps the run going.
@@ -61,13 +61,15 @@ def misses_a_slice(run: RunScores, rules: GateSpec, checks: Sequence[Check]) -> 
     )
 
 
-def never_settled(rules: GateSpec) -> list[str]:
-    """The rules that only the whole run can pass or fail."""
+def never_settled(config: RunConfig) -> list[str]:
+    """The rules that only the whole run can pass."""
+    rules = config.gate
     found = [key for key in GateSpec.model_fields if getattr(rules, key) is not None]
     for name, rule in rules.metrics.items():
         given = rule.model_dump(exclude_defaults=True, exclude=_SETTLED_KEYS)
         found += [f"{name}'s {key}" for key in given]
-    return found
+    # A new case must pass its own checks, and may lie anywhere in the order.
+    return found + ["the cases' own checks" for m in config.metrics if m.spec.kind == "checks"]
 
 
 def without_margin(config: RunConfig) -> list[str]:

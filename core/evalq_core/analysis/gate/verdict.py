@@ -19,7 +19,8 @@ from evalq_core.analysis.gate.trust import check_finished, check_pairing, check_
 from evalq_core.analysis.pairing import Pairing
 from evalq_core.analysis.preference import Preference
 from evalq_core.analysis.records import limit_notes, record_of
-from evalq_core.record import RunRecord
+from evalq_core.analysis.unpaired import line_up
+from evalq_core.record import EarlyStop, RunRecord
 from evalq_core.spec.derived import DRAFT, PREFERENCE, purpose_of
 from evalq_core.spec.gate import GateSpec
 from evalq_core.store.baselines import baseline_for, pinned_baselines
@@ -35,7 +36,12 @@ _SCORING_RULES = frozenset({"errors", "comparable", "pairs"})
 
 
 def gate_run(
-    database: Database, run: Run, baseline: Run | None, rules: GateSpec | None = None
+    database: Database,
+    run: Run,
+    baseline: Run | None,
+    rules: GateSpec | None = None,
+    *,
+    unpaired: bool = False,
 ) -> GateResult:
     """Gates a run, by default on the rules that it was started with."""
     rules = run.config.gate if rules is None else rules
@@ -51,7 +57,11 @@ def gate_run(
         baseline = None
     record = record_of(database, run)
     earlier = record_of(database, baseline) if baseline else None
-    if unfinished := list(check_finished(record, earlier)):
+    paired = run.config.paired and not unpaired
+    if unfinished := [
+        *check_finished(record, earlier),
+        *_other_terms(run, baseline, rules, paired),
+    ]:
         return _unfinished(record, earlier, unfinished)
 
     columns = {rule.by for metric in rules.metrics.values() for rule in metric.slices}
@@ -59,11 +69,15 @@ def gate_run(
     scores = load_scores(database, run, record, columns, capped)
     pairing = None
     if baseline and earlier:
-        pairing = Pairing.of(load_scores(database, baseline, earlier), scores)
+        pairing = line_up(
+            load_scores(database, baseline, earlier, () if paired else columns), scores, paired
+        )
     preference = None
     if baseline and (margin := rules.max_preference_drop) is not None:
         preference = check_newest_preference(database, run, baseline, margin)
     result = judge(scores, pairing, rules, run.config.max_error_rate, is_own_baseline, preference)
+    if stop := run.stopped_early:
+        result = _as_decided(result, stop)
     broken = _broken(database, run, baseline, scores, pairing, result.checks)
     notes = [*result.notes, *limit_notes(run)]
     notes += limit_notes(baseline, "The baseline") if baseline else _pinned_elsewhere(database, run)
@@ -103,7 +117,7 @@ def judge(
             "`evalq baseline`, or add a rule such as `min` under `gate:`."
         )
         checks += limits or [Check(rule="tested", verdict="incomplete", reason=nothing)]
-    verdict, reasons = _decide(checks)
+    verdict, reasons = overall(checks)
     return GateResult(
         verdict=verdict,
         metrics={
@@ -140,7 +154,40 @@ def _gate_preference(record: RunRecord, rules: GateSpec) -> GateResult:
     )
 
 
-def _decide(checks: Sequence[Check]) -> tuple[Verdict, list[str]]:
+def _other_terms(run: Run, baseline: Run | None, rules: GateSpec, paired: bool) -> list[Check]:
+    """An early stop answers one question, and its cases are too few for any other."""
+    stop = run.stopped_early
+    is_same = stop and paired and (baseline is None or baseline.id == stop.baseline)
+    if stop is None or (is_same and rules.model_dump() == run.config.gate.model_dump()):
+        return []
+    reason = (
+        f"Run {run.id} stopped after {stop.after:,} of {run.cases:,} cases, decided on another "
+        f"baseline or other rules than these. Finish it with `evalq resume {run.id}`."
+    )
+    return [Check(rule="finished", verdict="incomplete", reason=reason)]
+
+
+def _as_decided(result: GateResult, stop: EarlyStop) -> GateResult:
+    """The stored verdict. A check that was not settled has none, whatever the part shows."""
+    unsettled = {"verdict": "incomplete", "cases": []}
+    checks = [
+        check
+        if check.name in stop.settled or check.verdict == "incomplete"
+        else check.model_copy(
+            update=unsettled | {"reason": f"{check.name} was not settled when the run stopped."}
+        )
+        for check in result.checks
+    ]
+    metrics = {}
+    for name, metric in result.metrics.items():
+        difference = Difference(**{key: getattr(metric, key) for key in Difference.model_fields})
+        metrics[name] = _metric_verdict(result.run, name, difference, checks)
+    decided = {"verdict": stop.verdict, "reasons": stop.reasons}
+    return result.model_copy(update=decided | {"checks": checks, "metrics": metrics})
+
+
+def overall(checks: Sequence[Check]) -> tuple[Verdict, list[str]]:
+    """The verdict that the checks come to, and the reasons of those that decide it."""
     failed = [check for check in checks if check.verdict == "fail"]
     incomplete = [check for check in checks if check.verdict == "incomplete"]
     if any(check.rule in _SCORING_RULES for check in incomplete):
@@ -154,7 +201,7 @@ def _metric_verdict(
 ) -> MetricVerdict:
     own = [check for check in checks if check.metric == name]
     untested = f"{name} was not tested: it has no baseline and no absolute rule."
-    verdict, reasons = _decide(own or [Check(rule="tested", verdict="incomplete", reason=untested)])
+    verdict, reasons = overall(own or [Check(rule="tested", verdict="incomplete", reason=untested)])
     mean = record.scores[name].mean
     return MetricVerdict(**dict(difference), verdict=verdict, mean=mean, reasons=reasons)
 
@@ -173,7 +220,7 @@ def _pairing_notes(pairing: Pairing) -> list[str]:
 
 def _pinned_elsewhere(database: Database, run: Run) -> list[str]:
     places = sorted(pinned_baselines(database, run.benchmark))
-    if not places or baseline_for(database, run):
+    if not places or run.stopped_early or baseline_for(database, run):
         return []
     where = f"is in {run.environment}" if run.environment else "has no environment"
     return [f"Baselines are pinned only for {', '.join(places)}, and this run {where}."]

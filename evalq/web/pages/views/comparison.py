@@ -61,7 +61,7 @@ def comparison_view(database: Database, before: Run, after: Run) -> ComparisonVi
         for metric, compared in found.metrics.items()
         for column, by_label in compared.slices.items()
         for label, difference in by_label.items()
-        if difference.pairs
+        if difference.size
     ]
     slices.sort(key=lambda each: each.difference.delta or 0)
     earlier, later = comparison.runs
