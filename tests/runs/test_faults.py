@@ -185,13 +185,13 @@ def test_tasks_sent_just_before_a_flush_do_not_wait_for_the_backlog_to_pass(
 
 def test_redis_dies_while_a_chunk_is_sent(cluster, producer, redis_server, monkeypatch, caplog):
     run_id = submit(cluster)
-    send = producer.app.send_task
+    send = producer.app.broker.publish
 
     def send_and_stop_redis(*arguments, **options):
         send(*arguments, **options)
         redis_server.stop()
 
-    monkeypatch.setattr(producer.app, "send_task", send_and_stop_redis)
+    monkeypatch.setattr(producer.app.broker, "publish", send_and_stop_redis)
     producer.resume(get_run(producer.database, run_id))
     assert "starts when it is back" in caplog.text
 
