@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from evalq.reports.wording import money
+from evalq_core.cases.case import Answer, Timing
 from evalq_core.store.control import pause_run
 from evalq_core.store.queue.waiting import Wait, store_wait
+from evalq_core.store.queue.writes import TaskResult
 from evalq_core.store.runs import get_run, list_runs
 from tests.support.deploys import Endpoint, poll
 from tests.support.pages import add
@@ -102,3 +104,9 @@ def test_a_run_says_how_many_results_came_from_the_cache(reader, evalq, laptop):
     assert "From the cache" not in reader.get("/runs/latest").text
     evalq("run", file)
     assert "From the cache3results" in reader.get("/runs/latest").text
+
+
+def test_a_streamed_run_shows_its_time_to_first_token(reader):
+    streamed = TaskResult("answered", answer=Answer("Yes.", timing=Timing(2.0, first_token=0.25)))
+    store_run(reader.database, {"m": [1]}, answers=[streamed])
+    assert "First token, p95250 ms" in reader.get("/runs/latest").text

@@ -93,6 +93,7 @@ def test_awkward_texts_stay_text_at_any_width_in_light_and_dark(visit, database_
         links.benchmark(NAME),
         links.run(after.id),
         links.run(unfinished.id),
+        links.group(after.id),
         links.cases(after.id, q=MARKUP),
         *(links.case(after.id, f"{NAME}{n}", rank=2) for n in range(4)),
         links.comparison(before.id, after.id),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from evalq.web.pages.charts.axis import Axis
 from evalq.web.pages.charts.trend import same_scale
-from evalq.web.pages.views.versions import Version
+from evalq.web.pages.versions import Version
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.record import RunRecord
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from evalq.web.pages.charts.axis import Axis, percent
-from evalq.web.pages.views.versions import Version
+from evalq.web.pages.versions import Version
 from evalq_core.record import RunRecord
 
 # As many as the stylesheet has colours and shapes for. Further lines share the last.

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from evalq.web.pages.charts.tradeoff import Tradeoff, tradeoff_of
 from evalq.web.pages.charts.trend import Trend, line_styles, trend_of
+from evalq.web.pages.versions import Version, lines_of, versions_of
 from evalq.web.pages.views.paging import Paging
 from evalq.web.pages.views.progress import Activity, activity_of
 from evalq.web.pages.views.run_table import RunTable, run_table
-from evalq.web.pages.views.versions import Version, lines_of, versions_of
 from evalq.web.service import Service
 from evalq_core.analysis.records import records_of
 from evalq_core.errors import NotFound

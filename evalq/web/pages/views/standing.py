@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from evalq.web.pages.charts.trend import Trend, same_scale, trend_of
-from evalq.web.pages.views.versions import lines_of, versions_of
+from evalq.web.pages.versions import lines_of, versions_of
 from evalq.web.service import Service
 from evalq_core.analysis.gate.group import GroupGate
 from evalq_core.analysis.gate.result import GateResult
