@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from evalq_core.cases.case import Case
 from evalq_core.cases.choices import options_of, picked_option
+from evalq_core.cases.dataset import read_dataset
 
 TREES = ["Elm", "Yew", "Fir"]
 
@@ -47,3 +48,11 @@ def test_answers_that_pick_none(answer):
 @given(st.text(), st.lists(st.text(), min_size=2, max_size=26))
 def test_a_pick_is_always_one_of_the_options(answer, options):
     assert picked_option(answer, options) in (None, *range(len(options)))
+
+
+def test_a_wrong_number_is_not_read_as_an_index_among_numbers():
+    options = ["3", "4", "5", "6"]
+    assert [picked_option(text, options) for text in ("2", "5", "C")] == [None, 2, 2]
+    rows = [{"input": "2 + 3?", "choices": options, "expected": 2, "output": 2}]
+    [case] = read_dataset(rows).read_for(has_target=False, keeps_json=False, wants_json=False)
+    assert picked_option(case.output, options) == 2

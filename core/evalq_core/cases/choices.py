@@ -4,7 +4,7 @@ The options stay in a case's metadata, so they are no part of its id.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import takewhile
 from string import ascii_uppercase as LETTERS
@@ -25,6 +25,7 @@ _STATED = re.compile(
     r"(?![\w'’+-]|(?<=[AI]) [a-z]|\)?(?:,| or| and) \(?[A-Z]\b)"
 )
 _NUMBER = re.compile(r"[0-9]{1,2}")
+_QUANTITY = re.compile(r"\W{0,3}\d")
 
 
 def options_of(case: Case) -> list[str]:
@@ -68,6 +69,9 @@ def named_option(text: str, options: list[str]) -> int | None:
 def picked_option(answer: str, options: list[str]) -> int | None:
     """The position of the option that an answer names, opens with, or states last."""
     plain = answer.replace("**", "").replace("`", "").strip()
+    if _NUMBER.fullmatch(plain) and all(map(_QUANTITY.match, options)):
+        # Among numbers, a number that is none of them is a wrong result, and no index.
+        return _by_wording(plain, options)
     for text in (answer, plain):
         if (named := named_option(text, options)) is not None:
             return named
@@ -124,14 +128,15 @@ class Numbering:
         """The case with a letter in place of each index that would be misread by itself."""
         options, first = options_of(case), self.first
 
-        def settled(text: Any) -> Any:
+        def settled(text: Any, read: Callable[[str, list[str]], int | None]) -> Any:
             if first is None or not isinstance(text, str) or not _NUMBER.fullmatch(text.strip()):
                 return text
             at = int(text) - first
-            is_misread = 0 <= at < len(options) and named_option(text, options) != at
+            is_misread = 0 <= at < len(options) and read(text, options) != at
             return LETTERS[at] if is_misread else text
 
-        return replace(case, expected=settled(case.expected), output=settled(case.output))
+        expected, output = settled(case.expected, named_option), settled(case.output, picked_option)
+        return replace(case, expected=expected, output=output)
 
 
 def _listed(value: Any) -> list[str]:
