@@ -219,3 +219,18 @@ def test_any_field_of_an_event_may_be_anything(form, data):
         holder[key] = data.draw(st.sampled_from([None, 1, "x", [], [[]], {}, {"a": 1}]))
     read = [Event("message", json.dumps(event), event, 1.0) for event in events]
     assert isinstance(read_stream(read, ResponsePaths(), _search).fields.get("output", ""), str)
+
+
+def test_gemini_may_give_a_finish_reason_in_every_event(ask):
+    def event(text, **more):
+        candidate = {"content": {"parts": [{"text": text}]}, "finishReason": "STOP"}
+        return {"candidates": [candidate], **more}
+
+    assert ask(sse(event("Mar"), event("seille"))).text == "Marseille"
+    two_replies = event("Lyon?", responseId="1"), event("Marseille", responseId="2")
+    assert ask(sse(*two_replies)).text == "Marseille"
+
+
+def test_a_stream_of_reasoning_alone_is_no_answer(ask):
+    with pytest.raises(CaseFailed, match="reasoning and no answer"):
+        ask(sse(chunk(reasoning_content="Lyon is"), chunk("length"), "[DONE]"))

@@ -84,3 +84,9 @@ def test_each_providers_way_of_writing_a_tool_is_read():
     assert all(ModelTarget(model="m", tools=[tool]) == plain for tool in written)
     with pytest.raises(ValidationError, match="same name"):
         ModelTarget(model="m", tools=written)
+
+
+def test_a_reply_that_reasons_and_then_calls_a_tool_is_an_answer(provider, call_context):
+    thinking = ASKING | {"content": "<think>I should count.</think>\n\n"}
+    reply = {"choices": [{"finish_reason": "tool_calls", "message": thinking}]}
+    ask(provider, call_context, reply, model="m", api="chat")

@@ -6,6 +6,7 @@ from typing import Any
 
 from evalq_core.cases.agent_columns import repeat_of
 from evalq_core.cases.case import Case, Recording
+from evalq_core.cases.reasoning import without_reasoning
 from evalq_core.cases.source import Source
 from evalq_core.cases.values import as_text
 
@@ -51,7 +52,7 @@ def for_target(case: Case) -> Case:
         case = case.changed(case.recordings[0].get("changes"))
     if not (case.recordings and case.recordings[0].get("is_example")):
         return replace(case, recordings=None)
-    expected = case.expected or case.output or None
+    expected = case.expected or without_reasoning(case.output or "") or None
     return replace(case, expected=expected, output=None, recordings=None, input_varies=False)
 
 

@@ -4,11 +4,19 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from evalq_core.cases.case import Answer, Case
+from evalq_core.cases.answers import parse_answer
+from evalq_core.cases.case import Answer, Case, Timing
 from evalq_core.cases.documents import identified_documents
 from evalq_core.cases.limits import MAX_CASE_CHARACTERS
 from evalq_core.cases.messages import Conversation, NotMessages, parse_messages, parse_tool_calls
-from evalq_core.cases.transcript import Message, as_messages, split_at_answer, whole_conversation
+from evalq_core.cases.reasoning import without_reasoning
+from evalq_core.cases.transcript import (
+    Message,
+    as_messages,
+    count_tool_calls,
+    split_at_answer,
+    whole_conversation,
+)
 from evalq_core.errors import UserFault
 from evalq_core.jsontext import to_json
 
@@ -44,8 +52,22 @@ class Returned:
                 f"{', '.join(USED_KEYS)}."
             )
 
-    def attach_to(self, answer: Answer) -> Answer:
+    def answer(
+        self,
+        output: Any,
+        context: Any = None,
+        *,
+        timing: Timing,
+        cut_off: bool = False,
+        metered: bool = True,
+    ) -> Answer:
         """The answer with its documents, and with the whole conversation if it added to one."""
+        added = self._added
+        has_calls = self._calls or count_tool_calls(added)
+        if has_calls and isinstance(output, str) and output and not without_reasoning(output):
+            # The calls are the answer. The reasoning before them stays in the transcript.
+            added, output = added or [{"role": "assistant", "content": output}], ""
+        answer = parse_answer(output, context, timing=timing, cut_off=cut_off, metered=metered)
         if given := self._fields.get("documents"):
             if (documents := identified_documents(given)) is None:
                 self._note("The target's `documents` are left out: give each an `id` and a `text`.")
@@ -53,7 +75,7 @@ class Returned:
                 answer = replace(answer, documents=documents)
         if not (self._added or self._calls):
             return answer
-        messages = whole_conversation(self._given, self._added, self._calls, answer.text)
+        messages = whole_conversation(self._given, added, self._calls, answer.text)
         if len(to_json(messages)) > MAX_CASE_CHARACTERS:
             raise UserFault(f"A transcript may hold {MAX_CASE_CHARACTERS:,} characters at most.")
         return replace(answer, messages=messages, added_from=len(self._given))

@@ -10,6 +10,8 @@ from typing import Any, Literal, NoReturn, NotRequired
 # pydantic, which checks these types in an archive, refuses typing's own on Python 3.11.
 from typing_extensions import TypedDict
 
+from evalq_core.cases.reasoning import without_reasoning
+
 
 class FunctionCall(TypedDict):
     name: str
@@ -112,16 +114,22 @@ def parse_arguments(text: str) -> dict[str, Any] | None:
     return arguments if isinstance(arguments, dict) else None
 
 
+def said_in(message: Message) -> str:
+    """A message's text, less an assistant's reasoning."""
+    text = message["content"]
+    return without_reasoning(text) if message["role"] == "assistant" else text
+
+
 def split_at_answer(messages: Sequence[Message]) -> tuple[list[Message], str | None]:
     """The conversation up to the user's message that the assistant's last text answers, and that
     text. It is empty if the assistant only called tools, and None if it has had no turn."""
     turns = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     if not turns:
         return list(messages), None
-    last = next((n for n in reversed(turns) if messages[n]["content"].strip()), turns[-1])
+    last = next((n for n in reversed(turns) if _reply_in(messages[n]).strip()), turns[-1])
     asked = next((n for n in reversed(range(last)) if messages[n]["role"] == "user"), None)
     end = turns[0] if asked is None else asked + 1
-    return list(messages[:end]), messages[last]["content"]
+    return list(messages[:end]), _reply_in(messages[last])
 
 
 def whole_conversation(
@@ -144,6 +152,12 @@ def as_messages(input: str | Sequence[Message] | None) -> list[Message]:
     if isinstance(input, str):
         return [{"role": "user", "content": input}]
     return list(input or ())
+
+
+def _reply_in(message: Message) -> str:
+    """A model that reasons and then calls a tool has said nothing, and has not failed to."""
+    only_calls = "tool_calls" in message and not said_in(message)
+    return "" if only_calls else message["content"]
 
 
 def _tool_call(call: Mapping[str, Any], position: int) -> ToolCall:

@@ -64,8 +64,7 @@ class FunctionAnswerer(Target):
             if "output" not in result and returned.last_text is None:
                 raise UserFault(f"{self.spec.label} returned a mapping without the key `output`.")
             output = returned.last_text if result.get("output") is None else result["output"]
-            answer = parse_answer(output, result.get("context"), timing=timing, metered=metered)
-            return returned.attach_to(answer)
+            return returned.answer(output, result.get("context"), timing=timing, metered=metered)
 
     def _call(self, case: Case) -> Outcome:
         positional, named = self._arguments(case)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
 from evalq_core.cases.choices import with_options
 from evalq_core.cases.reasoning import NO_ANSWER
@@ -49,14 +48,11 @@ class ModelAnswerer(Target):
             raise CaseFailed(NO_ANSWER, {"raw_output": output.reasoning})
         if text is None:
             raise TransientError(f"{model} replied without an answer.")
-        answer = parse_answer(
-            text, timing=Timing(reply.latency, reply.first_token), cut_off=cut_off
+        fields = {"messages": output.messages} if has_calls else {}
+        timing = Timing(reply.latency, reply.first_token)
+        return Returned(fields, case, call_context.note).answer(
+            text, timing=timing, cut_off=cut_off
         )
-        if has_calls:
-            return Returned({"messages": output.messages}, case, call_context.note).attach_to(
-                answer
-            )
-        return answer
 
     def estimate(self, case: Case) -> list[tuple[ModelSpec, Usage]]:
         answer = min(self.spec.max_output_tokens or TYPICAL_ANSWER_TOKENS, TYPICAL_ANSWER_TOKENS)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from evalq_core.cases.reasoning import without_reasoning
-from evalq_core.cases.transcript import Message
+from evalq_core.cases.transcript import Message, said_in
 from evalq_core.errors import CaseFailed, TransientError
 from evalq_core.providers.call_context import CallContext
 from evalq_core.providers.completion import complete
@@ -46,16 +46,16 @@ def next_message(
 
 
 def user_prompt(user: UserSpec, goal: str, conversation: Sequence[Message]) -> Prompt:
-    """The conversation from the user's side: roles are swapped, and tools are out of sight."""
+    """The conversation from the user's side: roles are swapped, with no tools or reasoning."""
     seen: list[Message] = [{"role": "user", "content": "(The chat is open.)"}]
     for message in conversation:
         role = {"user": "assistant", "assistant": "user"}.get(message["role"])
-        if role is None or not message["content"].strip():
+        if role is None or not (text := said_in(message)).strip():
             continue
         if role == seen[-1]["role"]:
-            seen[-1]["content"] += f"\n\n{message['content']}"
+            seen[-1]["content"] += f"\n\n{text}"
         else:
-            seen.append({"role": role, "content": message["content"]})
+            seen.append({"role": role, "content": text})
     if seen[-1]["role"] != "user":
         seen.append({"role": "user", "content": "(The assistant said nothing.)"})
     return Prompt(_INSTRUCTIONS + goal, seen, user.temperature)

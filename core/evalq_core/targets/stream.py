@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from evalq_core.cases.messages import NotMessages, parse_messages
 from evalq_core.providers.streams.events import DONE, CutShort, Event
 from evalq_core.providers.streams.fold import Fold
 from evalq_core.providers.streams.openai_forms import ChatFold, ResponsesFold
@@ -40,6 +41,7 @@ class Streamed:
     finish_reason: Any = None
     error: dict[str, Any] | None = None
     is_whole: bool = True
+    only_reasoning: str = ""  # Reasoning that neither text nor a tool call followed.
     guessed_path: str | None = None
     sample: str = ""  # The first events, for a message.
 
@@ -83,17 +85,27 @@ def read_stream(events: Iterable[Event], paths: ResponsePaths, search: Search) -
 def _fold(reply: Streamed, events: list[Event], form: type[Fold]) -> None:
     folds = [form()]
     for event in events:
-        if folds[-1].is_whole and form.begins(event.fields):
+        if folds[-1].is_whole and folds[-1].is_followed_by(event.fields):
             folds.append(form())
         folds[-1].add(event)
     reply.fields["output"] = next(filter(None, (fold.text for fold in reversed(folds))), "")
     messages = [message for fold in folds for message in fold.messages]
     if calls_tools(messages):
         reply.fields["messages"] = messages
+    elif not reply.fields["output"].strip():
+        reply.only_reasoning = _reasoning_in(messages)
     reply.usages = [{"model": fold.model, **fold.usage} for fold in folds if fold.usage]
     reply.first_token_at = next(filter(None, (fold.first_token_at for fold in folds)), None)
     reply.finish_reason = folds[-1].finish_reason
     reply.is_whole &= folds[-1].is_whole
+
+
+def _reasoning_in(messages: list[dict[str, Any]]) -> str:
+    try:
+        parsed = parse_messages(messages).messages
+    except NotMessages:
+        return ""
+    return "".join(message.get("reasoning_content", "") for message in parsed)
 
 
 def _only_place_of_text(events: list[Event], search: Search) -> str | None:

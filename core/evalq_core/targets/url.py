@@ -14,13 +14,14 @@ import jmespath
 
 from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
+from evalq_core.cases.reasoning import NO_ANSWER
 from evalq_core.cases.returned import Returned
 from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError, UserFault
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.faults import retry_after
 from evalq_core.providers.registry import application_ending, application_limits
-from evalq_core.providers.scrub import excerpt
+from evalq_core.providers.scrub import excerpt, scrub
 from evalq_core.providers.streams.events import is_stream, read_events
 from evalq_core.spec.headers import expand, variables_in
 from evalq_core.spec.target import UrlTarget
@@ -170,7 +171,7 @@ class UrlAnswerer(Target):
         if context is None and paths.context is not None:
             raise failure(f"has nothing at `{paths.context}`. Check `response.context`.")
         returned.note_unused(re.findall(r"[\w-]+", f"{paths.output} {paths.context} {paths.usage}"))
-        return returned.attach_to(parse_answer(output, context, timing=timing, metered=metered))
+        return returned.answer(output, context, timing=timing, metered=metered)
 
     def _read_stream(
         self,
@@ -208,10 +209,11 @@ class UrlAnswerer(Target):
         if context is None and paths.context is not None:
             problem = f"{stream} has nothing at `{paths.context}`. Check `response.context`."
             raise UserFault(problem, shown)
-        answer = parse_answer(
+        if reply.only_reasoning:
+            raise CaseFailed(NO_ANSWER, {"raw_output": scrub(reply.only_reasoning, secrets)})
+        return Returned(reply.fields, case, call_context.note).answer(
             output, context, timing=timing, cut_off=ending.cut_off, metered=any(metered)
         )
-        return Returned(reply.fields, case, call_context.note).attach_to(answer)
 
 
 def _search(expression: str, body: Any) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalq_core.cases.case import Answer, Case
-from evalq_core.cases.transcript import as_messages, tool_calls_of, whole_conversation
+from evalq_core.cases.transcript import as_messages, said_in, tool_calls_of, whole_conversation
 from evalq_core.errors import CaseFailed, ContextTooLong
 from evalq_core.metrics.judged.base import TEXT, Judged, record
 from evalq_core.metrics.judged.quoting import QUOTING_RULE, quoted, role_label
@@ -93,8 +93,8 @@ def _entries(case: Case, answer: Answer) -> Iterator[Entry]:
         if message["role"] == "tool":
             outcome = "failed" if message.get("is_error") else "returned"
             yield "result", f"{tools.get(position, 'A tool')} {outcome}: {message['content']}"
-        elif message["content"].strip():
-            yield role_label(message["role"]), message["content"]
+        elif (text := said_in(message)).strip():
+            yield role_label(message["role"]), text
         for call in message.get("tool_calls", ()):
             yield "call", f"{call['function']['name']}({call['function']['arguments']})"
 

@@ -25,9 +25,8 @@ class Fold(ABC):
     def knows(fields: Fields) -> bool:
         """Whether this event can only be of this form."""
 
-    @staticmethod
     @abstractmethod
-    def begins(fields: Fields) -> bool:
+    def is_followed_by(self, fields: Fields) -> bool:
         """Whether this event, after a whole reply, begins another, as in an agent's stream."""
 
     @abstractmethod

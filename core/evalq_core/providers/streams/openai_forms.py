@@ -25,8 +25,7 @@ class ChatFold(ApiFold):
     def knows(fields: Fields) -> bool:
         return "delta" in _choice(fields) or fields.get("object") == "chat.completion.chunk"
 
-    @staticmethod
-    def begins(fields: Fields) -> bool:
+    def is_followed_by(self, fields: Fields) -> bool:
         delta = as_object(_choice(fields).get("delta"))
         return bool(delta.get("content") or delta.get("tool_calls"))
 
@@ -104,8 +103,7 @@ class ResponsesFold(ApiFold):
         kind = text_in(fields.get("type"))
         return kind.startswith("response.") and ("response" in fields or "output_" in kind)
 
-    @staticmethod
-    def begins(fields: Fields) -> bool:
+    def is_followed_by(self, fields: Fields) -> bool:
         return text_in(fields.get("type")).startswith("response.")
 
     def _add(self, fields: Fields) -> object:

@@ -19,8 +19,7 @@ class AnthropicFold(ApiFold):
         is_start = kind == "message_start" and "usage" in as_object(fields.get("message"))
         return is_start or kind in ("content_block_start", "content_block_delta")
 
-    @staticmethod
-    def begins(fields: Fields) -> bool:
+    def is_followed_by(self, fields: Fields) -> bool:
         return fields.get("type") == "message_start"
 
     def _add(self, fields: Fields) -> object:
@@ -71,6 +70,7 @@ class GeminiFold(Fold):
         super().__init__()
         self._pieces: list[str] = []
         self._others: list[Fields] = []
+        self._id: object = None
 
     @staticmethod
     def knows(fields: Fields) -> bool:
@@ -78,12 +78,16 @@ class GeminiFold(Fold):
         has_parts = "parts" in as_object(candidate.get("content"))
         return has_parts or "finishReason" in candidate or "promptFeedback" in fields
 
-    @staticmethod
-    def begins(fields: Fields) -> bool:
-        return any(part.get("text") or part.get("functionCall") for part in _parts(fields))
+    def is_followed_by(self, fields: Fields) -> bool:
+        """Some models put a `finishReason` in every event, so that alone ends no reply."""
+        is_new = fields.get("responseId", self._id) != self._id
+        may_have_ended = is_new or any("functionCall" in part for part in self._others)
+        parts = _parts(fields) if may_have_ended else ()
+        return any(part.get("text") or part.get("functionCall") for part in parts)
 
     def _add(self, fields: Fields) -> object:
         self.model = fields.get("modelVersion") or self.model
+        self._id = fields.get("responseId", self._id)
         if used := as_object(fields.get("usageMetadata")):
             thoughts = count(used, "thoughtsTokenCount")
             self.usage = {
@@ -132,8 +136,7 @@ class VercelFold(Fold):
         is_text = kind == "text-delta" and "delta" in fields
         return is_text or kind in ("text-start", "start-step") or kind.startswith("tool-input-")
 
-    @staticmethod
-    def begins(fields: Fields) -> bool:
+    def is_followed_by(self, fields: Fields) -> bool:
         return False
 
     def _add(self, fields: Fields) -> object:
