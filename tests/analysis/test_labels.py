@@ -10,7 +10,7 @@ from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
 from evalq_core.statistics.correction import corrected_mean
 from evalq_core.store.database import Database
-from evalq_core.store.labels import labelled_answers, set_label
+from evalq_core.store.labels import labelled_answers, labels_on, set_label
 from evalq_core.store.queries.results import case_results, results_for
 from tests.support.labels import label_at_random
 from tests.support.stored import store_run
@@ -105,3 +105,18 @@ def test_an_archive_carries_labels_and_how_they_were_chosen(database, tmp_path):
             copy = import_archive(other, tmp_path / "run.evalq")
         assert labelled_answers(other, copy, "m") == labelled_answers(database, run, "m")
         assert corrected_means(other, copy)["m"].labels == 30
+
+
+def test_two_transcripts_that_end_on_the_same_words_have_a_label_each(database):
+    def answered(**columns):
+        rows = [{"id": "a", "input": "Cancel it.", "output": "Done.", **columns}]
+        run = store_run(database, {"m": [1]}, rows=rows, recorded_repeats=len(columns))
+        return run, next(case_results(database, run))
+
+    right, wrong, plain = answered(tool_calls=["cancel"]), answered(tool_calls=["book"]), answered()
+    set_label(database, *right, "m", True)
+    assert (labels_on(database, *right), labels_on(database, *wrong)) == ({"m": True}, {})
+    assert [len(labelled_answers(database, run, "m")) for run, _ in (right, wrong)] == [1, 0]
+
+    set_label(database, *plain, "m", False)
+    assert [labels_on(database, *each)["m"] for each in (right, wrong)] == [True, False]

@@ -20,6 +20,7 @@ from evalq_core.store.schema.calibration_table import CALIBRATION_RUNS
 from evalq_core.store.schema.columns import Now, upsert
 from evalq_core.store.schema.label_table import LABELS
 from evalq_core.store.schema.tables import CASES, Run
+from evalq_core.store.transcripts import with_transcript
 
 
 class LabelledAnswer(NamedTuple):
@@ -44,10 +45,11 @@ def set_label(
         raise InputError(f"Run {run.id} was not scored for {metric!r}.")
     if result.output is None:
         raise InputError(f"Case {result.case.id!r} has no answer to label in run {run.id}.")
-    key = {"benchmark": run.benchmark, "metric": metric, "answer_hash": _answer_hash(result)}
+    key, hashes = {"benchmark": run.benchmark, "metric": metric}, _hashes_of(database, run, result)
     if good is None:
-        database.change(LABELS.delete().filter_by(**key))
+        database.change(LABELS.delete().filter_by(**key).where(LABELS.c.answer_hash.in_(hashes)))
     else:
+        key["answer_hash"] = hashes[0]
         label = {"value": float(good), "updated_at": Now(), "at_random": at_random}
         changed = label if at_random else ("value", "updated_at")
         database.put(LABELS, {**key, **label, "case_id": result.case.id}, *changed)
@@ -55,8 +57,11 @@ def set_label(
 
 def labels_on(database: Database, run: Run, result: CaseResult) -> dict[str, bool]:
     """One answer's labels, by metric."""
-    query = select(LABELS.c.metric, LABELS.c.value).where(
-        LABELS.c.benchmark == run.benchmark, LABELS.c.answer_hash == _answer_hash(result)
+    hashes = _hashes_of(database, run, result)
+    query = (
+        select(LABELS.c.metric, LABELS.c.value)
+        .where(LABELS.c.benchmark == run.benchmark, LABELS.c.answer_hash.in_(hashes))
+        .order_by(LABELS.c.answer_hash == hashes[0])
     )
     return {metric: bool(value) for metric, value in database.rows(query)}
 
@@ -72,8 +77,9 @@ def labelled_answers(database: Database, run: Run, metric: str) -> list[Labelled
     rows = database.rows(query)
     given = {row.answer_hash: row for row in rows}
     scores: dict[tuple[int, str], dict[int, MetricResult]] = defaultdict(dict)
-    for result in case_results(database, run, sorted({row.position for row in rows})):
-        if (answer_hash := _answer_hash(result)) in given:
+    positions = sorted({row.position for row in rows})
+    for result in case_results(database, run, positions, transcripts=True):
+        if answer_hash := next(filter(given.__contains__, _answer_hashes(result)), None):
             score = result.scores.get(metric, MetricResult("pending"))
             scores[result.position, answer_hash][result.repeat] = replace(score, details=None)
     return [
@@ -106,7 +112,26 @@ def note_calibration_runs(database: Database, runs: Iterable[Run]) -> None:
         database.put(CALIBRATION_RUNS, {"run_id": run.id})
 
 
-def _answer_hash(result: CaseResult) -> str:
-    """Covers all that the person saw: an answer may be faithful to one context and not another."""
+def _hashes_of(database: Database, run: Run, result: CaseResult) -> list[str]:
+    """The hashes of a result that may have been read without its transcript."""
+    if result.answer and not result.answer.messages:
+        answer = with_transcript(database, run, result.position, result.repeat, result.answer)
+        result = replace(result, answer=answer)
+    return _answer_hashes(result)
+
+
+def _answer_hashes(result: CaseResult) -> list[str]:
+    """The hash that an answer is labelled under, and then that of its text alone, if it differs.
+
+    The first covers all that the person saw: an answer may be faithful to one context and not
+    another, and two agents may end on the same words. The second finds a label that was given
+    with no transcript in sight.
+    """
     written = result.answer and (result.answer.raw or result.answer.text)
-    return digest([result.case.id, result.case.question_hash, result.context, written])
+    seen = [result.case.id, result.case.question_hash, result.context, written]
+    # Without the ids of calls, which are new each time.
+    steps = [
+        [each["role"], each["content"], [call["function"] for call in each.get("tool_calls", ())]]
+        for each in (result.answer.messages if result.answer else ())
+    ]
+    return [digest([*seen, steps]), digest(seen)] if steps else [digest(seen)]
