@@ -1,7 +1,11 @@
-from evalq_core.cases.case import Case
+from evalq_core.cases.case import Answer, Case
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.metrics.registry import build_metric, parse_metric
 from evalq_core.providers.openai import responses
+from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.model import ModelSpec
 from evalq_core.spec.target import UrlTarget
+from evalq_core.store.transcripts import transcript_of
 from evalq_core.targets.build import build_target
 from tests.support.provider import Raw, in_turn
 
@@ -30,3 +34,13 @@ def test_the_responses_api_is_sent_calls_and_results_as_items():
         {"type": "function_call_output", "call_id": "c", "output": "3"},
         {"type": "message", "role": "user", "content": "Order one."},
     ]
+
+
+def test_a_retrieval_that_found_no_documents_scores_zero(provider, call_context):
+    provider.script = in_turn(Raw({"output": "No idea.", "documents": []}))
+    row = {"input": "Which port?", "output": "No idea.", "expected_ids": ["d1"], "documents": []}
+    [case] = read_dataset([row])
+    answer = build_target(UrlTarget(url=f"{provider.url}/ask"), None).answer(case, call_context)
+    recall = build_metric(parse_metric({"kind": "retrieval_recall", "match": "id"}), RunSettings())
+    for transcript in (transcript_of(answer), case.recordings[0]):
+        assert recall.score(case, Answer("No idea.", **transcript), call_context).value == 0

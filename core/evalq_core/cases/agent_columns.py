@@ -80,8 +80,10 @@ def with_agent_columns(case: Case, passages: Any, has_output: bool, warn: Warn) 
         messages = whole_conversation(as_messages(case.input), [], calls, case.output or "")
     if messages:
         recording["messages"] = messages
-    if documents := identified_documents(_listed(cells.get("documents")) or []) or documents:
-        recording["documents"] = documents
+    retrieved = _listed(cells.get("documents"))
+    documents = identified_documents(retrieved or []) or documents
+    if documents or retrieved == []:  # An empty list says that retrieval found nothing.
+        recording["documents"] = documents or []
     if (latency := _amount(cells.get("latency"))) is not None:
         recording["latency"] = latency
     if (cost := _amount(cells.get("cost"))) is not None:

@@ -68,7 +68,10 @@ class Returned:
             # The calls are the answer. The reasoning before them stays in the transcript.
             added, output = added or [{"role": "assistant", "content": output}], ""
         answer = parse_answer(output, context, timing=timing, cut_off=cut_off, metered=metered)
-        if given := self._fields.get("documents"):
+        given = self._fields.get("documents")
+        if isinstance(given, list | tuple) and not given:  # Retrieval found nothing.
+            answer = replace(answer, documents=answer.documents or [])
+        elif given:
             if (documents := identified_documents(given)) is None:
                 self._note("The target's `documents` are left out: give each an `id` and a `text`.")
             else:

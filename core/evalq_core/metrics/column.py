@@ -7,9 +7,9 @@ from pydantic import Field, FiniteFloat, model_validator
 
 from evalq_core.cases.case import Answer, Case
 from evalq_core.cases.values import as_text
-from evalq_core.errors import InputError, UserFault
+from evalq_core.errors import UserFault
 from evalq_core.metrics.base import Score, Skip
-from evalq_core.metrics.options import BuiltIn, Options, suggest
+from evalq_core.metrics.options import BuiltIn, Options, no_such_column
 from evalq_core.providers.call_context import CallContext
 
 _WORDS = {"true": 1.0, "yes": 1.0, "pass": 1.0, "false": 0.0, "no": 0.0, "fail": 0.0}
@@ -30,8 +30,7 @@ class Column(BuiltIn[ColumnOptions]):
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         if (name := self.options.column) in metadata_columns:
             return []
-        hint = suggest(name, sorted(metadata_columns)) if metadata_columns else ""
-        raise InputError(f"the dataset has no metadata column {name!r}. {hint}".strip())
+        raise no_such_column(name, metadata_columns)
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         name, (worst, best) = self.options.column, self.options.scale

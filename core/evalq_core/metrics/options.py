@@ -61,6 +61,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return did_you_mean(word.lower(), choices) or f"Choose from: {', '.join(choices)}."
 
 
+def no_such_column(name: str, metadata_columns: Iterable[str]) -> InputError:
+    known = sorted(metadata_columns)
+    hint = f" {suggest(name, known)}" if known else ""
+    return InputError(f"the dataset has no metadata column {name!r}.{hint}")
+
+
 def unknown_option(option: str, known: Iterable[str]) -> str:
     if option == "samples":
         return (

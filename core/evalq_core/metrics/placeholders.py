@@ -10,7 +10,7 @@ from evalq_core.cases.source import BadValue
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.jsontext import to_json
 from evalq_core.metrics.base import Metric, Score, Skip
-from evalq_core.metrics.options import suggest
+from evalq_core.metrics.options import no_such_column
 from evalq_core.providers.call_context import CallContext, Usage
 from evalq_core.spec.model import ModelSpec
 
@@ -54,8 +54,7 @@ class FilledMetric(Metric):
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         for name in columns_in(self._options):
             if name not in metadata_columns:
-                hint = suggest(name, sorted(metadata_columns)) if metadata_columns else ""
-                raise InputError(f"the dataset has no metadata column {name!r}. {hint}".strip())
+                raise no_such_column(name, metadata_columns)
         return self._unfilled.lacks(columns, metadata_columns)
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:

@@ -19,7 +19,7 @@ Transcript = dict[str, Any]
 
 
 def transcript_of(answer: Answer | None) -> Transcript | None:
-    if answer is None or not (answer.messages or answer.documents):
+    if answer is None or (not answer.messages and answer.documents is None):
         return None
     return {
         "messages": list(answer.messages),

@@ -114,7 +114,8 @@ def arguments(parameters: Parameters, case: Case, answer: Answer) -> list[dict[s
 def _from_transcript(name: str, case: Case, answer: Answer, is_required: bool) -> Any:
     """With no transcript, a parameter keeps its default, or gets what the text alone amounts to."""
     if name == "documents":
-        return answer.documents or ([] if is_required and answer.context == [] else None)
+        found_nothing = is_required and (answer.context == [] or answer.documents is not None)
+        return answer.documents or ([] if found_nothing else None)
     if not (answer.messages or is_required):
         return None
     if name == "tool_calls":

@@ -15,9 +15,9 @@ from evalq_core.cases.columns import plain_name
 from evalq_core.cases.list_cells import parse_list
 from evalq_core.cases.source import BadValue
 from evalq_core.cases.text import folded
-from evalq_core.errors import CaseFailed, InputError
+from evalq_core.errors import CaseFailed
 from evalq_core.metrics.base import NO_CONTEXT, Score, Skip
-from evalq_core.metrics.options import BuiltIn, Options, suggest
+from evalq_core.metrics.options import BuiltIn, Options, no_such_column
 from evalq_core.metrics.text.words import holds_words
 from evalq_core.providers.call_context import CallContext
 from evalq_core.spec.benchmark import RunSettings
@@ -55,8 +55,7 @@ class Retrieval(BuiltIn[RetrievalOptions]):
             return lacking
         if self.options.column is None:
             return [*lacking, self._usual_columns[0]]
-        hint = suggest(self.options.column, sorted(metadata_columns)) if metadata_columns else ""
-        raise InputError(f"the dataset has no metadata column {self.options.column!r}. {hint}")
+        raise no_such_column(self.options.column, metadata_columns)
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
         column = self._column(case.metadata)
