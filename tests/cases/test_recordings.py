@@ -95,3 +95,11 @@ def test_repeats_are_one_case_whatever_was_said():
 def test_what_cannot_be_read_is_refused(rows, problem):
     with pytest.raises(InputError, match=problem):
         read_dataset(rows)
+
+
+def test_a_case_that_is_only_a_goal_is_another_question_when_the_goal_changes():
+    def fingerprint(**columns):
+        return read_dataset([{"id": "a", **columns}]).fingerprint
+
+    assert fingerprint(goal="Book a flight.") != fingerprint(goal="Cancel a flight.")
+    assert fingerprint(input="Hello.", goal="Book a flight.") == fingerprint(input="Hello.")

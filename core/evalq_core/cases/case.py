@@ -65,7 +65,10 @@ class Case:
     @property
     def question_hash(self) -> str:
         """A hash of the input and the expected answers. Runs pair only where it is the same."""
-        return digest([None if self.input_varies else self.input, sorted(self.acceptable)])
+        asked = [None if self.input_varies else self.input, sorted(self.acceptable)]
+        # Beside any other field a goal is left out, so that stored cases keep their hashes.
+        has_more = self.input or self.context or self.expected or self.output or self.input_varies
+        return digest([*asked, self.goal] if self.goal and not has_more else asked)
 
     def changed(self, changes: Mapping[str, Any] | None) -> Self:
         """The case as one of its recorded repeats has it."""
