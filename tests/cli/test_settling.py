@@ -1,6 +1,8 @@
 """How many cases it takes, and scoring stored answers again."""
 
 import json
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -77,6 +79,47 @@ def test_a_baseline_of_an_older_version_is_scored_again_and_kept(evalq, write, m
     assert "scored again" in gate["notes"][0]
     assert evalq("compare", "latest", "latest~1", "--json").json["comparable"]
     assert evalq("show", baseline["id"], "--json").json["scores"]["exact_match"]["mean"] == 1
+
+
+def as_of_the_first_release(folder, *statements):
+    (path,) = folder.rglob("*.db")
+    with closing(sqlite3.connect(path)) as database, database:
+        for statement in statements:
+            database.execute(statement)
+        database.execute(
+            "UPDATE evalq_run "
+            "SET protocol_json = json_remove(protocol_json, '$.leaves_out_reasoning')"
+        )
+
+
+def test_a_gate_says_that_its_baselines_model_never_saw_the_options(evalq, tmp_path):
+    row = {"input": "Which is a fish?", "choices": ["Oak", "Cod"], "expected": "B"}
+    (tmp_path / "c.jsonl").write_text(json.dumps(row))
+    run = "run", "c.jsonl", "--model", "gpt-4o-mini", "--metric", "exact_match"
+    evalq(*run)
+    as_of_the_first_release(tmp_path)
+    evalq(*run)
+    evalq(*run)
+    for baseline, is_said in ("latest~2", True), ("latest~1", False):
+        notes = evalq("gate", "latest", "--baseline", baseline, "--json").json["notes"]
+        assert ("did not send" in str(notes)) == is_said
+
+
+def test_a_baseline_scored_with_its_reasoning_is_never_compared_as_it_stands(
+    evalq, write, tmp_path
+):
+    (tmp_path / "own_length.py").write_text("def short(output): return len(output) < 5")
+    metrics = "metrics: [{kind: regex, pattern: Lyon}, 'own_length:short']"
+    write(["<think>Lyon</think>Nice"] * 10, metrics)
+    old = evalq("run", "b.yaml", "--json").json["id"]
+    as_of_the_first_release(tmp_path, "UPDATE evalq_task SET value = (step = 'regex')")
+    evalq("baseline", old)
+    new = evalq("run", "b.yaml", "--json").json["id"]
+    gate = evalq("gate", new, "--json", expect=3).json
+    assert (gate["metrics"]["regex"]["before"], gate["verdict"]) == (0, "incomplete")
+    assert f"evalq rescore {old}" in str(gate)
+    evalq("baseline", evalq("rescore", old, "--json").json["id"])
+    evalq("gate", new)
 
 
 def test_a_rescore_takes_a_files_metrics_or_says_that_it_did_not(evalq, write):

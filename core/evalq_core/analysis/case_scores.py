@@ -74,7 +74,8 @@ class RunScores:
     """A run's scores for each case. `slices` holds positions by column, then value.
 
     `score_again` scores its stored answers with a free metric at today's version. `draw` has the
-    cases that count, when the run stops short of the others.
+    cases that count, when the run stops short of the others. `scored_reasoning` tells whether its
+    scores are of answers with their reasoning left in.
     """
 
     record: RunRecord
@@ -87,6 +88,7 @@ class RunScores:
     contradicted: dict[str, Floats] = field(default_factory=dict)
     score_again: Callable[[str], MetricScores] | None = None
     draw: Draw | None = None
+    scored_reasoning: Callable[[], bool] = lambda: False
 
     @property
     def reached(self) -> Flags:
@@ -137,6 +139,13 @@ def load_scores(
         score_again=cache(
             lambda metric: _tally(database, run, *_scored_again(database, run, metric))
         ),
+        scored_reasoning=cache(lambda: _scored_reasoning(database, run)),
+    )
+
+
+def _scored_reasoning(database: Database, run: Run) -> bool:
+    return not run.config.leaves_out_reasoning and any(
+        result.answer and result.answer.raw for result in case_results(database, run)
     )
 
 

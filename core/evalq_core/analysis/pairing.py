@@ -11,6 +11,8 @@ from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.comparison_result import CaseCounts, Difference
 from evalq_core.analysis.rescoring_advice import rescoring_advice
 from evalq_core.record import RunRecord
+from evalq_core.spec.model import LOCAL_PREFIX
+from evalq_core.spec.target import OPTIONS_SENT
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.statistics.betting import anytime_p
 from evalq_core.statistics.paired import (
@@ -99,12 +101,7 @@ class Pairing:
     @property
     def metrics(self) -> list[str]:
         """The metrics that both runs scored in the same way."""
-        return [
-            name
-            for name in self.after.metrics
-            if name in self.rescored
-            or not scoring_mismatch(self.before.record, self.after.record, name)
-        ]
+        return [name for name in self.after.metrics if not self.mismatch(name)]
 
     @property
     def shares_too_few(self) -> bool:
@@ -117,6 +114,12 @@ class Pairing:
             return None
         before, after = self.before, self.after
         fault = scoring_mismatch(before.record, after.record, metric)
+        if fault is None and (older := _scored_with_reasoning(before, after)):
+            run = older.record.id
+            return (
+                f"Run {run} was scored for {metric} with its answers' reasoning left in. Use the "
+                f"run that `evalq rescore {run}` makes in its place."
+            )
         if fault is None or self.shares_too_few:
             return fault
         return f"{fault} {rescoring_advice(before.record.id, before.config, after.config)}"
@@ -148,7 +151,7 @@ class Pairing:
         return Pairs(positions, before[partners], after[positions], drawn=drawn)
 
     def notes(self) -> list[str]:
-        return [*self._left_out(), *self._served_elsewhere(), *self._corrected()]
+        return [*self._left_out(), *self._served_elsewhere(), *self._corrected(), *self._upgraded()]
 
     def _corrected(self) -> Iterator[str]:
         if self.rescored:
@@ -157,6 +160,25 @@ class Pairing:
                 "this comparison the older answers were scored again, at no cost. The stored "
                 "scores are as they were."
             )
+
+    def _upgraded(self) -> Iterator[str]:
+        if not (older := _of_the_first_release(self.before, self.after)):
+            return
+        newer = self.after if older is self.before else self.before
+        if OPTIONS_SENT in newer.record.notes:
+            yield (
+                f"Run {older.record.id} is of release 0.1.0, which did not send a question's "
+                "options to the model. That alone changes the answers, and can hide a drop. "
+                "Run that version again, and use the new run in its place."
+            )
+        for metric in map(self.after.config.metric, self.metrics):
+            if metric.queue == "embed" and any(m.startswith(LOCAL_PREFIX) for m in metric.models):
+                yield (
+                    f"Run {older.record.id} is of release 0.1.0, where some local embedders, such "
+                    f"as MiniLM, read longer pieces of a text. {metric.name} may differ for that "
+                    "alone on texts of over 128 tokens. To rule it out, use the run that "
+                    f"`evalq rescore {older.record.id}` makes in its place."
+                )
 
     def _served_elsewhere(self) -> Iterator[str]:
         before, after = self.before.record, self.after.record
@@ -184,24 +206,36 @@ class Pairing:
             yield f"Left out of the pairs: {'; '.join(found)}."
 
 
+def _of_the_first_release(before: RunScores, after: RunScores) -> RunScores | None:
+    """The run that release 0.1.0 made, if it made just one of the two."""
+    older = [run for run in (before, after) if not run.config.leaves_out_reasoning]
+    return older[0] if len(older) == 1 else None
+
+
+def _scored_with_reasoning(before: RunScores, after: RunScores) -> RunScores | None:
+    older = _of_the_first_release(before, after)
+    return older if older and older.scored_reasoning() else None
+
+
 def _at_one_version(
     before: RunScores, after: RunScores
 ) -> tuple[RunScores, RunScores, tuple[str, ...]]:
     """Scores again the free metrics that differ only in their version, and names them."""
     earlier = {metric.name: metric for metric in before.config.metrics}
     runs, names = [before, after], []
+    with_reasoning = _scored_with_reasoning(before, after)
     for new in after.config.metrics:
         old = earlier.get(new.name)
-        if old is None or old.version == new.version:
+        if old is None or (old.version == new.version and not with_reasoning):
             continue
-        from evalq_core.metrics.upgrades import current_form
+        from evalq_core.metrics.upgrades import current_form, is_free
 
         today = current_form(old, before.config), current_form(new, after.config)
-        if today[0].fingerprint != today[1].fingerprint:
+        if not is_free(new) or today[0].fingerprint != today[1].fingerprint:
             continue
         names.append(new.name)
         for at, (run, stored) in enumerate(zip(runs, (old, new), strict=True)):
-            if stored != today[at]:
+            if stored != today[at] or run is with_reasoning:
                 assert run.score_again is not None
                 runs[at] = replace(run, metrics=run.metrics | {new.name: run.score_again(new.name)})
     return runs[0], runs[1], tuple(names)

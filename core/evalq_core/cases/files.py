@@ -76,12 +76,14 @@ def _rows(
         if start.startswith(signature):
             raise source.error(f"this is {kind}. {_FORMATS}")
     suffix = path.suffix.lower()
-    if suffix in (".yaml", ".yml"):
-        raise source.error(f"a dataset cannot be YAML. {_FORMATS}")
     encoding = guess_encoding(path, source) if encoding is None else codec_named(encoding, source)
     text = start.decode(encoding, "replace").lstrip()
     if text.startswith("```"):
         raise source.error("remove the Markdown fence (```) above and below the data.", "line 1")
+    if suffix in (".yaml", ".yml"):
+        from evalq_core.cases.yaml_files import read_yaml_cases
+
+        return read_yaml_cases(path, encoding, source)
     if suffix in _JSON_SUFFIXES or (suffix not in _TABLE_SUFFIXES and text.startswith(("{", "["))):
         return read_json(path, encoding, text, source)
     return read_delimited(path, encoding, source)

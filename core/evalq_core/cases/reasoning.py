@@ -2,8 +2,8 @@
 
 import re
 
-OPENING_TAG = r"<think(?:ing)?>|\[THINK\]"
-CLOSING_TAG = r"</think(?:ing)?>|\[/THINK\]"
+OPENING_TAG = r"<(?:think|thinking|thought)>|\[THINK\]"
+CLOSING_TAG = r"</(?:think|thinking|thought)>|\[/THINK\]"
 
 LEFT_OUT = (
     "Some answers hold the model's reasoning, in tags such as <think>. It was left out of the "

@@ -38,6 +38,8 @@ def load_benchmark(
         name = Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem
         return _spec({"name": name}, overrides, path.parent, Origin(str(path))), path
     document, origin = read_yaml(path)
+    if _holds_cases(document):
+        return _spec({"name": path.stem}, overrides, path.parent, Origin(str(path))), path
     if not isinstance(document, dict):
         raise origin.error((), "a benchmark file holds settings, such as `dataset: cases.jsonl`.")
     settings = {"name": path.stem} | _given(document)
@@ -76,6 +78,13 @@ def trace_query(settings: Mapping[str, Any], origin: Origin | None = None) -> Tr
         return _Traffic.model_validate(shape.settle({"dataset": settings})).dataset
     except ValidationError as error:
         raise explain(error, shape, origin or Origin()) from None
+
+
+def _holds_cases(document: Any) -> bool:
+    """Whether a YAML file is a list of cases, or promptfoo's configuration with one."""
+    if isinstance(document, dict) and document.keys().isdisjoint(("dataset", "metrics", "target")):
+        document = document.get("tests")
+    return isinstance(document, list) and any(isinstance(row, dict) for row in document)
 
 
 def _exists(path: Path) -> bool:

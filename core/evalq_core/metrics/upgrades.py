@@ -9,9 +9,13 @@ from evalq_core.metrics.registry import BUILT_IN, freeze_metric
 from evalq_core.spec.run_config import FrozenMetric, RunConfig
 
 
+def is_free(metric: FrozenMetric) -> bool:
+    return metric.spec.kind in BUILT_IN and metric.queue == "compute" and not metric.models
+
+
 def current_form(metric: FrozenMetric, config: RunConfig) -> FrozenMetric:
     """A free built-in metric at today's version. Any other stays as it is."""
-    if metric.spec.kind not in BUILT_IN or metric.queue != "compute" or metric.models:
+    if not is_free(metric):
         return metric
     try:
         current = freeze_metric(metric.spec, config)

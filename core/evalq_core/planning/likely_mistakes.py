@@ -14,7 +14,7 @@ from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.gate import GateSpec
 from evalq_core.spec.model import LOCAL_PREFIX, ModelSpec
 from evalq_core.spec.run_config import RunConfig
-from evalq_core.spec.target import ModelTarget, TargetSpec
+from evalq_core.spec.target import OPTIONS_SENT, ModelTarget, TargetSpec
 from evalq_core.spec.template import FIELDS, METADATA, placeholders
 from evalq_core.store.creation import NewRun
 from evalq_core.wording import count
@@ -46,7 +46,7 @@ def choices_warnings(targets: list[TargetSpec], cases: Dataset) -> Iterator[str]
         if not isinstance(target, ModelTarget):
             continue
         if target.template is None:
-            yield "Each question's options are sent under it, and the model is asked for a letter."
+            yield OPTIONS_SENT
         elif not any(name.startswith(METADATA) for name in placeholders(target.template)):
             yield (
                 "The template leaves out the questions' options. Remove it, or put their column "

@@ -129,7 +129,8 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
             warnings.append(f"`repeats` is ignored: the dataset records {recorded} of each case.")
     elif spec.repeats > 1 and not spec.targets:
         warnings.append("With no target, every repeat scores the same recorded output.")
-    scoring = RunConfig(**settings, metrics=[freeze_metric(metric, spec) for metric in metrics])
+    frozen = [freeze_metric(metric, spec) for metric in metrics]
+    scoring = RunConfig(**settings, metrics=frozen, leaves_out_reasoning=True)
     spec.gate.check_repeats(scoring.repeats)
     for model in models_of(scoring):
         likely_mistakes.refuse_a_bare_path(model, spec.code_root)

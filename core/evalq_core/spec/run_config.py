@@ -55,6 +55,7 @@ class RunConfig(RunSettings):
     """A run's frozen settings. `target_version` is the hash of a Python target's source.
 
     `recorded_repeats` is how many recordings each case has, in a run that scores them.
+    `leaves_out_reasoning` is false for a run of release 0.1.0, which scored an answer's raw text.
     """
 
     target: TargetSpec | None = None
@@ -62,6 +63,7 @@ class RunConfig(RunSettings):
     metrics: list[FrozenMetric]
     stopping: Stopping | None = Field(default=None, exclude_if=lambda given: given is None)
     recorded_repeats: int = Field(default=0, ge=0, le=100, exclude_if=lambda count: not count)
+    leaves_out_reasoning: bool = Field(default=False, exclude_if=lambda given: not given)
 
     @property
     def has_answer_rows(self) -> bool:

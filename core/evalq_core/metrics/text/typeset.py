@@ -24,7 +24,12 @@ _RAISED = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]+")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
 _PART = r"(?:\{(-?\d{1,30}(?:\.\d{1,30})?)\}|(\d))"
 _FRACTION = re.compile(rf"(?:(?<![\d.,])(\d{{1,30}}) ?)?\\[dt]?frac ?{_PART}{_PART}")
-_DIVISION = Context(prec=28)
+_RAISED_NUMBER = re.compile(rf"(?<![\w.,])(\d{{1,30}}(?:\.\d{{1,30}})?){_POWER}")
+_ROOT = re.compile(
+    r"(?:(?<![\w.,])(\d{1,30}) ?)?(?:\\sqrt|√) ?(?:[{(](?=[\d.]{1,61}[})]))?"
+    r"(\d{1,30}(?:\.\d{1,30})?)"
+)
+_DIVISION = Context(prec=28, traps=[])
 
 
 def plain_numbers(text: str) -> str:
@@ -32,7 +37,16 @@ def plain_numbers(text: str) -> str:
     text = _VULGAR.sub(_as_latex, text)
     for pattern, plain in _REWRITES:
         text = pattern.sub(plain, text)
+    text = _ROOT.sub(_root, _RAISED_NUMBER.sub(_power, text))
     return _FRACTION.sub(_quotient, text)
+
+
+def _power(found: re.Match[str]) -> str:
+    return _written(_DIVISION.power(Decimal(found[1]), Decimal(found[2] or found[3])))
+
+
+def _root(found: re.Match[str]) -> str:
+    return _written(_DIVISION.multiply(Decimal(found[1] or 1), _DIVISION.sqrt(Decimal(found[2]))))
 
 
 def _as_latex(fraction: re.Match[str]) -> str:
@@ -41,10 +55,15 @@ def _as_latex(fraction: re.Match[str]) -> str:
 
 
 def _quotient(fraction: re.Match[str]) -> str:
-    """Written with an exponent, since a decimal point is read by the language's rule."""
     above, below = Decimal(fraction[2] or fraction[3]), Decimal(fraction[4] or fraction[5])
     if not below:
         return fraction[0]
-    value = _DIVISION.add(Decimal(fraction[1] or 0), _DIVISION.divide(above, below))
+    return _written(_DIVISION.add(Decimal(fraction[1] or 0), _DIVISION.divide(above, below)))
+
+
+def _written(value: Decimal) -> str:
+    """With an exponent, since a decimal point is read by the language's rule."""
     negative, digits, exponent = value.as_tuple()
+    if not isinstance(exponent, int) or abs(exponent) > 999:
+        return ""
     return f"{'-' * negative}{''.join(map(str, digits))}e{exponent}"

@@ -25,7 +25,8 @@ def add_servers(connection: Connection, run_id: str, saves: Sequence[Save]) -> N
     first = connection.execute(select(RUNS.c.servers).where(RUNS.c.id == run_id)).scalar_one()
     notes = [
         f"{model} was called at {first[step]} and also at {address}, so its results mix the two. "
-        "Check OPENAI_BASE_URL wherever the calls are made."
+        "Wherever the calls are made, check the variable that gives its address: one in its "
+        "`base_url`, or its provider's, such as OPENAI_BASE_URL, ANTHROPIC_BASE_URL or OLLAMA_HOST."
         for step, model, address in called
         if first.setdefault(step, address) != address
     ]

@@ -1,0 +1,44 @@
+"""YAML datasets."""
+
+import pytest
+
+from evalq_core.cases.dataset import read_dataset
+from evalq_core.errors import InputError
+from evalq_core.loading.loader import load_benchmark
+
+TESTS = """\
+- vars: {question: "Is it far?"}
+  assert: [{type: equals, value: no}]
+- vars:
+    question: Which agent?
+  assert:
+    - type: contains
+      value: 007
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("start", ["", "prompts: ['{{question}}']\ntests:\n"])
+def test_promptfoos_tests_are_read_as_typed(tmp_path, start, encoding):
+    path = tmp_path / "tests.yaml"
+    path.write_text(start + TESTS, encoding, newline="\r\n")
+    dataset = read_dataset(load_benchmark(path)[1])
+    found = [(case.input, *case.acceptable) for case in dataset]
+    assert found == [("Is it far?", "no"), ("Which agent?", "007")]
+    assert ("prompts" in str(dataset.warnings)) == bool(start)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("- &a {input: x}\n- *a", "line 2.*aliases"),
+        ("- {input: x, input: y}", "twice"),
+        ("- input: [x", "line 1"),
+        ("- file://more.yaml", "row 1"),
+        ("", "list of rows|empty"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_by_its_place(tmp_path, text, fault):
+    (tmp_path / "t.yml").write_text(text)
+    with pytest.raises(InputError, match=fault):
+        list(read_dataset(tmp_path / "t.yml"))
