@@ -90,7 +90,8 @@ def conversation_of(result: CaseResult) -> ShownConversation | None:
     """None when the answer is only its text."""
     if not (answer := result.answer) or not answer.messages:
         return None
-    marks, missing = defaultdict(list), []
+    marks: dict[int, list[tuple[str, str]]] = defaultdict(list)
+    missing = []
     for metric, score in result.scores.items():
         if faults := _faults(score.details):
             missing += [(metric, str(call)) for call in faults.missing]
