@@ -1,3 +1,6 @@
+import itertools
+import math
+
 import numpy as np
 import pytest
 
@@ -21,11 +24,26 @@ def test_a_long_winning_run_does_not_overflow():
     assert 0 < anytime_p(np.ones(5000)) < 1e-100
 
 
-def test_an_unpaired_interval_lies_between_newcombes_two():
-    """His example of 56/70 against 48/80, without and with a full continuity correction."""
+def test_an_unpaired_interval_is_just_wider_than_newcombes():
+    """His example of 56/70 against 48/80, with a continuity correction."""
     found = unpaired_difference(1.0 * (np.arange(80) < 48), 1.0 * (np.arange(70) < 56))
-    assert 0.0428 < found.ci95[0] < 0.0524
-    assert 0.3339 < found.ci95[1] < 0.3422
+    assert 0.0428 - 0.005 < found.ci95[0] < 0.0428
+    assert 0.3422 < found.ci95[1] < 0.3422 + 0.005
+
+
+@pytest.mark.parametrize(("sizes", "rate"), [((5, 5), 0.4), ((5, 100), 0.5), ((20, 20), 0.35)])
+def test_unpaired_false_alarms_are_at_most_one_in_twenty(sizes, rate):
+    def outcomes(n):
+        for right in range(n + 1):
+            chance = math.comb(n, right) * rate**right * (1 - rate) ** (n - right)
+            yield 1.0 * (np.arange(n) < right), chance
+
+    alarms = sum(
+        one * other
+        for (before, one), (after, other) in itertools.product(*map(outcomes, sizes))
+        if unpaired_difference(before, after).p < 0.05
+    )
+    assert 0 < alarms <= 0.05
 
 
 def test_an_unpaired_p_agrees_with_its_interval():

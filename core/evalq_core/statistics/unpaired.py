@@ -55,7 +55,9 @@ class _Sample:
 
 def _margin(first: _Sample, second: _Sample, z: float) -> float:
     """How far the first mean less the second may truly lie below what the samples show."""
-    return math.hypot(
+    # A continuity correction. Without it, binary scores raise up to 6% of false alarms.
+    half_step = 0.5 / min(first.size, second.size)
+    return half_step + math.hypot(
         margin_towards_bound(first.size, first.mean, first.spread, z),
         margin_towards_bound(second.size, 1 - second.mean, second.spread, z),
     )
