@@ -36,10 +36,12 @@ def run_as_tests(
     try:
         benchmark = Benchmark.from_file(file)
         against = None if baseline is None else import_archive(baseline)
+        # A run stops early on the pinned baseline alone, and cannot then become one.
+        until_decided = False if baseline or save_to else None
         with warnings.catch_warnings():
             # The gate says so too, and a project may turn warnings into errors.
             warnings.filterwarnings("ignore", r"Run \w+ cannot be trusted")
-            records = benchmark.run_all(max_cost=max_cost)
+            records = benchmark.run_all(max_cost=max_cost, until_decided=until_decided)
         gates = [benchmark.gate(record, against) for record in records]
         summary = [line for gate in gates for line in _summary(gate)]
         if save_to is not None:

@@ -66,6 +66,15 @@ def test_an_incomplete_gate_fails_and_an_untrustworthy_run_is_not_saved(laptop):
     assert "was not written" in result["summary"] and not Path("main.evalq").exists()
 
 
+def test_a_run_that_meets_or_makes_an_archive_does_not_stop_early(laptop):
+    rows = [{"input": f"Q{n}", "expected": "a", "output": "a"} for n in range(150)]
+    rules = {"exact_match": {"min": 0.5}}
+    file = laptop.benchmark(rows, metrics=["exact_match"], gate=rules, until_decided=True)
+    run_as_tests(file, None, "main.evalq", None)
+    tests = run_as_tests(file, "main.evalq", None, None)["tests"]
+    assert [test["outcome"] for test in tests] == ["passed", "passed"]
+
+
 def test_a_missing_baseline_stops_pytest_before_anything_is_spent(laptop, provider):
     done = pytest_with("--evalq", laptop.benchmark(3), "--evalq-baseline", "lost.evalq")
     assert done.returncode == 2 and "lost.evalq" in done.stdout and not provider.ledger
