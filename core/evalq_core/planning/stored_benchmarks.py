@@ -41,6 +41,16 @@ def schedule_warnings(spec: BenchmarkSpec) -> Iterator[str]:
         )
     if spec.schedule and spec.environments and not spec.schedule_environment:
         yield "Scheduled runs will have no environment. Name one with `schedule_environment`."
+    if spec.traffic and spec.paired:
+        yield (
+            "Each run reads other traces, so few will pair with the baseline and the gate will be "
+            "incomplete. Add `paired: false`."
+        )
+    if spec.gate.max_preference_drop is not None:
+        yield (
+            "The server does not run `evalq prefer`, which max_preference_drop needs. So the gate "
+            "of a deploy or a schedule cannot pass until you have run it."
+        )
 
 
 def add_benchmark(database: Database, spec: BenchmarkSpec, dataset: Dataset) -> StoredBenchmark:
