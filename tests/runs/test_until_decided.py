@@ -76,6 +76,15 @@ def test_cases_that_must_pass_go_first():
     assert [case.id for case in one_broken.gate().broken] == ["c399"]
 
 
+def test_a_judge_is_not_shown_a_run_that_stopped_short_of_its_answers():
+    rules = {"exact_match": {"min": 0.9}}
+    wrong = Benchmark(
+        "b", rows(count=120), target=lambda question: "no", metrics=["exact_match"], gate=rules
+    )
+    with pytest.raises(InputError, match="evalq resume"):
+        wrong.prefer(benchmark().run(), wrong.run(until_decided=True))
+
+
 def test_a_stopped_target_is_called_for_no_more_and_its_archive_keeps_the_decision(
     site, provider, evalq, monkeypatch
 ):

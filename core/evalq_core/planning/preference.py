@@ -7,12 +7,13 @@ from evalq_core.errors import InputError
 from evalq_core.loading.overrides import Overrides
 from evalq_core.planning.derived import described, plan_derived
 from evalq_core.planning.plan import Plan
+from evalq_core.planning.rescoring import require_all_answers
 from evalq_core.spec.benchmark import BenchmarkSpec
 from evalq_core.spec.derived import BEFORE_OUTPUT, PREFERENCE
 from evalq_core.store.database import Database
-from evalq_core.store.queries.results import CaseResult, case_keys, case_results, step_rows
+from evalq_core.store.queries.results import CaseResult, case_keys, case_results
 from evalq_core.store.runs import require_benchmark_run
-from evalq_core.store.schema.tables import ANSWER, FINAL, Run
+from evalq_core.store.schema.tables import Run
 from evalq_core.wording import count
 
 
@@ -24,11 +25,7 @@ def plan_preference(
         raise InputError(f"BEFORE and AFTER are both run {after.id}. Name two runs.")
     for run in (before, after):
         require_benchmark_run(run, "compared by a judge")
-        if any(row.status not in FINAL for row in step_rows(database, run, ANSWER)):
-            raise InputError(
-                f"Run {run.id} has not generated all its answers. "
-                f"Finish it with `evalq resume {run.id}`."
-            )
+        require_all_answers(database, run)
     earlier = {(key.id, key.question_hash): key.position for key in case_keys(database, before)}
     pairs = {
         key.position: partner

@@ -27,6 +27,15 @@ _FROM_FILE = (
 )
 
 
+def require_all_answers(database: Database, run: Run) -> None:
+    """Refuses a run that is still short of answers, as one that stopped early is."""
+    if any(row.status not in ("answered", "error") for row in step_rows(database, run, ANSWER)):
+        raise InputError(
+            f"Run {run.id} has not generated all its answers. "
+            f"Finish it with `evalq resume {run.id}`."
+        )
+
+
 def plan_rescore(
     database: Database, source: Run, overrides: Overrides, file: Path | None = None
 ) -> Plan:
@@ -35,10 +44,7 @@ def plan_rescore(
     The metrics and their models are the benchmark `file`'s, or else those stored with the run.
     """
     require_benchmark_run(source, "rescored")
-    if any(row.status not in ("answered", "error") for row in step_rows(database, source, ANSWER)):
-        raise InputError(
-            f"Run {source.id} has not generated all its answers. Finish it with `evalq resume`."
-        )
+    require_all_answers(database, source)
     config = source.config
     spec = BenchmarkSpec(
         **{name: getattr(config, name) for name in RunSettings.model_fields},
