@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from evalq import Benchmark
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.registry import build_metric, parse_metric
 from evalq_core.providers.direct import DirectCallContext
@@ -120,6 +121,39 @@ def test_a_new_case_that_fails_its_checks_fails_the_gate(evalq, laptop, old_chec
     assert failed["new_cases"][0] == {"id": "inc-3", "scores": {"contains": 0, "checks": 0}}
     assert "inc-3 (contains 0.00, checks 0.00)" in flat(evalq("gate", "latest", expect=1).out)
     assert len(gate("no", expect=0)["new_cases"]) == 3
+
+
+def gated(before, after, **settings):
+    old = Benchmark("b", before, metrics=["contains", "checks"])
+    old.pin_baseline(old.run())
+    new = Benchmark("b", after, metrics=["contains", "checks"], **settings)
+    return new.gate(new.run())
+
+
+@pytest.mark.parametrize(("banned", "verdict"), [("yes", "fail"), ("sorry", "pass")])
+@pytest.mark.parametrize("checked", [1, 20])
+def test_a_check_that_is_added_to_a_checked_case_must_hold(checked, banned, verdict):
+    old = [row | {"checks": NO_REFUND} for row in OLD[:checked]] + OLD[checked:]
+    stricter = old[0] | {"checks": [*NO_REFUND, NO_REFUND[0] | {"text": banned}]}
+    gate = gated(old, [stricter, *old[1:]])
+    assert gate.verdict == verdict
+    assert [check.verdict for check in gate.checks if check.rule == "new_cases"] == [verdict]
+
+
+def test_an_unpaired_gate_knows_which_cases_are_not_new():
+    old = [row | {"checks": NO_REFUND} for row in OLD]
+    old[0]["output"] = "yes, a refund"
+    assert gated(old, old, paired=False).verdict == "pass"
+    failed = gated(old, [*old, old[0] | {"id": "new"}], paired=False)
+    assert failed.reasons == ["checks: a new case failed its own checks: new."]
+
+
+def test_a_new_case_that_fails_its_checks_is_never_passed_early():
+    old = [OLD[0] | {"id": f"c{n}", "checks": NO_REFUND} for n in range(200)]
+    new = old[0] | {"id": "new", "output": "yes, a refund"}
+    rules = {name: {"max_drop": 0.5} for name in ("contains", "checks")}
+    gate = gated(old, [*old, new], gate=rules, until_decided=True)
+    assert gate.reasons == ["checks: a new case failed its own checks: new."]
 
 
 def test_cases_below_a_score_can_be_added_to_a_dataset(evalq, laptop):

@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 
 from evalq_core.analysis.draw import Draw
+from evalq_core.cases.check_columns import checks_hash
 from evalq_core.cases.text import slice_label
 from evalq_core.errors import CaseFailed
 from evalq_core.record import RunRecord
@@ -75,7 +76,8 @@ class RunScores:
 
     `score_again` scores its stored answers with a free metric at today's version. `draw` has the
     cases that count, when the run stops short of the others. `scored_reasoning` tells whether its
-    scores are of answers with their reasoning left in.
+    scores are of answers with their reasoning left in. `checks` has a hash of each case's own
+    checks, if the run scores them.
     """
 
     record: RunRecord
@@ -88,6 +90,7 @@ class RunScores:
     contradicted: dict[str, Floats] = field(default_factory=dict)
     score_again: Callable[[str], MetricScores] | None = None
     draw: Draw | None = None
+    checks: list[str] = field(default_factory=list)
     scored_reasoning: Callable[[], bool] = lambda: False
 
     @property
@@ -111,11 +114,14 @@ def load_scores(
     contradicted: Collection[str] = (),
 ) -> RunScores:
     """Reads a run's scores, its slices by `columns`, and the `contradicted` metrics' shares."""
-    ids, questions = [], []
+    ids, questions, checks = [], [], []
+    has_checks = any(metric.spec.kind == "checks" for metric in run.config.metrics)
     members: dict[str, dict[str, list[int]]] = {column: defaultdict(list) for column in columns}
-    for key in case_keys(database, run, metadata=bool(columns)):
+    for key in case_keys(database, run, metadata=bool(columns) or has_checks):
         ids.append(key.id)
         questions.append(key.question_hash)
+        if has_checks:
+            checks.append(checks_hash(key.metadata or {}))
         for column, by_label in members.items():
             by_label[slice_label(key.metadata or {}, column)].append(key.position)
     stop, stopping = run.stopped_early, run.config.stopping
@@ -127,6 +133,7 @@ def load_scores(
         config=run.config,
         ids=ids,
         questions=questions,
+        checks=checks,
         metrics={
             metric.name: metric_scores(database, run, metric.name) for metric in run.config.metrics
         },

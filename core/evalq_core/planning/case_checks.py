@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evalq_core.cases.case import Case
-from evalq_core.cases.columns import plain_name
+from evalq_core.cases.check_columns import holds_checks
 from evalq_core.cases.source import quoted
 from evalq_core.errors import InputError
 from evalq_core.planning.checks import Cases
@@ -37,10 +37,7 @@ def with_case_checks(spec: MetricSpec, cases: Cases, settings: RunSettings) -> M
 
 def unscored_checks(metrics: list[MetricSpec], cases: Cases) -> Iterator[str]:
     """Warnings of checks that the run leaves alone, which name any that it could not run."""
-    may_have = any(
-        plain_name(column) in ("checks", "assert") or column.startswith("__expected")
-        for column in cases.metadata_columns
-    )
+    may_have = any(map(holds_checks, cases.metadata_columns))
     if not may_have or any(metric.kind == "checks" for metric in metrics):
         return
     from evalq_core.metrics.checks.assertions import as_check, assertions_of

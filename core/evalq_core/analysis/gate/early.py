@@ -1,6 +1,7 @@
 """Decides a gate on the first cases of a run's random order."""
 
 from evalq_core.analysis.case_scores import RunScores
+from evalq_core.analysis.gate.new_cases import without_new_checks
 from evalq_core.analysis.gate.settling import misses_a_slice, never_settled, settled_checks
 from evalq_core.analysis.gate.verdict import judge, overall
 from evalq_core.analysis.pairing import Pairing
@@ -13,7 +14,7 @@ def decide_early(run: RunScores, baseline: RunScores | None) -> EarlyStop | None
     rules = run.config.gate
     pairing = Pairing.of(baseline, run) if baseline else None
     checks = judge(run, pairing, rules, run.config.max_error_rate).checks
-    settled = settled_checks(run, pairing, rules, checks)
+    settled = settled_checks(run, pairing and without_new_checks(pairing), rules, checks)
     doubts = [check for check in checks if check.verdict == "incomplete"]
     if not settled:
         return None

@@ -56,14 +56,19 @@ def check_new_cases(pairing: Pairing) -> Iterator[Check]:
 
 def without_new_checks(pairing: Pairing) -> Pairing:
     """The pairing for the paired tests. Newly checked cases are tested apart, so need no pair."""
-    metrics = dict(pairing.after.metrics)
+    before, after = dict(pairing.before.metrics), dict(pairing.after.metrics)
     for name in _checks_metrics(pairing.after):
-        if name in pairing.before.metrics and pairing.before.metrics[name].applies.any():
-            old = metrics[name].applies & ~_newly_checked(pairing, name)
-            metrics[name] = replace(metrics[name], applies=old)
-        else:
-            del metrics[name]
-    return replace(pairing, after=replace(pairing.after, metrics=metrics))
+        new = _newly_checked(pairing, name)
+        if name in before and pairing.is_paired:
+            replaced = np.isin(np.arange(len(pairing.before.ids)), pairing.partner[new])
+            before[name], after[name] = before[name].within(~replaced), after[name].within(~new)
+        if name not in before or not before[name].applies.any():
+            del after[name]
+    return replace(
+        pairing,
+        before=replace(pairing.before, metrics=before),
+        after=replace(pairing.after, metrics=after),
+    )
 
 
 def _left_out(pairing: Pairing) -> Flags:
@@ -77,10 +82,15 @@ def _checks_metrics(run: RunScores) -> list[str]:
 
 
 def _newly_checked(pairing: Pairing, name: str) -> Flags:
-    applies, before = pairing.after.metrics[name].applies, pairing.before.metrics.get(name)
-    if before is None:
-        return applies
-    return applies & ~(pairing.shared & before.applies[pairing.partner])
+    """The cases that the baseline did not hold to the same checks, paired or not."""
+    before, after = pairing.before, pairing.after
+    if name not in _checks_metrics(before):
+        return after.metrics[name].applies
+    had_checks = np.flatnonzero(before.metrics[name].applies)
+    met = {(before.ids[at], before.questions[at], before.checks[at]) for at in had_checks}
+    now = zip(after.ids, after.questions, after.checks, strict=True)
+    is_new: Flags = np.array([case not in met for case in now])
+    return after.metrics[name].applies & is_new
 
 
 def _check(run: RunScores, name: str, verdict: Verdict, which: Flags, what: str) -> Check:
