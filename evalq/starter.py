@@ -2,26 +2,31 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from math import inf
 
 import yaml
 
+from evalq_core.cases.choices import options_of
 from evalq_core.cases.columns import NAMES
 from evalq_core.cases.dataset import Dataset
-from evalq_core.spec.benchmark import DEFAULT_JUDGE
+from evalq_core.errors import InputError
+from evalq_core.metrics.checks.reading import checks_of
+from evalq_core.spec.benchmark import DEFAULT_JUDGE, RunSettings
 
 _EXAMPLES = [
     ("capital", "What is the capital of Portugal?", "Lisbon", "Lisbon."),
     ("boiling", "At what temperature does water boil at sea level?", "100 °C", "At 100 °C."),
     ("planets", "How many planets orbit the Sun?", "Eight", "Nine."),
 ]
-# Each metric, the fields that it needs, and what it measures.
-_FREE = {"token_f1": ({"expected"}, "words shared with the expected answer")}
+# Each judged metric, the fields that it needs, and what it measures.
 _JUDGED = {
     "correctness": ({"input", "expected"}, "does it say what the expected answer says?"),
     "relevance": ({"input"}, "does it answer the question?"),
     "faithfulness": ({"context"}, "do the passages support its claims?"),
 }
+_CASES_LOOKED_AT = 100
 _COLUMNS_SHOWN = 12
 _COMMENT_AT = 24
 
@@ -49,7 +54,30 @@ class Starter:
 
     @property
     def uses_a_judge(self) -> bool:
-        return self.has_key or "expected" not in self.cases.columns
+        return self.has_key or not self._unjudged
+
+    @cached_property
+    def _unjudged(self) -> dict[str, str]:
+        """The metrics that the cases allow beside the judges, and what each measures."""
+        metrics = {}
+        if "expected" in self.cases.columns:
+            if any(map(options_of, islice(self.cases, _CASES_LOOKED_AT))):
+                metrics["exact_match"] = "did it pick the right option? (free)"
+            else:
+                metrics["token_f1"] = "words shared with the expected answer (free)"
+        if "expected_tool_calls" in self.cases.columns:
+            metrics["tool_calls"] = "did it make the expected calls? (free)"
+        if self._has_checks():
+            metrics["checks"] = "do the case's own checks hold?"
+        return metrics
+
+    def _has_checks(self) -> bool:
+        """Not if one cannot be run, since the file must run as it is."""
+        settings = RunSettings()
+        try:
+            return sum(len(checks_of(case, settings)) for case in self.cases) > 0
+        except InputError:
+            return False
 
     def text(self) -> str:
         parts = (self._dataset(), self._target(), self._metrics(), self._gate())
@@ -59,8 +87,9 @@ class Starter:
         yield f"name: {_scalar(self.name)}"
         yield ""
         found = [field for field in NAMES if field in self.cases.columns]
-        yield f"# The cases have {', '.join([*found, *sorted(self.cases.columns - {*found})])}."
-        if others := sorted(self.cases.metadata_columns):
+        found += sorted(self.cases.columns - {*found, "recordings"})
+        yield f"# The cases have {', '.join(found)}."
+        if others := sorted(self.cases.metadata_columns - {*found}):
             shown = ", ".join(map(_scalar, others[:_COLUMNS_SHOWN]))
             more = len(others) - _COLUMNS_SHOWN
             yield f"# Their other columns are {shown}{f' and {more} more' if more > 0 else ''}."
@@ -93,9 +122,8 @@ class Starter:
 
     def _metrics(self) -> Iterator[str]:
         yield "metrics:"
-        for name, (needs, meaning) in _FREE.items():
-            if needs <= self.cases.columns:
-                yield _commented(f"  - {name}", f"{meaning} (free)")
+        for name, meaning in self._unjudged.items():
+            yield _commented(f"  - {name}", meaning)
         yield "  # A model judges these. It needs OPENAI_API_KEY, and each verdict is paid for."
         for name, (needs, meaning) in _JUDGED.items():
             if needs <= self.cases.columns:
@@ -107,7 +135,7 @@ class Starter:
             yield _commented("  # - retrieval_recall", "did it find the passage with the answer?")
 
     def _gate(self) -> Iterator[str]:
-        metric = "token_f1" if "expected" in self.cases.columns else "relevance"
+        metric = next(iter(self._unjudged), "relevance")
         yield "# `evalq gate` fails on a significant drop from the baseline. A floor is optional:"
         yield "# gate:"
         yield f"#   {metric}: {{min: 0.5}}"

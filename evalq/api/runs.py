@@ -19,6 +19,7 @@ from evalq.calibration import plan_for_run, start_calibration
 from evalq.engine import Engine
 from evalq.export import format_of, write_export, write_whole
 from evalq.reports.data_frame import data_frame
+from evalq.reports.failing_cases import FailingCases, refuse_to_replace
 from evalq.reports.json_lines import line_of
 from evalq.workspace import has_database, keep_out_of_git
 from evalq_core.analysis.calibration.agreement import calibrate_run
@@ -144,14 +145,24 @@ class Runs:
         *,
         format: str | None = None,
         baseline: RunName | None = None,
+        below: Mapping[str, float] | None = None,
     ) -> None:
         """Writes a run as `evalq export` does. The suffix gives the format, .evalq an archive."""
         file = Path(path)
         format = format or format_of(file)
+        if below and format != "jsonl":
+            raise InputError("`below` writes cases for a dataset, so its format is jsonl.")
         with existing_database() as database:
             found = self._find(database, run)
             against = None if baseline is None else self._find(database, baseline)
-            write_whole(file, partial(write_export, database, found, format, baseline=against))
+            if below:
+                failing = FailingCases(database, found, below)
+                refuse_to_replace(file)
+                write_whole(file, failing.write)
+                for warning in failing.warnings():
+                    warnings.warn(warning, stacklevel=2)
+            else:
+                write_whole(file, partial(write_export, database, found, format, baseline=against))
         if found.status != "complete":
             warnings.warn(
                 f"Run {found.id} is {found.status}, so results are missing.", stacklevel=2

@@ -1,8 +1,9 @@
 """Commands that export and import runs."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 from typer import Argument, Context, Option
 
@@ -47,19 +48,27 @@ def export(
         raise InputError("--below writes cases for a dataset, so its --format is jsonl.")
     run = session.find(name)
     against = None if baseline is None else session.find(baseline)
+    write: Callable[[BinaryIO], None]
     write = partial(write_export, session.database, run, format, baseline=against)
+    file = None if output in (Path("-"), Path("/dev/stdout")) else output
+    receipt = f"Wrote {file}"
     if below:
-        from evalq.reports.failing_cases import cases_below, read_limits, write_cases
+        from evalq.reports.failing_cases import FailingCases, read_limits, refuse_to_replace
 
-        positions, erred = cases_below(session.database, run, read_limits(run, below))
-        write = partial(write_cases, session.database, run, positions)
-        if erred:
-            session.console.warn(f"left out {count(erred, 'case')} with an error and no score.")
-        if not positions:
-            session.console.warn("no case scores less, so there is nothing to add.")
-    if output is not None and output not in (Path("-"), Path("/dev/stdout")):
-        write_whole(output, write)
-        session.console.say(f"Wrote {output}", "dim")
+        failing = FailingCases(session.database, run, read_limits(below))
+        if file:
+            refuse_to_replace(file)
+        write = failing.write
+        for warning in failing.warnings():
+            session.console.warn(warning)
+        if failing:
+            receipt = (
+                f"Wrote {count(len(failing), 'case')} to {file}. To gate on them, add the file "
+                "to a benchmark's `dataset`, and `checks` to its `metrics`."
+            )
+    if file:
+        write_whole(file, write)
+        session.console.say(receipt, "dim")
     elif format == "archive" and session.console.writes_to_screen:
         raise InputError("An archive is not for reading. Write it to a file with -o FILE.")
     else:

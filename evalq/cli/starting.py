@@ -65,6 +65,8 @@ def init(
     for file, text in files.items():
         with file.open("x", encoding="utf-8") as out:
             out.write(text)
+    for warning in starter.cases.warnings:
+        session.console.warn(warning)
     receipt = _receipt(starter, output, path, wrote_examples=bool(examples))
     session.report({"files": list(map(str, files))}, lambda _: receipt)
 

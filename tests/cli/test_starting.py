@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from evalq.starter import _scalar
 from tests.support.deploys import Endpoint
+from tests.support.traces import export, rag
 
 
 def means(evalq, file="benchmark.yaml"):
@@ -65,3 +66,24 @@ def test_a_mistake_writes_nothing(evalq, arguments, said):
 def test_any_name_is_written_on_one_line_and_reads_back(name):
     assert len(_scalar(name).splitlines()) == 1
     assert yaml.safe_load(f"key: {_scalar(name)}") == {"key": name}
+
+
+@pytest.mark.parametrize(
+    ("row", "scores"),
+    [
+        ({"checks": [{"kind": "contains", "text": "Cod"}]}, {"checks": 1}),
+        ({"choices": ["Eel", "Cod"], "expected": "B"}, {"exact_match": 1}),
+        ({"expected_tool_calls": [{"name": "fish"}], "tool_calls": []}, {"tool_calls": 0}),
+        ({"expected": "Cod", "checks": "by Ann"}, {"token_f1": 1}),
+    ],
+)
+def test_it_scores_what_the_cases_say_is_right(evalq, monkeypatch, row, scores):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    Path("cases.jsonl").write_text(json.dumps({"input": "Which?", "output": "Cod"} | row))
+    evalq("init")
+    assert means(evalq) == scores
+
+
+def test_it_says_what_it_left_out_of_the_dataset(evalq):
+    Path("traces.jsonl").write_text(json.dumps(export(rag(1) + rag(2)[1:])))
+    assert "1 trace left out" in evalq("init", "traces.jsonl").err

@@ -78,8 +78,10 @@ def _entry(kind: str, value: Any) -> Entry | None:
     if kind in _RUBRICS:
         criterion = {"description": text, "direction": "higher_is_better", "scale": [0, 1]}
         return {"kind": "rubric", "criteria": {"holds": criterion}}
-    if kind == "equals" and isinstance(value, dict):
-        return {"kind": "json_match", "expected": text, "count_extra": True}
+    if kind.removeprefix("not-") == "equals" and isinstance(value, dict | list):
+        same = {"kind": "json_match", "expected": to_json(value), "count_extra": True}
+        # Compared as text, the same value with other spacing would pass for a different one.
+        return same if kind == "equals" else None
     if kind == "equals":
         return {"kind": "exact_match", "expected": text, "normalize": False}
     if contains := _CONTAINS.fullmatch(kind):
