@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evalq import Benchmark
+from evalq import Benchmark, Runs
 from evalq_core.cases.case import Answer, Case
 from evalq_core.metrics.registry import build_metric, parse_metric
 from evalq_core.providers.direct import DirectCallContext
@@ -138,6 +138,9 @@ def test_a_check_that_is_added_to_a_checked_case_must_hold(checked, banned, verd
     gate = gated(old, [stricter, *old[1:]])
     assert gate.verdict == verdict
     assert [check.verdict for check in gate.checks if check.rule == "new_cases"] == [verdict]
+    (compared,) = Runs("b").compare().comparisons
+    assert compared.metrics["checks"].pairs == checked - 1
+    assert "1 case whose checks changed" in " ".join(compared.notes)
 
 
 def test_an_unpaired_gate_knows_which_cases_are_not_new():

@@ -97,6 +97,12 @@ class RunScores:
     def reached(self) -> Flags:
         return self.draw.reached if self.draw else np.ones(len(self.ids), dtype=np.bool_)
 
+    @property
+    def checks_metrics(self) -> list[str]:
+        """The metrics that score each case's own checks."""
+        kinds = {metric.name: metric.spec.kind for metric in self.config.metrics}
+        return [name for name in self.metrics if kinds.get(name) == "checks"]
+
     def within(self, draw: Draw) -> "RunScores":
         reached = draw.reached
         metrics = {name: scores.within(reached) for name, scores in self.metrics.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Self, TypeVar
 
 import numpy as np
@@ -108,6 +109,15 @@ class Pairing:
         """Whether under half of the smaller run's cases are shared, which no rescoring can mend."""
         return 2 * self.counts.shared < min(len(self.before.ids), len(self.after.ids))
 
+    @cached_property
+    def _checks_edited(self) -> Flags:
+        """The shared cases whose own checks differ, so that their scores measure other things."""
+        old, new = self.before.checks, self.after.checks
+        if not (old and new):
+            return np.zeros_like(self.shared)
+        edited: Flags = np.array(old)[self.partner] != np.array(new)
+        return self.shared & edited
+
     def mismatch(self, metric: str) -> str | None:
         """Why the metric cannot be compared, with the fix if rescoring is one."""
         if metric in self.rescored:
@@ -128,6 +138,8 @@ class Pairing:
         before, after = self.before.metrics[metric], self.after.metrics[metric]
         positions = np.flatnonzero(self.shared) if within is None else within[self.shared[within]]
         both = (before.scores[self.partner[positions]] > 0) & (after.scores[positions] > 0)
+        if metric in self.after.checks_metrics:
+            both &= ~self._checks_edited[positions]
         pairs = self.pairs(before.value, after.value, positions[both])
         old, new = before.noise(self.partner[pairs.positions]), after.noise(pairs.positions)
         if old is None or new is None or self.before.config.repeats != self.after.config.repeats:
@@ -204,6 +216,9 @@ class Pairing:
         found = [f"{cases(count)} {why}" for why, count in left_out.items() if count]
         if found:
             yield f"Left out of the pairs: {'; '.join(found)}."
+        if edited := int(self._checks_edited.sum()):
+            names = ", ".join(self.after.checks_metrics)
+            yield f"Left out of the pairs for {names}: {cases(edited)} whose checks changed."
 
 
 def _of_the_first_release(before: RunScores, after: RunScores) -> RunScores | None:

@@ -41,7 +41,7 @@ def new_case_notes(pairing: Pairing, named: list[NewCase]) -> Iterator[str]:
 def check_new_cases(pairing: Pairing) -> Iterator[Check]:
     """A case whose checks the baseline never met must pass them, in every repeat."""
     run = pairing.after
-    for name in _checks_metrics(run):
+    for name in run.checks_metrics:
         scores, new = run.metrics[name], _newly_checked(pairing, name)
         failed = new & ((scores.scored & (scores.value < 1)) | (scores.target_errors > 0))
         unscored = new & (scores.skips + scores.scoring_errors > 0)
@@ -57,7 +57,7 @@ def check_new_cases(pairing: Pairing) -> Iterator[Check]:
 def without_new_checks(pairing: Pairing) -> Pairing:
     """The pairing for the paired tests. Newly checked cases are tested apart, so need no pair."""
     before, after = dict(pairing.before.metrics), dict(pairing.after.metrics)
-    for name in _checks_metrics(pairing.after):
+    for name in pairing.after.checks_metrics:
         new = _newly_checked(pairing, name)
         if name in before and pairing.is_paired:
             replaced = np.isin(np.arange(len(pairing.before.ids)), pairing.partner[new])
@@ -76,15 +76,10 @@ def _left_out(pairing: Pairing) -> Flags:
     return ~pairing.shared & pairing.after.reached & pairing.is_paired
 
 
-def _checks_metrics(run: RunScores) -> list[str]:
-    kinds = {metric.name: metric.spec.kind for metric in run.config.metrics}
-    return [name for name in run.metrics if kinds.get(name) == "checks"]
-
-
 def _newly_checked(pairing: Pairing, name: str) -> Flags:
     """The cases that the baseline did not hold to the same checks, paired or not."""
     before, after = pairing.before, pairing.after
-    if name not in _checks_metrics(before):
+    if name not in before.checks_metrics:
         return after.metrics[name].applies
     had_checks = np.flatnonzero(before.metrics[name].applies)
     met = {(before.ids[at], before.questions[at], before.checks[at]) for at in had_checks}
