@@ -33,6 +33,8 @@ def line_of(result: CaseResult) -> dict[str, Any]:
         line["documents"] = result.answer.documents
     if result.answer and result.answer.first_token is not None:
         line["first_token"] = result.answer.first_token
+    if result.tokens is not None:
+        line["tokens"] = result.tokens
     if result.error_details:
         line["error_details"] = result.error_details
     if result.answer and result.answer.raw is not None:

@@ -34,7 +34,8 @@ def case_page(run_id: str, repeats: Sequence[CaseResult]) -> Page:
     page.gap()
     conversations = [conversation_of(result) for result in repeats]
     if any(conversations):
-        _add_texts(page, "Question", [question_in(case.input, opening=case.input_varies)])
+        if question := question_in(case.input, opening=case.input_varies):
+            _add_texts(page, "Question", [question])
     elif isinstance(case.input, list):
         _add_texts(page, "Input", [f"{turn['role']}: {turn['content']}" for turn in case.input])
     elif case.input is not None:
@@ -85,6 +86,8 @@ def _add_answer(page: Page, result: CaseResult) -> None:
         page.text("The model's limit on output cut it off.", "yellow", margin())
     if result.answer and result.answer.latency is not None:
         page.text(seconds(result.answer.latency), label=margin("Latency"))
+    if result.tokens is not None:
+        page.text(f"{result.tokens:,}", label=margin("Tokens"))
 
 
 def _add_score(page: Page, name: str, result: MetricResult) -> None:

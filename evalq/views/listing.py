@@ -8,6 +8,7 @@ from evalq.views.labels import target_of
 from evalq.views.page import Page
 from evalq.views.table import Row
 from evalq.views.text import StyledText
+from evalq_core.analysis.pareto import answer_cost
 from evalq_core.record import RunRecord
 
 _UNSOUND = "! unfinished, or too many errors to trust: see `evalq show`"
@@ -44,22 +45,22 @@ def listing_page(records: Sequence[RunRecord], baselines: Collection[str] = ()) 
 def add_standings(
     page: Page, records: Sequence[RunRecord], unbeaten: Collection[str], *, means: bool = True
 ) -> None:
-    """Quality, latency and cost, side by side. Recorded answers have only the first."""
+    """Quality, latency and cost, side by side. Recorded answers may have only the first."""
     metrics = _metrics(records) if means else []
-    has_target = any(record.target for record in records)
-    unbeaten = unbeaten if has_target else ()
+    has_burdens = any(run.target or run.latency or answer_cost(run) for run in records)
+    unbeaten = unbeaten if has_burdens else ()
     rows: list[Row] = [
         [
             StyledText("*", "green") if record.id in unbeaten else _mark(record),
             record.id[:SHORT_ID],
             target_of(record),
             *_means(record, metrics),
-            *(_speed_and_cost(record) if has_target else []),
+            *(_speed_and_cost(record) if has_burdens else []),
             total_cost(record.cost),
         ]
         for record in records
     ]
-    figures = [*metrics, *(["p95", "answers"] if has_target else []), "cost"]
+    figures = [*metrics, *(["p95", "answers"] if has_burdens else []), "cost"]
     page.table(rows, "<<=" + ">" * len(figures), ["", "run", "target", *figures])
     if unbeaten:
         page.text(_UNBEATEN, "dim")
@@ -113,5 +114,5 @@ def _mark(record: RunRecord) -> StyledText:
 
 
 def _speed_and_cost(record: RunRecord) -> list[str]:
-    cost = MISSING if record.target is None else money(record.cost.answers)
+    cost = money(record.cost.answers) if record.target or answer_cost(record) else MISSING
     return [seconds(record.latency.p95 if record.latency else None), cost]

@@ -148,3 +148,10 @@ def test_damaged_messages_are_refused_or_read_to_a_stable_form():
         assert [m["content"] for m in again] == [m["content"] for m in messages]
         assert len(tool_calls_of(again)) == len(tool_calls_of(messages))
     assert 200 < read < 1800
+
+
+def test_a_sentence_that_citations_split_stays_one_sentence():
+    cited = {"type": "text", "text": "Pier 4", "citations": [{"type": "char_location"}]}
+    parts = [{"type": "text", "text": "Go to "}, cited, {"type": "text", "text": "."}]
+    (message,) = parse_messages([{"role": "assistant", "content": parts}]).messages
+    assert message["content"] == "Go to Pier 4."

@@ -1,4 +1,9 @@
+from types import SimpleNamespace
+
 from evalq import Benchmark
+from evalq_core.analysis.draw import Draw
+from evalq_core.analysis.pareto import pareto_front
+from evalq_core.spec.gate import GateSpec
 from tests.support.stored import store_run
 
 
@@ -47,3 +52,39 @@ def test_split_by_makes_a_run_for_each_value_and_pairs_their_cases(evalq, laptop
         assert [run["rank"] for run in found["ranking"]] == [[1, 1], [2, 2]] and not found["notes"]
     assert "Did you mean 'System'?" in evalq(*asked, "Sistem", expect=2).err
     assert "recorded answers" in evalq(*asked, "system", "--model", "gpt-5.6-terra", expect=2).err
+
+
+def test_recorded_costs_are_ranked_and_compared(evalq, laptop):
+    rows = [
+        {"input": f"Why {n}?", "expected": "yes", "output": "yes", "system": name, "cost_usd": cost}
+        for name, cost in (("dear", 0.004), ("cheap", 0.001), ("unpriced", None))
+        for n in range(3)
+    ]
+    evalq("run", laptop.dataset(rows), "--metric", "exact_match", "--split-by", "system")
+    found = evalq("rank", "latest", "--json").json["ranking"]
+    costs = {run["label"]: run["cost_per_1000_answers"] for run in found}
+    assert costs == {"dear": 4, "cheap": 1, "unpriced": None}
+    assert "The cheapest of them is cheap" in " ".join(evalq("rank", "dear", "cheap").out.split())
+    starred = [line for line in evalq("compare", "dear", "cheap").out.split("\n") if "* " in line]
+    assert "cheap" in starred[0]
+    assert "dear" not in "".join(starred)
+
+
+def test_a_run_that_stopped_early_is_no_bargain_and_gets_the_stricter_test(monkeypatch):
+    def run(wrong):
+        rows = [
+            {"id": n, "input": f"Q{n}", "expected": "yes", "output": "no" if wrong(n) else "yes"}
+            for n in range(150)
+        ]
+        gate = {"exact_match": {"min": 0.2}}
+        return Benchmark("b", rows, metrics=["exact_match"], gate=gate)
+
+    # With this order, seven of the first hundred fall: p is 0.016 if that number was fixed.
+    monkeypatch.setattr("evalq.early_stopping.zlib", SimpleNamespace(crc32=lambda _: 0))
+    whole = run(lambda n: False).run()
+    order = Draw.of([str(n) for n in range(150)], GateSpec(), 0).positions
+    benchmark = run(lambda n: n in order[:100:15])
+    stopped = benchmark.run(until_decided=True)
+    assert (stopped.stopped_early.after, stopped.scores["exact_match"].mean) == (100, 0.93)
+    assert [each.may_be_best for each in benchmark.rank(whole, stopped).ranking] == [True, True]
+    assert pareto_front([whole, stopped]) == []

@@ -80,6 +80,17 @@ def test_a_simulated_users_cost_and_time_stand_apart(evalq, laptop, provider):
     assert run["latency"]["mean"] + run["user"]["latency"]["mean"] < run["duration"]
 
 
+def test_each_case_has_its_own_tokens_and_a_goal_can_head_it(evalq, laptop, provider):
+    provider.script = talk
+    rows = [GOAL | {"expected": "bell"}, SCRIPT | {"id": "b"}, {"id": "c", "input": "hi"}]
+    file = laptop.benchmark(rows, target=TARGET, user=USER, metrics=["contains"])
+    assert "0.000  Buy a bell." in evalq("run", file).out
+    assert evalq("show", "latest", "--json").json["user"]["conversations"] == 1
+    evalq("rescore", "latest")
+    for id, tokens in (("a", "2,000"), ("b", "3,000"), ("c", "1,000")):
+        assert f"Tokens   {tokens}" in evalq("show", "latest", "--case", id).out
+
+
 def test_max_turns_ends_a_conversation(evalq, laptop, provider):
     provider.script = talk
     user = USER | {"max_turns": 2}
@@ -95,6 +106,7 @@ def test_the_cap_stops_the_user_and_a_resume_goes_on_from_that_turn(evalq, lapto
     assert (paused["status"], paused["cost"]["total"]) == ("paused", 0.011)
     assert evalq("resume", "latest", "--max-cost", 1, "--json").json["cost"]["total"] == 0.032
     assert len(billed(provider)) == len(set(billed(provider))) == 5
+    assert evalq("export", "latest", "--format", "jsonl").json["tokens"] == 2000
 
 
 def test_the_users_failure_is_not_the_targets(evalq, laptop, provider):

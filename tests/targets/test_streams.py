@@ -152,6 +152,28 @@ def test_the_only_usual_key_is_taken_and_named(ask, call_context, output):
     assert "read from `delta`" in call_context.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("events", "answer"),
+    [
+        ("think:Hm. token:Mar token:seille done:Marseille", "Marseille"),
+        ("token:Mar token:Marse token:Marseille token:Marseille", "Marseille"),
+        ("token:ha token:ha", "haha"),
+        ("token:ha token:ha token:haha", "hahahaha"),
+    ],
+)
+def test_text_that_a_stream_repeats_counts_once(ask, call_context, events, answer):
+    given = [dict(zip(("type", "text"), each.split(":"), strict=True)) for each in events.split()]
+    assert (ask(sse(*given), "text").text, call_context.notes) == (answer, [])
+
+
+def test_text_from_several_kinds_of_event_gets_a_note_whose_advice_works(ask, call_context):
+    stream = sse({"type": "status", "text": "Searching"}, {"type": "token", "text": "Hi"})
+    assert ask(stream, "text").text == "SearchingHi"
+    (note,) = call_context.notes
+    assert "(status, token)" in note
+    assert ask(stream, note.split("`")[-2]).text == "Hi"
+
+
 def test_the_limits_hold(ask):
     with pytest.raises(CaseFailed, match="Raise `max_response_bytes`"):
         ask(sse(*["a" * 100] * 100), "@", max_response_bytes=5000)

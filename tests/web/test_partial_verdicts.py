@@ -22,6 +22,9 @@ def test_a_deploy_stops_early_and_its_notice_says_so(serving):
     assert text.startswith("PASS")
     assert f"rest on {stop['after']} of 300 cases" in text
     assert "stopped early" in server.get(f"/runs/{run_id}").text
+    trends = server.get("/benchmark?name=support").text
+    assert f"stopped early, after {stop['after']} of 300 cases</title>" in trends
+    assert "Stopped early</span>" in trends
 
 
 def test_an_unpaired_drop_is_told_with_its_caveat(serving):

@@ -53,6 +53,7 @@ class TaskCallContext:
         self.note, self.settle = account.note, account.settle
         self.checkpoint, self.restore = account.checkpoint, account.restore
         self.has_called = False
+        self.tokens = 0
         self._was_refused = False
         self._retry_in = 0.0
         self._current: tuple[Call, RatePermit] | None = None
@@ -126,6 +127,8 @@ class TaskCallContext:
 
     def charge(self, charge: Charge) -> None:
         self.account.spending.charges[new_tag()] = replace(charge, by_user=self.step == USER)
+        if self.step != USER:
+            self.tokens += charge.usage.input_tokens + charge.usage.output_tokens
         if self._current is None:
             return
         call, permit = self._current

@@ -151,9 +151,11 @@ def _answer(
 ) -> TaskResult:
     if is_live(task.case, user := loaded.run.config.user):
         conversation = Conversation(target, user, task.case, call_context)
-        answer, details = conversation.play(), conversation.details
+        answer, details, tokens = conversation.play(), conversation.details, conversation.tokens
     else:
-        answer, details = target.answer(task.case, call_context), None
+        answer, details, tokens = target.answer(task.case, call_context), None, call_context.tokens
+    if answer.metered and tokens:
+        details = {**(details or {}), "tokens": tokens}
     if answer.raw is not None:
         call_context.note(reasoning.LEFT_OUT)
     return TaskResult("answered", answer=answer, details=details)

@@ -11,8 +11,9 @@ def pareto_front(records: Sequence[RunRecord]) -> list[str]:
 
     Only trustworthy runs of the same cases, scored in the same way, compete, and a run with no
     such rival is not marked. Each metric counts on its own. An unknown figure is the worst.
+    A run that stopped early is left out, since it would win on cost by answering less.
     """
-    trusted = [(record, _merits(record)) for record in records if record.trustworthy]
+    trusted = [(run, _merits(run)) for run in records if run.trustworthy and not run.stopped_early]
     front = []
     for record, merits in trusted:
         rivals = [
@@ -27,7 +28,8 @@ def pareto_front(records: Sequence[RunRecord]) -> list[str]:
 
 def answer_cost(record: RunRecord) -> float | None:
     """What the answers cost, if that is known. The cost of scoring depends on the cache."""
-    return record.cost.answers if record.target else None
+    # Recorded answers sum to 0 when the dataset gives no costs.
+    return record.cost.answers if record.target else record.cost.answers or None
 
 
 def _merits(record: RunRecord) -> list[float]:

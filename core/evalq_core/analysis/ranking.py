@@ -10,8 +10,10 @@ from evalq_core.analysis.pareto import answer_cost
 from evalq_core.analysis.records import record_of, stop_notes
 from evalq_core.errors import InputError
 from evalq_core.record import Figures, Latency, RunRecord
+from evalq_core.statistics.betting import anytime_p
 from evalq_core.statistics.ranks import PairTest, Place, places
 from evalq_core.store.database import Database
+from evalq_core.store.queries.results import count_answers
 from evalq_core.store.runs import label_of, list_runs
 from evalq_core.store.schema.tables import Run
 
@@ -92,8 +94,10 @@ def rank_runs(database: Database, runs: Sequence[Run], metric: str | None = None
     tests, fewest_pairs = _test_pairs(scores, metric)
     labels = _labels(runs)
     ranked = [
-        _ranked(record, metric, label, place)
-        for record, label, place in zip(records, labels, places(len(runs), tests), strict=True)
+        _ranked(record, metric, label, place, count_answers(database, run))
+        for run, record, label, place in zip(
+            runs, records, labels, places(len(runs), tests), strict=True
+        )
     ]
     stops = [note for each in zip(runs, labels, strict=True) for note in stop_notes(*each)]
     ranking = Ranking(
@@ -141,8 +145,11 @@ def _test_pairs(
             )
         if mismatch := pairing.mismatch(metric):
             raise InputError(mismatch)
-        change = pairing.scores(metric).change
-        tests[first, second] = PairTest.of(change)
+        pairs = pairing.scores(metric)
+        test = PairTest.of(change := pairs.change)
+        if pairs.drawn is not None:  # The usual p needs a number of cases fixed beforehand.
+            test = test._replace(p=max(test.p, anytime_p(change[pairs.drawn])))
+        tests[first, second] = test
         sizes.append(change.size)
     return tests, min(sizes)
 
@@ -162,10 +169,9 @@ def _labels(runs: Sequence[Run]) -> list[str]:
     ]
 
 
-def _ranked(record: RunRecord, metric: str, label: str, place: Place) -> RankedRun:
+def _ranked(record: RunRecord, metric: str, label: str, place: Place, answers: int) -> RankedRun:
+    """`answers` leaves out failed calls: they are seldom billed, and would make it look cheap."""
     cost = answer_cost(record)
-    # Failed calls are seldom billed, and must not make a run look cheap.
-    answers = record.target.answers - record.target.failures if record.target else 0
     return RankedRun(
         id=record.id,
         label=label,

@@ -217,7 +217,11 @@ class _Answers:
 def _simulated_user(database: Database, run: Run, answers: _Answers) -> SimulatedUser:
     answered = TASKS.c.status == "answered"
     rows = step_columns(database, run, ANSWER, ("position", "details"), answered)
-    played = [(details["user_seconds"], details["user_done"]) for _, details in rows if details]
+    played = [
+        (details["user_seconds"], details["user_done"])
+        for _, details in rows
+        if details and "user_done" in details
+    ]
     return SimulatedUser(
         conversations=len(played),
         out_of_turns=sum(not is_done for _, is_done in played),
@@ -268,7 +272,7 @@ def _worst_cases(
 
 
 def _excerpt(case: Case) -> str | None:
-    if not case.input:
+    text = question_in(case.input, opening=case.input_varies) if case.input else case.goal
+    if text is None:
         return None
-    text = question_in(case.input, opening=case.input_varies)
     return well_formed(text if len(text) <= _EXCERPT else text[: _EXCERPT - 1] + "…")

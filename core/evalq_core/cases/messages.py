@@ -118,7 +118,9 @@ class _Parser:
         texts = [self._part(part, message) for part in parts]
         if item.get("audio"):
             texts.append(self._unsupported("audio"))
-        message["content"] = "\n".join(text for text in texts if text)
+        # Anthropic splits a sentence into parts wherever a citation begins or ends.
+        is_cited = any(isinstance(part, Mapping) and part.get("citations") for part in parts)
+        message["content"] = ("" if is_cited else "\n").join(text for text in texts if text)
         # LangChain lists a call here as well as among the parts.
         if "tool_calls" not in message:
             legacy = [item["function_call"]] if item.get("function_call") else []

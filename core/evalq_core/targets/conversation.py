@@ -28,6 +28,8 @@ _USER_TOKENS = 50
 class ConversationContext(CallContext, Protocol):
     """A call context that keeps a task's turns between its attempts."""
 
+    tokens: int  # What this attempt's calls have used, apart from the simulated user's.
+
     def checkpoint(self, key: str, value: bytes) -> None:
         """Keeps a value until the task succeeds. It is stored with the charges so far."""
 
@@ -57,6 +59,7 @@ class Conversation:
         self._user_seconds = 0.0
         self._is_done = False
         self._key = ""
+        self.tokens = 0
 
     def play(self) -> Answer:
         """The last reply, with the whole conversation and the target's time over all its turns."""
@@ -97,6 +100,7 @@ class Conversation:
         if said is not None:
             self._messages.append({"role": "user", "content": said})
         fields = self._once(self._ask_target)
+        self.tokens += fields.pop("tokens")
         reply = Answer(**fields | {"timing": fields["timing"] and Timing(**fields["timing"])})
         self._replies.append(reply)
         self._messages += reply.messages
@@ -104,6 +108,7 @@ class Conversation:
             raise UserFault(f"A transcript may hold {MAX_CASE_CHARACTERS:,} characters at most.")
 
     def _ask_target(self) -> dict[str, Any]:
+        used = self._call_context.tokens
         answer = self._target.answer(_at_turn(self._case, self._messages), self._call_context)
         # A target that returns its system prompt would be sent it back, once more at each turn.
         added = dropwhile(
@@ -111,7 +116,8 @@ class Conversation:
             answer.messages[answer.added_from :],
         )
         reply: Message = {"role": "assistant", "content": answer.text}
-        return asdict(replace(answer, messages=list(added) or [reply]))
+        fields = asdict(replace(answer, messages=list(added) or [reply]))
+        return fields | {"tokens": self._call_context.tokens - used}
 
     def _ask_user(self) -> tuple[str | None, float]:
         assert self._user and self._case.goal

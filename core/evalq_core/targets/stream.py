@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from evalq_core.cases.messages import NotMessages, parse_messages
@@ -43,6 +44,7 @@ class Streamed:
     is_whole: bool = True
     only_reasoning: str = ""  # Reasoning that neither text nor a tool call followed.
     guessed_path: str | None = None
+    kinds: list[str] = field(default_factory=list)  # Of the events whose texts were joined.
     sample: str = ""  # The first events, for a message.
 
 
@@ -111,7 +113,7 @@ def _reasoning_in(messages: list[dict[str, Any]]) -> str:
 def _only_place_of_text(events: list[Event], search: Search) -> str | None:
     """The usual place that holds text, if only one does, and in events of only one kind."""
     found = {
-        (path, each.name, str(each.fields.get("type")), str(each.fields.get("event")))
+        (path, _kind(each))
         for each in events
         for path in _USUAL_PLACES
         if isinstance(search(path, each.fields), str)
@@ -119,18 +121,38 @@ def _only_place_of_text(events: list[Event], search: Search) -> str | None:
     return found.pop()[0] if len(found) == 1 else None
 
 
+def _kind(event: Event) -> str:
+    marks = (event.name, event.fields.get("type"), event.fields.get("event"))
+    return "/".join(dict.fromkeys(str(mark) for mark in marks if mark and mark != "message"))
+
+
+def _without_repeats(pieces: list[tuple[str, Event]]) -> list[tuple[str, Event]]:
+    """The last piece alone, if it repeats the others: as a closing event, or as the text so far."""
+    if len(pieces) < 2:
+        return pieces
+    *earlier, (whole, closing) = pieces
+    kind = _kind(earlier[-1][1])
+    said = "".join(text for text, each in earlier if _kind(each) == kind)
+    texts = [text for text, _ in pieces]
+    grows = len(set(texts)) > 2 and all(after.startswith(text) for text, after in pairwise(texts))
+    is_closing = _kind(closing) != kind or closing.fields.get("done") is True
+    return pieces[-1:] if grows or (is_closing and said.strip() == whole.strip()) else pieces
+
+
 def _join(reply: Streamed, events: list[Event], path: str, search: Search) -> None:
     """For events of no known form, whose text is where `response.output` says."""
     if path == "@":
         texts = [each for each in events if each.name not in _NOT_TEXT and not each.fields]
         are_quoted = all(isinstance(each.value, str) for each in texts)
-        pieces = [(each.value if are_quoted else each.data, each.at) for each in texts]
+        pieces = [(each.value if are_quoted else each.data, each) for each in texts]
     else:
-        found = ((search(path, each.value), each.at) for each in events)
-        pieces = [(piece, at) for piece, at in found if isinstance(piece, str)]
+        found = ((search(path, each.value), each) for each in events)
+        pieces = [(piece, each) for piece, each in found if isinstance(piece, str)]
     if pieces:
-        reply.fields["output"] = "".join(piece for piece, _ in pieces)
-    reply.first_token_at = next((at for piece, at in pieces if piece), None)
+        kept = _without_repeats([piece for piece in pieces if piece[0]])
+        reply.fields["output"] = "".join(piece for piece, _ in kept)
+        reply.kinds = sorted({_kind(each) for _, each in kept})
+    reply.first_token_at = next((each.at for piece, each in pieces if piece), None)
     ending = events[-1].fields if events else {}
     reply.finish_reason = ending.get("done_reason") or ending.get("finish_reason")
     # An event that is half an object was cut, whatever came after it.

@@ -196,6 +196,12 @@ class UrlAnswerer(Target):
                 f"{stream} was read from `{reply.guessed_path}` in each event. Set "
                 "`response.output` if its text is elsewhere."
             )
+        if len(reply.kinds) > 1:
+            kinds = excerpt(", ".join(kind or "unnamed" for kind in reply.kinds), secrets)
+            call_context.note(
+                f"{stream} has text in several kinds of event ({kinds}), and the answer joins them "
+                "all. To keep one, write `response.output` like `type == 'token' && text`."
+            )
         for note in ending.notes:
             call_context.note(f"{self.spec.label} {note}")
         output, context = reply.fields.get("output"), reply.fields["context"]

@@ -37,6 +37,7 @@ class CaseResult:
     """One repeat of a case, with its answer, if it has one, and its scores.
 
     `answer_status` is recorded, answered, error or pending; `error` says why the target failed.
+    `tokens` are the target's input and output tokens for the answer, if it reported them.
     """
 
     position: int
@@ -47,6 +48,7 @@ class CaseResult:
     error: str | None = None
     error_details: dict[str, Any] | None = None
     scores: dict[str, MetricResult] = field(default_factory=dict)
+    tokens: int | None = None
 
     @property
     def output(self) -> str | None:
@@ -138,6 +140,8 @@ def results_at(
             result.answer_status = status if status in FINAL else "pending"
             if status == "error":
                 result.error, result.error_details = reason, details
+            elif details:
+                result.tokens = details.get("tokens")
         elif status in FINAL:
             result.scores[step] = MetricResult(status, value, reason, details, cause)
     if transcripts and (kept := transcripts_at(database, run, positions)):
@@ -163,6 +167,12 @@ def case_keys(database: Database, run: Run, *, metadata: bool = False) -> Iterat
 def step_rows(database: Database, run: Run, step: str) -> Iterator[StepRow]:
     """One metric's rows, or with `ANSWER` the target's, by position and then repeat."""
     return map(StepRow._make, step_columns(database, run, step, StepRow._fields))
+
+
+def count_answers(database: Database, run: Run) -> int:
+    """The answers that the target gave, or that the dataset recorded with a transcript or cost."""
+    answered = TASKS.c.run_id == run.id, TASKS.c.step == ANSWER, TASKS.c.status == "answered"
+    return int(database.scalars(select(func.count()).where(*answered))[0])
 
 
 def was_streamed(database: Database, run: Run) -> bool:

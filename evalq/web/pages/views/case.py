@@ -89,7 +89,8 @@ class CaseView:
 
     @property
     def question(self) -> str:
-        return question_in(self.result.case.input, opening=self.result.case.input_varies)
+        case = self.result.case
+        return question_in(case.input, opening=case.input_varies) or case.goal or ""
 
     def gravest(self, numbers: tuple[int, ...]) -> str:
         """The verdict that colours words which several claims quote."""

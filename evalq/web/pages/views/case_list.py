@@ -30,7 +30,8 @@ class CaseRow:
 
     @property
     def question(self) -> str:
-        return question_in(self.shown.case.input, opening=self.shown.case.input_varies)
+        case = self.shown.case
+        return question_in(case.input, opening=case.input_varies) or case.goal or ""
 
 
 class CaseLists:
