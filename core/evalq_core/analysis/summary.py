@@ -8,7 +8,6 @@ from math import fsum
 from operator import attrgetter
 from typing import Any
 
-from evalq_core.analysis.counts import counts_of
 from evalq_core.analysis.repeats import case_score
 from evalq_core.cases.case import Case
 from evalq_core.cases.text import slice_label
@@ -27,6 +26,7 @@ from evalq_core.record import (
 from evalq_core.statistics.intervals import bounded_interval
 from evalq_core.statistics.passes import pass_rates
 from evalq_core.store.database import Database
+from evalq_core.store.queries.counts import counts_of
 from evalq_core.store.queries.results import StepRow, case_keys, results_at, step_columns, step_rows
 from evalq_core.store.records import cost_so_far
 from evalq_core.store.schema.tables import ANSWER, FINAL, TASKS, UNREACHED, USER_FAILED, Run
