@@ -63,7 +63,7 @@ class Producer:
             note = "%s The run is stored, and starts when it is back."
             log.warning(note, error, extra={"run": run_id})
 
-    def advance(self, run_id: str) -> None:
+    def advance(self, run_id: str, *, prefer_full: bool = False) -> None:
         """The chord callback: opens the next chunks, or stores the record when all is done."""
         run = get_run(self.database, run_id)
         if not run.is_active or run.owner != self.owner:
@@ -76,7 +76,7 @@ class Producer:
         limits = limits_for(run, self._live_workers())
         # Callbacks in line for the run's lock would use up the connections that heartbeats need.
         with self._opening:
-            chunks = open_chunks(self.database, run.id, self.owner, limits)
+            chunks = open_chunks(self.database, run.id, self.owner, limits, prefer_full)
         for chunk in chunks:
             send_chunk(self.app, run, chunk)
 

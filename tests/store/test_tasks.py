@@ -37,9 +37,9 @@ def new_run(database, cases=1, **settings):
     return create_run(database, new, freeze_dataset(database, dataset), None)[0]
 
 
-def send(database, run, size=100, chunks=1):
+def send(database, run, size=100, chunks=1, prefer_full=False):
     limits = dict.fromkeys(("generate", "compute"), DispatchLimit(size, chunks))
-    opened = open_chunks(database, run.id, None, limits)
+    opened = open_chunks(database, run.id, None, limits, prefer_full)
     return [task.task_id for chunk in opened for task in chunk.tasks]
 
 
@@ -147,6 +147,16 @@ def test_no_more_chunks_open_than_the_quota(database):
     for task_id in sent[:10]:
         commit(database, "a", paid(run, claim(database, "a", run, task_id), 1.0, f"c{task_id}"))
     assert len(send(database, run, size=10, chunks=2)) == 10
+
+
+def test_a_part_of_a_chunk_waits_only_while_there_is_a_backlog(database):
+    run = new_run(database, cases=25)
+    first = send(database, run, size=10)
+    assert len(send(database, run, size=10, chunks=9, prefer_full=True)) == 10
+    assert send(database, run, size=10, chunks=9, prefer_full=True) == []
+    for task_id in [*first, first[-1] + 1]:
+        claim(database, "a", run, task_id)
+    assert len(send(database, run, size=10, chunks=9, prefer_full=True)) == 5
 
 
 def test_suspects_run_one_at_a_time_and_a_killer_becomes_an_error(database):

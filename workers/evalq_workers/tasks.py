@@ -22,7 +22,7 @@ def register_tasks(app: App, runner: Runner, producer: Producer) -> None:
 
     def advance(run: str, **_: Any) -> None:
         try:
-            producer.advance(run)
+            producer.advance(run, prefer_full=True)
         except (Unavailable, NotFound) as error:
             log.info("The callback is left to the sweeper: %s", error, extra={"run": run})
 

@@ -40,6 +40,7 @@ _LOCK = (
 _OF_RUN = TASKS.c.run_id == bindparam("run")
 _OUT = (
     select(TASKS.c.queue, func.count(), func.max(TASKS.c.losses))
+    .add_columns(func.count().filter(TASKS.c.status == "queued").label("unclaimed"))
     .where(_OF_RUN, TASKS.c.status.in_(("queued", "running")))
     .group_by(TASKS.c.queue)
 )
@@ -62,21 +63,32 @@ _QUEUE = (
 
 
 def open_chunks(
-    database: Database, run_id: str, owner: str | None, limits: Mapping[str, DispatchLimit]
+    database: Database,
+    run_id: str,
+    owner: str | None,
+    limits: Mapping[str, DispatchLimit],
+    prefer_full: bool = False,
 ) -> list[Chunk]:
-    """Marks as queued the ready tasks that each queue has room for. The caller sends them."""
+    """Marks as queued the ready tasks that each queue has room for. The caller sends them.
+
+    With `prefer_full`, tasks too few for a chunk wait for the next sweep while workers have a
+    backlog. Otherwise each small chunk's callback would soon open another as small.
+    """
     with database.write() as connection:
         run = connection.execute(_LOCK, {"run": run_id}).first()
         if run is None or run.status not in ACTIVE or run.owner != owner:
             return []
         queues = connection.execute(_OUT, {"run": run_id}).all()
-        out = {queue: count for queue, count, _ in queues}
-        suspect_is_out = any(losses >= SUSPECT_LOSSES for _, _, losses in queues)
+        out = {queue: count for queue, count, *_ in queues}
+        backlog = sum(row.unclaimed for row in queues) if prefer_full else 0
+        suspect_is_out = any(losses >= SUSPECT_LOSSES for _, _, losses, _ in queues)
         chunks = []
         for queue, limit in limits.items():
             where = {"run": run_id, "dataset": run.dataset_id, "queue": queue}
             room = (limit.size * limit.chunks - out.get(queue, 0)) // limit.size * limit.size
             tasks = _tasks(connection, where, "ready", room)
+            if backlog >= limit.size:
+                del tasks[len(tasks) // limit.size * limit.size :]
             # One suspect at a time, so that a case that kills its worker takes no other with it.
             if not suspect_is_out and (suspect := _tasks(connection, where, "suspect", 1)):
                 chunks.append(Chunk(queue, run.now, suspect))
