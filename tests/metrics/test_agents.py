@@ -5,6 +5,7 @@ from itertools import combinations, permutations
 
 import pytest
 
+from evalq import Benchmark
 from evalq_core.cases.case import Answer, Case
 from evalq_core.errors import CaseFailed, InputError
 from evalq_core.metrics.agent.pairing import pair_in_any_order, pair_in_order
@@ -146,3 +147,34 @@ def test_retrieval_by_id(kind, cell, value):
     assert scored(entry, answer, metadata=metadata).value == pytest.approx(value)
     assert scored(entry, Answer("", []), metadata=metadata).value == 0
     assert "no `id`" in scored(entry, Answer("", ["d1"]), metadata=metadata).reason
+
+
+@pytest.mark.parametrize(
+    ("only", "extras", "warning"),
+    [
+        ("book_seats", "forbid", "Did you mean 'book_seat'?"),
+        (["book_seat", "wipe"], "allow", "no case expects 'wipe'"),
+        (["book_seat", "wipe"], "forbid", None),
+    ],
+)
+def test_a_tool_in_only_that_checks_nothing_is_named(evalq, laptop, only, extras, warning):
+    row = {"input": "Book.", "output": "Done.", "expected_tools": ["book_seat"], "tool_calls": []}
+    metric = {"name": "acts", "kind": "tool_calls", "only": only, "extras": extras}
+    file = laptop.benchmark([row], target=None, metrics=[metric])
+    notes = " ".join(evalq("run", file, "--json").json["notes"])
+    assert warning in notes if warning else "`only`" not in notes
+
+
+def test_exported_repeats_that_went_their_own_ways_run_again_and_pair(evalq, laptop):
+    rows = [
+        {"task_id": 7, "trial": trial, "reward": trial}
+        | {"messages": [{"role": "user", "content": said}, {"role": "assistant", "content": "OK"}]}
+        for trial, said in enumerate(["Book a seat.", "A seat, please."])
+    ]
+    metrics = [{"name": "reward", "kind": "column", "column": "reward"}]
+    first = Benchmark("b", rows, metrics=metrics).run()
+    evalq("export", "latest", "--format", "jsonl", "-o", "again.jsonl")
+    again = Benchmark("b", "again.jsonl", metrics=metrics)
+    run = again.run()
+    assert (run.cases, run.repeats, run.scores["reward"].mean) == (1, 2, 0.5)
+    assert again.compare(first, run).comparisons[0].metrics["reward"].pairs == 1

@@ -17,7 +17,7 @@ Placed = tuple[str, Case]
 
 def merged(rows: Sequence[Placed], repeats: int, source: Source) -> Case:
     """One case with `repeats` recordings. Its own metadata is what all of its rows agree on."""
-    cases = _in_order(rows, source)
+    cases = _in_order(_as_conversations(rows), source)
     first = cases[0]
     shared = {
         key: value
@@ -54,6 +54,17 @@ def for_target(case: Case) -> Case:
         return replace(case, recordings=None)
     expected = case.expected or without_reasoning(case.output or "") or None
     return replace(case, expected=expected, output=None, recordings=None, input_varies=False)
+
+
+def _as_conversations(rows: Sequence[Placed]) -> Sequence[Placed]:
+    """Repeats' inputs may differ where each is part of a recorded conversation, as in an export."""
+    if len({case.question_hash for _, case in rows}) == 1:
+        return rows
+    for _, case in rows:
+        messages = (case.recordings or [Recording()])[0].get("messages")
+        if not (messages and isinstance(case.input, list)):
+            return rows
+    return [(place, replace(case, input_varies=True)) for place, case in rows]
 
 
 def _in_order(rows: Sequence[Placed], source: Source) -> list[Case]:

@@ -120,6 +120,7 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
     warnings += unscored_checks(metrics, cases)
     metadata_columns = sorted(cases.metadata_columns)
     warnings += check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
+    warnings += likely_mistakes.unexpected_tools(metrics, cases)
     spec.gate.check([m.name for m in metrics], (case.id for case in cases), metadata_columns)
     check_slices(spec.slices, cases)
     settings["recorded_repeats"] = recorded = 0 if spec.targets else cases.recorded_repeats
