@@ -25,6 +25,7 @@ def flat(text):
     [
         ({"type": "equals", "value": "Paris"}, "Paris", "paris"),
         ({"type": "equals", "value": {"a": 1}}, '{ "a": 1 }', '{"a": 1, "b": 2}'),
+        ({"type": "equals", "value": [1, 2]}, "[1,2]", "[2, 1]"),
         ({"type": "not-equals", "value": "a.c"}, "abc", "a.c"),
         ({"type": "contains", "value": 42}, "It is 42.", "41"),
         ({"type": "contains", "value": "Paris"}, "In Paris.", "in paris"),
@@ -87,6 +88,7 @@ def test_a_rubric_of_its_own_goes_to_the_benchmarks_judge(evalq, laptop, provide
         ({"assert": [{"type": "javascript", "value": "true"}]}, "'javascript' names code"),
         ({"assert": [{"type": "equals", "value": "file://a.txt"}]}, "a file"),
         ({"assert": [{"type": "llm-rubric", "value": "x", "provider": "m"}]}, "`provider`"),
+        ({"assert": [{"type": "not-equals", "value": {"a": 1}}]}, "has no counterpart"),
         ({"__expected1": "levenshtein(3): a"}, "'levenshtein' has no counterpart"),
     ],
 )
@@ -175,3 +177,32 @@ def test_cases_below_a_score_can_be_added_to_a_dataset(evalq, laptop):
     assert "and?" in evalq("show", "latest", "--case", "bad").out
     for wrong, said in (("checks", "from 0 to 1"), ("other=1", "no metric 'other'")):
         assert said in flat(evalq("export", "latest", "--below", wrong, expect=2).err)
+
+
+def test_exported_failures_fail_the_gate_until_they_are_mended(evalq, laptop):
+    clean = {"name": "clean", **NO_REFUND[0]}
+    traffic = [{"id": text, "input": text, "output": text, "stars": 0} for text in ("refund", "ok")]
+    stars = {"name": "stars", "kind": "column", "column": "stars"}
+    evalq("run", laptop.benchmark(traffic, "traffic", metrics=[clean, stars]))
+    assert "stars cannot be" in evalq("export", "latest", "--below", "stars=1").err
+    export = ("export", "latest", "--below", "clean=1", "-o", "new.jsonl")
+    evalq(*export)
+    Runs("traffic").export("same.jsonl", below={"clean": 1.0})
+    assert Path("same.jsonl").read_text() == Path("new.jsonl").read_text()
+    evalq("run", laptop.benchmark(OLD, metrics=["contains"]))
+    evalq("baseline", "latest")
+
+    def gate(*metrics, expect):
+        settings = {"dataset": ["support.jsonl", "new.jsonl"], "metrics": list(metrics)}
+        Path("support.yaml").write_text(yaml.safe_dump(settings))
+        evalq("run", "support.yaml")
+        return evalq("gate", "latest", "--json", expect=expect).json
+
+    assert "`checks`, which are not run" in gate("contains", expect=0)["notes"][-1]
+    failed = gate("contains", "checks", expect=1)
+    assert failed["reasons"] == ["checks: a new case failed its own checks: refund."]
+    mended = json.loads(Path("new.jsonl").read_text()) | {"output": "no"}
+    laptop.dataset([mended], "new.jsonl")
+    gate("contains", "checks", expect=0)
+    again = evalq("export", "latest", "--below", "checks=1", "-o", "new.jsonl", expect=2)
+    assert "left alone" in again.err and json.loads(Path("new.jsonl").read_text()) == mended

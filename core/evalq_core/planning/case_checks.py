@@ -6,6 +6,7 @@ from evalq_core.cases.case import Case
 from evalq_core.cases.check_columns import holds_checks
 from evalq_core.cases.source import quoted
 from evalq_core.errors import InputError
+from evalq_core.metrics.checks import NOT_RUN
 from evalq_core.planning.checks import Cases
 from evalq_core.spec.benchmark import RunSettings
 from evalq_core.spec.metric import MetricSpec
@@ -54,7 +55,7 @@ def unscored_checks(metrics: list[MetricSpec], cases: Cases) -> Iterator[str]:
                 if len(unmapped) < _NAMED:
                     unmapped[f"Not a check: {error}."] = None
     if has_own:
-        yield "Some cases have `checks`, which are not run. Add `checks` to the metrics."
+        yield NOT_RUN
     yield from unmapped
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.gate.result import CASES_NAMED, Check, NewCase, Verdict
 from evalq_core.analysis.pairing import Pairing, cases, lowest_first
+from evalq_core.metrics.checks import NOT_RUN
 from evalq_core.statistics.arrays import Flags
 
 
@@ -36,6 +37,8 @@ def new_case_notes(pairing: Pairing, named: list[NewCase]) -> Iterator[str]:
         more = int(_left_out(pairing).sum()) - len(named)
         listed = "; ".join(map(_with_scores, named)) + (f"; and {more:,} more" if more else "")
         yield f"New or changed, and so in no pair: {listed}."
+        if NOT_RUN in pairing.after.record.notes:
+            yield NOT_RUN
 
 
 def check_new_cases(pairing: Pairing) -> Iterator[Check]:
