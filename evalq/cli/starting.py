@@ -14,6 +14,7 @@ from evalq_core.errors import InputError
 
 if TYPE_CHECKING:
     from evalq.starter import Starter
+    from evalq_core.cases.dataset import Dataset
 
 _CASES = "cases.jsonl"
 
@@ -49,16 +50,17 @@ def init(
     path = given or output.parent / _CASES
     examples = None if given or os.path.lexists(path) else example_cases(with_answers=not url)
     mapped = parse_column_options(columns)
+    cases = read_cases(examples or path, encoding, mapped)
     starter = Starter(
         name=output.stem if path.name == _CASES else path.name.lstrip(".").partition(".")[0],
         path=Path(os.path.relpath(path, output.parent.resolve())).as_posix(),
-        cases=read_cases(examples or path, encoding, mapped),
+        cases=_as_run(cases, url),
         url=url,
         columns=mapped,
         encoding=encoding,
         has_key=bool(os.environ.get("OPENAI_API_KEY")),
     )
-    files = {output: _checked(starter)}
+    files = {output: _checked(starter, cases)}
     if examples:
         files[path] = "".join(f"{to_json(case)}\n" for case in examples)
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -108,7 +110,13 @@ def _check_output(output: Path) -> None:
         raise InputError(f"{output} already exists, and was left alone. Name another with -o FILE.")
 
 
-def _checked(starter: "Starter") -> str:
+def _as_run(cases: "Dataset", url: str | None) -> "Dataset":
+    """The cases as a target gets them, if there is one or if `answer` holds the right answers."""
+    asked = cases.read_for(has_target=True, keeps_json=False, wants_json=False)
+    return asked if url or not (cases.recorded_repeats or "output" in asked.columns) else cases
+
+
+def _checked(starter: "Starter", cases: "Dataset") -> str:
     """The file's text, once it has passed the checks that `evalq run` makes."""
     import yaml
 
@@ -118,7 +126,7 @@ def _checked(starter: "Starter") -> str:
     text = starter.text()
     settings = yaml.safe_load(text)
     del settings["dataset"]
-    plan_benchmark(spec_from_mapping(settings), starter.cases)
+    plan_benchmark(spec_from_mapping(settings), cases)
     return text
 
 

@@ -87,3 +87,10 @@ def test_it_scores_what_the_cases_say_is_right(evalq, monkeypatch, row, scores):
 def test_it_says_what_it_left_out_of_the_dataset(evalq):
     Path("traces.jsonl").write_text(json.dumps(export(rag(1) + rag(2)[1:])))
     assert "1 trace left out" in evalq("init", "traces.jsonl").err
+
+
+def test_a_quizs_answers_are_the_right_ones_and_not_recorded_ones(evalq, provider):
+    Path("quiz.csv").write_text("question,A,B,C,answer\nWhich is a fish?,Cat,Cod,Cow,B\n")
+    provider.script = lambda request: None if request.schema else "Cod"
+    evalq("init", "quiz.csv")
+    assert means(evalq)["exact_match"] == 1

@@ -43,8 +43,8 @@ def schedule_warnings(spec: BenchmarkSpec) -> Iterator[str]:
         yield "Scheduled runs will have no environment. Name one with `schedule_environment`."
     if spec.traffic and spec.paired:
         yield (
-            "Each run reads other traces, so few will pair with the baseline and the gate will be "
-            "incomplete. Add `paired: false`."
+            "A trace pairs only with itself, so the gate will be incomplete or see no change, "
+            "whatever the new traces score. Add `paired: false`."
         )
     if spec.gate.max_preference_drop is not None:
         yield (
