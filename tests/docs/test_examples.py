@@ -78,6 +78,10 @@ def test_benchmark_files(project, laptop, evalq, example):
     if example.startswith(PART):
         given = yaml.safe_load(example)
         rest |= {} if "gate" not in given else {"target": {"model": "gpt-5.6-terra"}}
+        if "tool_results" in example:  # A model target runs no tools, so these are recorded.
+            calls = [{"name": "book", "arguments": {}, "result": "Write to us."}]
+            laptop.dataset([c | {"tool_calls": calls, "expected_tools": ["book"]} for c in CASES])
+            rest.pop("target", None)
         example += yaml.safe_dump({key: rest[key] for key in rest.keys() - given.keys()})
     Path("example.yaml").write_text(example)
     if "traces:" in example:
