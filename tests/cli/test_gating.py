@@ -62,7 +62,9 @@ def test_a_limited_run_says_so_wherever_it_goes(evalq, laptop):
     evalq("baseline", "latest")
     note = "The run was limited to the first 2 of 8 cases."
     assert evalq("run", file, "--limit", 2, "--json").json["notes"] == [note]
-    assert evalq("rescore", "latest", "--json").json["notes"] == [note]
+    inherited, on_settings = evalq("rescore", "latest", "--json").json["notes"]
+    assert inherited == note
+    assert "rescore with --from FILE" in on_settings
     gate = evalq("gate", "latest", "--json", expect=3).json
     assert note in gate["notes"] and "2 of the baseline's 8 cases" in gate["reasons"][0]
     rules = laptop.benchmark(ROWS, "rules", gate={"exact_match": {"must_pass": ["c7"]}})
