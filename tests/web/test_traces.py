@@ -138,7 +138,8 @@ def test_every_way_to_start_a_run_reads_fresh_traffic(serving, evalq, monkeypatc
     server = serving()
     monkeypatch.setenv("EVALQ_DATABASE_URL", server.service.settings.database_url)
     settings = {"metrics": [NOON], "schedule": "0 0 1 1 *", "schedule_environment": "production"}
-    Path("live.yaml").write_text(json.dumps({"dataset": {"traces": "ferry"}, **settings}))
+    settings |= {"dataset": {"traces": "ferry"}, "paired": False}
+    Path("live.yaml").write_text(json.dumps(settings))
     assert evalq("add", "live.yaml").err == ""
     assert "none has been received" in launch_tick(
         server.database, server.service.launch, "live", 1
