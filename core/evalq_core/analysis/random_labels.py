@@ -44,7 +44,7 @@ class RandomSample:
 
 
 def random_sample(database: Database, run: Run, metric: str) -> RandomSample:
-    """Deals one answer for each scored case. One that was labelled by hand is dealt too."""
+    """Deals one answer for each scored case. One labelled on its own page is dealt too."""
     scores: dict[int, dict[int, float]] = defaultdict(dict)
     rows = step_columns(database, run, metric, ("position", "repeat", "value"))
     for position, repeat, value in rows:
