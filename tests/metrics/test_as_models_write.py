@@ -34,10 +34,27 @@ def score(entry, output, expected=None, **metadata):
         ("2^3", "3", 0),
         ("$2^{10}$", "1024", 1),
         ("5²", "25", 1),
-        ("0^0", "0", 0),
         ("2", r"\sqrt{2}", 0),
         (r"\boxed{3\sqrt{16}}", "12", 1),
         ("2√2", r"\sqrt{4}", 0),
+        ("It is 3/4.", "0.75", 1),
+        ("3/4", "4", 0),
+        ("-0.75", "-3/4", 1),
+        ("1 1/3 cups", "4/3", 1),
+        ("答案是3/4", "0.75", 1),
+        ("On 12/03/2024", "2024", 1),
+        (r"2\pi", "2", 0),
+        (r"\frac{\pi}{2}", "π/2", 1),
+        (r"\frac{1}{2}\pi", "0.5π", 1),
+        ("12.57, using π", "12.57", 1),
+        (r"\frac{\sqrt{2}}{2}", "2", 0),
+        (r"\boxed{\frac{\sqrt{2}}{2}} in 3 steps", r"\frac{1}{\sqrt2}", 1),
+        (r"\sqrt{\frac14}", "0.5", 1),
+        ("√8", "2√2", 1),
+        (r"x\approx3.14", "3.14", 1),
+        (r"30^\circ", "30", 1),
+        (r"60 \frac{km}{h}", "60", 1),
+        (r"\sqrt[3]{8} = 2", "2", 1),
         ("2½ cups", "2.5", 1),
         (r"1.5 \times 10^{3}", "1500", 1),
         ("2 × 10⁻³", "0.002", 1),
@@ -49,6 +66,19 @@ def score(entry, output, expected=None, **metadata):
 )
 def test_numeric_reads_typeset_numbers_and_marked_results(output, expected, value):
     assert score("numeric", output, expected) == value
+
+
+@pytest.mark.parametrize(
+    "text", [r"\sqrt[3]{8}", r"\frac{1 + \sqrt{5}}{2}", "2^{0.5}", r"3\ln 2", "1/0", "0^0", "1.5/2"]
+)
+def test_an_expression_that_cannot_be_worked_out_is_never_a_score(text):
+    assert score("numeric", f"After 2 steps, {text}", "2").applies
+    assert not score("numeric", "2", text).applies
+
+
+def test_contains_takes_a_typeset_sign_for_the_typed_one():
+    assert score("contains", "Type A−.", "A-") == score("contains", "Type A-.", "A−") == 1
+    assert score("contains", "Type A+.", "A−") == 0
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from evalq_core.metrics.base import NO_EXPECTED, Score, Skip
 from evalq_core.metrics.expected import ReferenceMetric, acceptable, choice_score
 from evalq_core.metrics.options import BuiltIn, OneOrMore, Options, Verbatim
 from evalq_core.metrics.text.pattern_size import check_size
-from evalq_core.metrics.text.words import comparable, essence, holds_words
+from evalq_core.metrics.text.words import comparable, essence, holds_words, plain_signs
 from evalq_core.providers.call_context import CallContext
 from evalq_core.spec.benchmark import RunSettings
 
@@ -72,14 +72,17 @@ class Contains(BuiltIn[ContainsOptions]):
             ):
                 return choice
             wanted = [options[at] for at in sorted(right_options(case, options))] or wanted
-        output = comparable(answer.text, case_sensitive=self.options.case_sensitive)
+        output = self._plain(answer.text)
         found = [text for text in wanted if self._occurs(text, output)]
         missing = [text for text in wanted if text not in found]
         passed = {"any": bool(found), "all": not missing, "none": not found}[self.options.require]
         return Score(float(passed), {"found": found, "missing": missing})
 
+    def _plain(self, text: str) -> str:
+        return plain_signs(comparable(text, case_sensitive=self.options.case_sensitive))
+
     def _occurs(self, text: str, output: str) -> bool:
-        text = comparable(text, case_sensitive=self.options.case_sensitive)
+        text = self._plain(text)
         return holds_words(output, text) if self.options.whole_words else text in output
 
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from evalq_core.metrics.base import Score, Skip
 from evalq_core.metrics.expected import ReferenceMetric
 from evalq_core.metrics.options import Options
-from evalq_core.metrics.text.typeset import plain_numbers
+from evalq_core.metrics.text.typeset import BRACED, UNREAD, plain_numbers
 
 _SAME_SIGN = str.maketrans("−–－．٫٬’\u00a0\u202f\u2009", "---..''   ")
 _NUMBER = re.compile(
@@ -23,7 +23,8 @@ _NUMBER = re.compile(
       | (?<![\w.)]) \.\d+
     )
     (?P<exponent> [eE][-+]?\d{1,3} (?!\d) )?
-    """,
+    |"""
+    + UNREAD,
     re.VERBOSE,
 )
 # Thousands, or India's lakhs, marked by one sign; then any decimals, after the other.
@@ -33,11 +34,13 @@ _GROUPED = re.compile(
 )
 # A worked solution's result: in a box, or after #### as in GSM8K. A heading has words too.
 _MARKED = re.compile(
-    r"\\boxed ?\{((?:[^{}]|\{[^{}]{0,80}\}){1,200})\}"
+    rf"\\boxed ?\{{({BRACED})\}}"
     r"|####((?:[^\n#A-Za-z]{1,80}$)|[^\n#]{1,80}\Z)",
     re.MULTILINE,
 )
 _EXACT = Context(prec=2000, traps=[])
+# Fewer digits than roots are worked out to, so that √8 equals 2√2.
+_ROUNDED = Context(prec=32, traps=[])
 
 
 class NumericOptions(Options):
@@ -56,13 +59,15 @@ class Numeric(ReferenceMetric[NumericOptions]):
         options = self.options
         # A numeric cell arrives as "1.234" whatever the language, so there a point is decimal.
         wanted = _result(expected, thousands="" if options.decimal_comma else ",")
-        if len(wanted) != 1:
+        if len(wanted) != 1 or wanted[0].is_nan():
             return Skip("the expected answer is not one number", applies=False)
         read = _result if options.pick == "last" else numbers
         given = list(read(output, "." if options.decimal_comma else ","))
         if not given or (options.pick == "only" and len(given) > 1):
             return Score(0.0, {"reason": f"The answer holds {len(given)} numbers."})
         found, target = given[0 if options.pick == "first" else -1], wanted[0]
+        if found.is_nan():
+            return Skip("the answer's result is an expression that cannot be worked out")
         relative = _EXACT.multiply(Decimal(str(options.relative_tolerance)), target.copy_abs())
         allowed = max(Decimal(str(options.tolerance)), relative)
         close = _EXACT.subtract(found, target).copy_abs() <= allowed
@@ -78,16 +83,22 @@ def _result(text: str, thousands: str) -> list[Decimal]:
 
 
 def numbers(text: str, thousands: str = ",") -> Iterator[Decimal]:
-    """The numbers in a text. `thousands` groups digits where the text cannot tell, as in 1,234."""
+    """The numbers in a text, with NaN for an expression that cannot be worked out.
+
+    `thousands` groups digits where the text cannot tell, as in 1,234.
+    """
     for found in _NUMBER.finditer(plain_numbers(text.translate(_SAME_SIGN))):
-        digits = found["digits"]
+        if not (digits := found["digits"]):
+            yield Decimal("NaN")
+            continue
         ungrouped = digits.replace(" ", "").replace("'", "")
         plain = _plain(ungrouped, thousands if ungrouped == digits else "")
         if plain is None:
             # A date, a version or a list.
             yield from map(Decimal, re.split("[.,]", digits))
         else:
-            yield Decimal(("-" if found["minus"] else "") + plain + (found["exponent"] or ""))
+            value = Decimal(("-" if found["minus"] else "") + plain + (found["exponent"] or ""))
+            yield _ROUNDED.plus(value) if found["exponent"] else value
 
 
 def _plain(digits: str, thousands: str) -> str | None:

@@ -24,6 +24,7 @@ _ELISION = regex.compile(
     r"\b([cdjlmnst]|(?:jus|lors|puis|quoi)?qu|(?:a|da|de|ne|su|que)ll|un|quest)'"
     r"(?=[aeiouyhàâäæèéêëìíîïòóôöœùúûü])"
 )
+_TYPED_SIGNS = {"−": "-", "–": "-", "\u2010": "-", "≤": "<=", "≥": ">=", "≠": "!=", "♯": "#"}
 _SIGN = regex.compile(
     r"""
       (?<=[\w+)]\ ?) \+ | \+ (?!\d|\ \w)            # O+, C++, 18+; not +5, nor a bullet
@@ -50,6 +51,13 @@ def comparable(text: str, *, case_sensitive: bool = False) -> str:
     return " ".join(plain.split()) or folded(text)
 
 
+def plain_signs(text: str) -> str:
+    """The text with its typeset signs as a keyboard has them."""
+    for typeset, typed in _TYPED_SIGNS.items():
+        text = text.replace(typeset, typed)
+    return text
+
+
 def _lower_turkish(word: regex.Match[str]) -> str:
     """A word with İ is Turkish, so its I is the capital of ı."""
     return word[0].replace("I", "ı").replace("İ", "i") if "İ" in word[0] else word[0]
@@ -67,8 +75,7 @@ def essence(text: str) -> tuple[list[str], list[str], list[str]]:
 
     Tokens alone make 1.5 equal 15, -3 equal 3, O+ equal O-, and "A" nothing.
     """
-    plain = comparable(text).replace("−", "-").replace("–", "-")
-    plain = plain.replace("≤", "<=").replace("≥", ">=").replace("≠", "!=").replace("♯", "#")
+    plain = plain_signs(comparable(text))
     figures = _FIGURE.findall(_THOUSANDS_COMMA.sub("", plain))
     words = tokens(plain) or [plain.strip(string.punctuation) or plain]
     return words, [figure.replace(",", ".") for figure in figures], _SIGN.findall(plain)
