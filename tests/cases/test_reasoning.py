@@ -14,6 +14,7 @@ from tests.support.provider import Raw
         "<think>Not Bergen.</think>\nOslo",
         "\n<thinking>Not `Bergen.</thinking>Oslo",
         "[THINK]Not Bergen.[/THINK]Oslo",
+        "<reasoning>Not Bergen.</reasoning>Oslo",
         "Not Bergen.\n</think>\n\nOslo",
         "<think>Bergen?</think><think>No.</think> Oslo",
         "<think></think>Oslo",

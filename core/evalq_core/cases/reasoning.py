@@ -2,8 +2,8 @@
 
 import re
 
-OPENING_TAG = r"<(?:think|thinking|thought)>|\[THINK\]"
-CLOSING_TAG = r"</(?:think|thinking|thought)>|\[/THINK\]"
+OPENING_TAG = r"<(?:think|thinking|thought|reasoning)>|\[THINK\]"
+CLOSING_TAG = r"</(?:think|thinking|thought|reasoning)>|\[/THINK\]"
 
 LEFT_OUT = (
     "Some answers hold the model's reasoning, in tags such as <think>. It was left out of the "
