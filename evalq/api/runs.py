@@ -178,7 +178,7 @@ class Runs:
             return PrintedComparison(**dict(compare_runs(database, chosen, unpaired=unpaired)))
 
     def rank(self, *runs: RunName, metric: str | None = None) -> Ranking:
-        """Ranks runs. One stands for its group, and none for the newest run of each label."""
+        """Ranks runs. One stands for its group, and none for the newest run of each version."""
         with existing_database() as database:
             chosen = runs_to_rank(database, [self._find(database, run) for run in runs], self.name)
             return PrintedRanking(**dict(rank_runs(database, chosen, metric)))

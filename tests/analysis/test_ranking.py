@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from evalq.web.pages.views.benchmark import _tradeoff
 from evalq_core.analysis.ranking import rank_runs, runs_to_rank
 from evalq_core.errors import InputError, NotFound
 from evalq_core.statistics.ranks import PairTest, places
@@ -74,6 +75,28 @@ def test_a_label_names_its_newest_run(database):
             find_run(database, name)
     with pytest.raises(NotFound):
         find_run(database, "v9")
+
+
+def test_a_benchmarks_ranking_has_each_temperature_and_no_smoke_test(database):
+    def stored(temperature, size=4, **more):
+        target = {"temperature": temperature}
+        return store_run(database, {"m": [1] * size}, model="gpt", target=target, **more).id
+
+    stored(0.5, fingerprints={"m": "other"})
+    _, cold, warm = stored(0), stored(0), stored(1)
+    stored(1, size=2, new_run={"limited_from": 4})
+    assert [run.id for run in runs_to_rank(database, [], "support")] == [cold, warm]
+
+
+def test_the_chart_and_the_ranking_give_one_cost(database):
+    runs = [
+        store_run(database, {"m": [1] * 4}, model=model, answers=[last, *"abc"], max_error_rate=0.5)
+        for model, last in (("whole", "d"), ("failing", ERROR))
+    ]
+    ranked = {run.id: run.cost_per_1000_answers for run in rank_runs(database, runs).ranking}
+    assert {
+        each.run.id: each.cost for each in _tradeoff(database, "support", "m").contenders
+    } == ranked
 
 
 def test_equal_systems_are_seldom_told_apart():

@@ -43,3 +43,10 @@ def _merits(record: RunRecord) -> list[float]:
 
 def _beats(first: list[float], second: list[float]) -> bool:
     return first != second and all(one >= other for one, other in zip(first, second, strict=True))
+
+
+def cost_per_1000_answers(record: RunRecord, answers: int) -> float | None:
+    """`answers` leaves out failed calls: they are seldom billed, and would make it look cheap."""
+    cost = answer_cost(record)
+    # Rounded, so that the order of the additions does not break a tie.
+    return round(1000 * cost / answers, 9) if cost is not None and answers else None

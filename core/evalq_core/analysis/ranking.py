@@ -6,9 +6,10 @@ from itertools import combinations
 
 from evalq_core.analysis.case_scores import RunScores, load_scores
 from evalq_core.analysis.pairing import Pairing, cases
-from evalq_core.analysis.pareto import answer_cost
+from evalq_core.analysis.pareto import cost_per_1000_answers
 from evalq_core.analysis.records import record_of, stop_notes
 from evalq_core.errors import InputError
+from evalq_core.jsontext import digest
 from evalq_core.record import Figures, Latency, RunRecord
 from evalq_core.statistics.betting import anytime_p
 from evalq_core.statistics.ranks import PairTest, Place, places
@@ -16,6 +17,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.queries.results import count_answers
 from evalq_core.store.runs import label_of, list_runs
 from evalq_core.store.schema.tables import Run
+from evalq_core.store.target_settings import target_settings
 
 # Every pair is tested, so the work grows with the square of this.
 MOST_RUNS = 100
@@ -68,13 +70,27 @@ class Ranking(Figures):
 
 
 def runs_to_rank(database: Database, named: Sequence[Run], benchmark: str = "") -> list[Run]:
-    """One run stands for its group, and none for the newest complete run of each label."""
+    """One run stands for its group, and none for the newest complete run of each version."""
     if len(named) == 1:
         return list_runs(database, group=named[0].group_id)[::-1]
     if named or not benchmark:
         return list(named)
-    oldest_first = list_runs(database, benchmark=benchmark, status="complete")[::-1]
-    return list({label_of(run): run for run in oldest_first}.values())
+    complete = list_runs(database, benchmark=benchmark, status="complete")
+    newest: dict[str, Run] = {}
+    versions: dict[tuple[str, str], Run] = {}
+    # A run of only the first cases stands for its label only where there is no other.
+    for run in sorted(complete, key=lambda run: run.limited_from is not None):
+        version = label_of(run), digest(target_settings(run))
+        if version not in versions and _scored_alike(run, newest.setdefault(version[0], run)):
+            versions[version] = run
+    return list(versions.values())[::-1]
+
+
+def _scored_alike(run: Run, other: Run) -> bool:
+    if run.dataset_fingerprint != other.dataset_fingerprint:
+        return False
+    own, others = ({m.name: m.fingerprint for m in each.config.metrics} for each in (run, other))
+    return own.items() >= others.items()
 
 
 def rank_runs(database: Database, runs: Sequence[Run], metric: str | None = None) -> Ranking:
@@ -170,16 +186,12 @@ def _labels(runs: Sequence[Run]) -> list[str]:
 
 
 def _ranked(record: RunRecord, metric: str, label: str, place: Place, answers: int) -> RankedRun:
-    """`answers` leaves out failed calls: they are seldom billed, and would make it look cheap."""
-    cost = answer_cost(record)
     return RankedRun(
         id=record.id,
         label=label,
         **record.scores[metric].model_dump(include={"mean", "ci95", "scored", "skipped", "errors"}),
         **place._asdict(),
-        cost_per_1000_answers=round(1000 * cost / answers, 9)
-        if cost is not None and answers
-        else None,
+        cost_per_1000_answers=cost_per_1000_answers(record, answers),
         latency=record.latency,
     )
 

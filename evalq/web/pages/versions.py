@@ -1,6 +1,5 @@
 """Tells apart the things under test, which a model's name alone does not."""
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -8,12 +7,7 @@ from typing import Any, NamedTuple
 from evalq.reports.wording import excerpt
 from evalq_core.jsontext import to_json
 from evalq_core.store.schema.tables import Run
-
-# These say how a target is called, and do not change what it answers.
-_INCIDENTAL = frozenset({
-    "name", "prompt_version", "concurrency", "timeout", "rate_limit", "price", "api_key_env",
-    "max_response_bytes", "context_tokens", "version",
-})  # fmt: skip
+from evalq_core.store.target_settings import target_settings
 
 
 class Version(NamedTuple):
@@ -38,7 +32,7 @@ def versions_of(runs: Iterable[Run]) -> dict[str, Version]:
     namesakes: dict[Version, dict[str, dict[str, Any]]] = defaultdict(dict)
     for run in runs:
         place = spellings.setdefault((run.environment or "").casefold(), run.environment or "")
-        namesakes[Version(run.model, run.prompt_version, place)][run.id] = _settings(run)
+        namesakes[Version(run.model, run.prompt_version, place)][run.id] = target_settings(run)
     versions = {}
     for version, by_run in namesakes.items():
         names = dict.fromkeys(name for settings in by_run.values() for name in settings)
@@ -63,12 +57,6 @@ def lines_of(runs: Sequence[Run]) -> dict[str, Version]:
     started = Counter((run.group_id, models[run.id]) for run in runs)
     with_rivals = {model for (_, model), times in started.items() if times > 1}
     return {id_: versions[id_] if model in with_rivals else model for id_, model in models.items()}
-
-
-def _settings(run: Run) -> dict[str, Any]:
-    # The stored JSON, as checking the config of every run in a long history would be slow.
-    target = json.loads(run.config_json).get("target") or {}
-    return {name: value for name, value in target.items() if name not in _INCIDENTAL}
 
 
 def _worded(value: Any) -> str:

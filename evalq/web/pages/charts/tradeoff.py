@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from evalq.web.pages.charts.axis import Axis
 from evalq.web.pages.charts.trend import same_scale
 from evalq.web.pages.versions import Version
-from evalq_core.analysis.pareto import answer_cost
+from evalq_core.analysis.pareto import cost_per_1000_answers
 from evalq_core.record import RunRecord
 
 # In pixels, as the stylesheet has them: the plot at its narrowest, and the room for one disc.
@@ -76,11 +76,15 @@ class Tradeoff:
 
 
 def tradeoff_of(
-    metric: str, runs: Sequence[RunRecord], versions: Mapping[str, Version]
+    metric: str,
+    runs: Sequence[RunRecord],
+    versions: Mapping[str, Version],
+    answers: Callable[[str], int],
 ) -> Tradeoff:
     """Each version's newest sound run, among `runs` that come newest first.
 
-    The newest sound run of the whole dataset decides which cases and scoring count.
+    The newest sound run of the whole dataset decides which cases and scoring count. `answers`
+    counts a run's answers, given its id.
     """
     sound = [run for run in runs if not _flaw(metric, run, run)]
     reference = min(sound, key=lambda run: run.limited_from is not None, default=None)
@@ -93,7 +97,8 @@ def tradeoff_of(
         if all(flaws):
             left_out.append((version, own[0], flaws[0]))
         else:
-            contenders.append(_contender(metric, version, own[flaws.index("")]))
+            run = own[flaws.index("")]
+            contenders.append(_contender(metric, version, run, answers(run.id)))
     contenders.sort(key=lambda each: (-each.quality, _known(each.cost), _known(each.latency)))
     return Tradeoff(
         metric,
@@ -121,10 +126,8 @@ def _flaw(metric: str, run: RunRecord, reference: RunRecord) -> str:
     return f"It ran on only the first {run.cases:,} of {run.limited_from:,} cases."
 
 
-def _contender(metric: str, version: Version, run: RunRecord) -> Contender:
-    cost = answer_cost(run)
-    # Rounded, so that the order of the additions does not break a tie.
-    thousand = None if cost is None else round(1000 * cost / (run.cases * run.repeats), 9)
+def _contender(metric: str, version: Version, run: RunRecord, answers: int) -> Contender:
+    thousand = cost_per_1000_answers(run, answers)
     quality = run.scores[metric].mean or 0.0
     return Contender(version, run, quality, thousand, run.latency.p95 if run.latency else None)
 

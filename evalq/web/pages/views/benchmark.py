@@ -16,6 +16,7 @@ from evalq_core.store.baselines import pinned_baselines
 from evalq_core.store.database import Database
 from evalq_core.store.queries.history import newest_of_each_kind
 from evalq_core.store.queries.overview import KnownBenchmark, known_benchmarks
+from evalq_core.store.queries.results import count_answers
 from evalq_core.store.runs import get_run, list_runs
 
 RUNS_A_PAGE = 30
@@ -66,4 +67,9 @@ def benchmark_view(service: Service, name: str, metric: str, page: int) -> Bench
 
 def _tradeoff(database: Database, benchmark: str, metric: str) -> Tradeoff:
     runs = newest_of_each_kind(database, benchmark)
-    return tradeoff_of(metric, records_of(database, runs), versions_of(runs))
+    return tradeoff_of(
+        metric,
+        records_of(database, runs),
+        versions_of(runs),
+        lambda run_id: count_answers(database, get_run(database, run_id)),
+    )
