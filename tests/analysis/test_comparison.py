@@ -54,6 +54,24 @@ def test_changed_and_unscored_cases_are_left_out_and_counted(database):
     assert "2 cases whose input or expected answer changed" in found.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("column", "old", "new"),
+    [
+        ("choices", ["Yes.", "No."], ["Yes.", "Never."]),
+        ("turns", ["Why?"], ["How?"]),
+        ("expected_tool_calls", [{"name": "find"}], [{"name": "book"}]),
+    ],
+)
+def test_an_edit_that_keeps_a_case_paired_is_noted(database, column, old, new):
+    def stored(*cells):
+        edited = [row | {column: cell} for row, cell in zip(rows(range(3)), cells, strict=True)]
+        return store_run(database, {"m": [1] * 3}, rows=edited[::-1] if new in cells else edited)
+
+    found = compared(database, stored(old, old, old), stored(new, old, old))
+    assert found.metrics["m"].pairs == 3
+    assert "changed in 1 case, such as 'case-0'" in found.notes[0]
+
+
 def test_repeats_are_averaged_and_the_worst_is_shown(database):
     reference = store_run(database, {"m": [1, 1]}, model="a")
     run = store_run(

@@ -9,14 +9,16 @@ import numpy as np
 
 from evalq_core.analysis.draw import Draw
 from evalq_core.cases.check_columns import checks_hash
+from evalq_core.cases.choices import may_hold_options, options_of
 from evalq_core.cases.text import slice_label
 from evalq_core.errors import CaseFailed
+from evalq_core.jsontext import digest
 from evalq_core.record import RunRecord
 from evalq_core.spec.run_config import RunConfig
 from evalq_core.spec.target import ApplicationTarget
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.store.database import Database
-from evalq_core.store.datasets import get_dataset
+from evalq_core.store.datasets import StoredCases, get_dataset
 from evalq_core.store.queries.results import case_keys, case_results, step_columns
 from evalq_core.store.schema.tables import ANSWER, TASKS, UNREACHED, USER_FAILED, Run
 
@@ -77,7 +79,8 @@ class RunScores:
     `score_again` scores its stored answers with a free metric at today's version. `draw` has the
     cases that count, when the run stops short of the others. `scored_reasoning` tells whether its
     scores are of answers with their reasoning left in. `checks` has a hash of each case's own
-    checks, if the run scores them.
+    checks, if the run scores them. `details` hashes, by position, the options, turns and expected
+    tool calls of the cases that have any, since `questions` leave those out.
     """
 
     record: RunRecord
@@ -92,6 +95,8 @@ class RunScores:
     draw: Draw | None = None
     checks: list[str] = field(default_factory=list)
     scored_reasoning: Callable[[], bool] = lambda: False
+    dataset_id: str = ""
+    details: Callable[[], dict[int, str]] = dict
 
     @property
     def reached(self) -> Flags:
@@ -153,7 +158,18 @@ def load_scores(
             lambda metric: _tally(database, run, *_scored_again(database, run, metric))
         ),
         scored_reasoning=cache(lambda: _scored_reasoning(database, run)),
+        dataset_id=run.dataset_id,
+        details=cache(lambda: _details(database, run)),
     )
+
+
+def _details(database: Database, run: Run) -> dict[int, str]:
+    stored = StoredCases(database, run.dataset_id)
+    has_options = any(map(may_hold_options, stored.metadata_columns))
+    if not has_options and stored.columns.isdisjoint({"turns", "expected_tool_calls"}):
+        return {}
+    details = ([options_of(case), case.turns, case.expected_tool_calls] for case in stored)
+    return {position: digest(each) for position, each in enumerate(details) if any(each)}
 
 
 def _scored_reasoning(database: Database, run: Run) -> bool:

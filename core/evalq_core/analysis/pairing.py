@@ -1,66 +1,25 @@
 """Two runs, lined up case by case."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self
 
 import numpy as np
 
 from evalq_core import wording
 from evalq_core.analysis.case_scores import RunScores
-from evalq_core.analysis.comparison_result import CaseCounts, Difference
+from evalq_core.analysis.comparison_result import CaseCounts
 from evalq_core.analysis.rescoring_advice import rescoring_advice
+from evalq_core.analysis.significance import Pairs
 from evalq_core.record import RunRecord
 from evalq_core.spec.model import LOCAL_PREFIX
 from evalq_core.spec.target import OPTIONS_SENT
 from evalq_core.statistics.arrays import Flags, Floats, Indices
-from evalq_core.statistics.betting import anytime_p
-from evalq_core.statistics.paired import (
-    ALPHA,
-    NOISE,
-    PairedDifference,
-    differences,
-    holm,
-    paired_difference,
-)
-from evalq_core.statistics.sample_size import cases_to_settle, repeats_to_settle
-from evalq_core.statistics.unpaired import unpaired_difference
 
-Key = TypeVar("Key")
 UNPAIRED_ADVICE = (
     "For samples of different cases, as from traffic, use --unpaired (`paired: false`)."
 )
-
-
-@dataclass(frozen=True, slots=True)
-class Pairs:
-    """A figure before and after, for the cases at `positions` in the later run.
-
-    `noise` is the variance that chance among a case's `repeats` gives a change, where it is known.
-    `drawn` is the order of the random ones, if a run stopped early on what it saw of them.
-    """
-
-    positions: Indices
-    before: Floats
-    after: Floats
-    noise: float = 0.0
-    repeats: int = 1
-    drawn: Indices | None = None
-
-    @property
-    def change(self) -> Floats:
-        return differences(self.before, self.after)
-
-
-@dataclass(frozen=True, slots=True)
-class Samples(Pairs):
-    """A figure for other cases before than after. A change is from the mean before."""
-
-    @property
-    def change(self) -> Floats:
-        mean = self.before.mean() if self.before.size else 0.0
-        return differences(np.full(self.after.size, mean), self.after)
 
 
 @dataclass(frozen=True)
@@ -163,7 +122,8 @@ class Pairing:
         return Pairs(positions, before[partners], after[positions], drawn=drawn)
 
     def notes(self) -> list[str]:
-        return [*self._left_out(), *self._served_elsewhere(), *self._corrected(), *self._upgraded()]
+        of_scoring = *self._served_elsewhere(), *self._corrected(), *self._upgraded()
+        return [*self._left_out(), *self._edited(), *of_scoring]
 
     def _corrected(self) -> Iterator[str]:
         if self.rescored:
@@ -220,6 +180,18 @@ class Pairing:
             names = ", ".join(self.after.checks_metrics)
             yield f"Left out of the pairs for {names}: {cases(edited)} whose checks changed."
 
+    def _edited(self) -> Iterator[str]:
+        if self.before.dataset_id == self.after.dataset_id or not self.shared.any():
+            return
+        old, new = self.before.details(), self.after.details()
+        shared = np.flatnonzero(self.shared).tolist()
+        if edited := [at for at in shared if old.get(int(self.partner[at])) != new.get(at)]:
+            yield (
+                f"The options, turns or expected tool calls changed in {cases(len(edited))}, "
+                f"such as {self.after.ids[edited[0]]!r}. Such cases are still paired, so a "
+                "difference may come from the edit."
+            )
+
 
 def _of_the_first_release(before: RunScores, after: RunScores) -> RunScores | None:
     """The run that release 0.1.0 made, if it made just one of the two."""
@@ -256,73 +228,6 @@ def _at_one_version(
     return runs[0], runs[1], tuple(names)
 
 
-def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
-    """Runs a family of paired tests, with each `p` corrected for all of them."""
-    if any(isinstance(pairs, Samples) for pairs in family.values()):
-        return _compare_samples(family)
-    tested = {key: _test(pairs) for key, pairs in family.items() if pairs.positions.size}
-    found = dict.fromkeys(family, Difference())
-    for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
-        pairs = family[key]
-        is_unclear = pairs.drawn is None and p >= ALPHA and abs(test.delta) >= NOISE
-        needed = _to_settle(pairs, test, len(tested)) if is_unclear else (None, None)
-        found[key] = Difference(
-            pairs=test.pairs,
-            before=mean_of(pairs.before),
-            after=mean_of(pairs.after),
-            delta=round(test.delta, 12) + 0.0,
-            ci95=test.ci95,
-            p=p,
-            p_uncorrected=test.p,
-            significant=p < ALPHA,
-            detectable_drop=test.detectable_drop(len(tested)),
-            cases_needed=needed[0],
-            repeats_needed=needed[1],
-            cases_fell=int((pairs.change < 0).sum()),
-            cases_rose=int((pairs.change > 0).sum()),
-        )
-    return found
-
-
-def _test(pairs: Pairs) -> PairedDifference:
-    test = paired_difference(pairs.before, pairs.after)
-    if pairs.drawn is None:
-        return test
-    # The usual p holds only for a number of cases that was fixed beforehand.
-    return replace(test, p=max(test.p, anytime_p(pairs.change[pairs.drawn])))
-
-
-def _compare_samples(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
-    tested = {
-        key: unpaired_difference(samples.before, samples.after)
-        for key, samples in family.items()
-        if samples.positions.size
-    }
-    found = dict.fromkeys(family, Difference())
-    for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
-        before, after = family[key].before, family[key].after
-        found[key] = Difference(
-            cases_before=before.size,
-            cases_after=after.size,
-            before=mean_of(before),
-            after=mean_of(after),
-            delta=round(test.delta, 12) + 0.0,
-            ci95=test.ci95,
-            p=p,
-            p_uncorrected=test.p,
-            significant=p < ALPHA,
-            detectable_drop=test.detectable_drop(len(tested)),
-        )
-    return found
-
-
-def _to_settle(pairs: Pairs, test: PairedDifference, tests: int) -> tuple[int, int | None]:
-    """The cases, or else the repeats, that would show a change of this size."""
-    variance = test.spread * test.pairs / max(test.pairs - 1, 1)
-    repeats = repeats_to_settle(test.delta, variance, pairs.noise, test.pairs, pairs.repeats, tests)
-    return cases_to_settle(test.delta, variance, test.pairs, tests), repeats
-
-
 def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | None:
     """Why one of `after`'s metrics cannot be compared with `before`'s."""
     old, new = before.scorers.get(metric), after.scorers[metric]
@@ -339,11 +244,6 @@ def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | 
     else:
         how = "other options"
     return f"Runs {before.id} and {after.id} scored {metric} differently ({how})."
-
-
-def mean_of(values: Floats) -> float:
-    """The mean, rounded as a record's is, so that twenty scores of 0.8 reach a floor of 0.8."""
-    return round(float(values.mean()), 12)
 
 
 def lowest_first(positions: Indices, values: Floats, most: int) -> list[int]:

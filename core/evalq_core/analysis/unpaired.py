@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from evalq_core.analysis.case_scores import RunScores
-from evalq_core.analysis.pairing import Pairing, Pairs, Samples
+from evalq_core.analysis.pairing import Pairing
+from evalq_core.analysis.significance import Pairs, Samples
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 
 CAVEAT = (

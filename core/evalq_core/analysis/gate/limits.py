@@ -6,8 +6,9 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores
 from evalq_core.analysis.gate.result import CASES_NAMED, Check, Rule, Verdict
-from evalq_core.analysis.pairing import cases, lowest_first, mean_of
+from evalq_core.analysis.pairing import cases, lowest_first
 from evalq_core.analysis.pareto import answer_cost
+from evalq_core.analysis.significance import mean_of
 from evalq_core.cases.text import NO_VALUE
 from evalq_core.metrics.registry import BUILT_IN
 from evalq_core.record import Mean, RunRecord
