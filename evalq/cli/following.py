@@ -79,10 +79,23 @@ def complete(session: Session, start: Start) -> list[Run]:
 def watch(session: Session, run: Run) -> None:
     watcher = Watcher(session.console, session.engine)
     session.may_have_spent = True
+    is_stopping = False
+
+    def stop(*_: object) -> None:
+        nonlocal is_stopping
+        is_stopping = True
+        raise KeyboardInterrupt
+
+    def look(runs: list[Run]) -> None:
+        # Python drops the handler's exception when it lands in a finaliser or a callback.
+        if is_stopping:
+            raise KeyboardInterrupt
+        watcher.see(runs)
+
     try:
-        with _handling_signals(signal.default_int_handler):
+        with _handling_signals(stop):
             watcher.begin([run])
-            runs = session.engine.wait([run], watcher.see)
+            runs = session.engine.wait([run], look)
     except KeyboardInterrupt:
         session.console.say(f"Stopped watching. The run goes on: evalq wait {run.id}")
         raise Exit(INTERRUPTED) from None

@@ -31,7 +31,7 @@ def group_page(comparison: Comparison) -> Page:
     if len(others) == 1 and (fell := fell_most(comparison.comparisons[0])):
         add_case(page, fell[0], "Fell most: ")
     _add_ending(page, runs)
-    return page
+    return page.fit_screen()
 
 
 def ranked_group_page(ranking: Ranking, runs: Sequence[RunRecord]) -> Page:

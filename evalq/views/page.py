@@ -1,10 +1,12 @@
 """Lays out text. All of it is made inert here, so that no view can forget to."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
 
 from evalq.views.table import Row, Table
 from evalq.views.text import Line, StyledText, clip, flat, inert, width_of, wrap
 
+SCREEN_LINES = 24
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 
 # Given the width, and whether it is that of a screen.
@@ -22,7 +24,16 @@ class Page:
         )
 
     def gap(self) -> None:
-        self.verbatim("")
+        self._blocks.append(_gap)
+
+    def fit_screen(self) -> Self:
+        """Gives up its last blank lines, if that lets the page fit one screen."""
+        gaps = [at for at, block in enumerate(self._blocks) if block is _gap]
+        excess = len(self.render().splitlines()) - SCREEN_LINES
+        if 0 < excess <= len(gaps):
+            for at in reversed(gaps[-excess:]):
+                del self._blocks[at]
+        return self
 
     def heading(self, text: str) -> None:
         self.gap()
@@ -74,6 +85,10 @@ class Page:
             for block in self._blocks
             for line in block(width, on_screen)
         )
+
+
+def _gap(*_: object) -> list[Line]:
+    return [[]]
 
 
 def _spaced(label: str) -> str:

@@ -9,14 +9,13 @@ from evalq.reports.wording import excerpt, money, score, seconds, unmetered
 from evalq.views.advice import next_command, worst_cases
 from evalq.views.labels import margin, title_of
 from evalq.views.listing import add_standings
-from evalq.views.page import Page
+from evalq.views.page import SCREEN_LINES, Page
 from evalq.views.scores import add_scores, add_slices_in_brief
 from evalq_core.analysis.pareto import pareto_front
 from evalq_core.analysis.preference import Preference
 from evalq_core.record import Cost, RunRecord, SimulatedUser, TargetHealth, Times, WorstCase
 from evalq_core.wording import count
 
-_SCREEN_LINES = 24
 _SLICE_LINES_OF_EACH = 9
 _REASONS_SHOWN = 2
 
@@ -24,7 +23,7 @@ _REASONS_SHOWN = 2
 def summary_page(record: RunRecord) -> Page:
     """One run's summary. Its slices get the lines that the rest leaves."""
     rest = _summary_page(record.model_copy(update={"slices": {}}), 0)
-    return _summary_page(record, _SCREEN_LINES - len(rest.render().splitlines()))
+    return _summary_page(record, SCREEN_LINES - len(rest.render().splitlines())).fit_screen()
 
 
 def _summary_page(record: RunRecord, room_for_slices: int) -> Page:

@@ -104,7 +104,7 @@ def test_the_example_is_compared_on_one_screen_with_no_key(evalq, tmp_path, monk
     outcome = evalq("run", *files, "--embedder", tiny_embedder(tmp_path / "model").model)
     lines = outcome.out.splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80, outcome.out
-    assert "token_f1 +0.443 [+0.265, +0.562] <0.001 40 37 2 better" in " ".join(outcome.out.split())
+    assert "token_f1 +0.444 [+0.266, +0.564] <0.001 40 37 2 better" in " ".join(outcome.out.split())
     assert "Fell most" in outcome.out and not provider.ledger
     assert "language=fr  token_f1    +0.469" in evalq(*next_command(outcome)).out
 

@@ -1,6 +1,7 @@
 """Runs the manual's examples. Those that need a server are in tests/web and tests/operations."""
 
 import csv
+import json
 import re
 import shlex
 from pathlib import Path
@@ -54,12 +55,19 @@ PLACEHOLDERS = {
 def project(laptop, evalq):
     """A folder with the files that the manual's readers are taken to have."""
     laptop.dataset(CASES)
+    exported = {
+        "inputs": {"question": "Why?"},
+        "Gold answer": "So.",
+        "output": "So.",
+        "tags": ["a"],
+    }
+    Path("export.jsonl").write_text(json.dumps(exported))
     for name in ("prompts", "shop", "evals"):
         Path(name).mkdir()
     Path("prompts/v2.txt").write_text("Be brief.")
     Path("checks.py").write_text("\n".join(blocks("custom-metrics.md", "python")))
     Path("shop/assistant.py").write_text(
-        "async def search(question, language): return ['Write to us.']\n"
+        "async def search(question, language, top_k, sources): return ['Write to us.']\n"
         "async def write(question, passages): return passages[0]\n"
         + blocks("targets.md", "python")[0]
     )
@@ -91,8 +99,9 @@ def test_benchmark_files(project, laptop, evalq, example):
     if re.search(r"https?://|local/", example):
         assert evalq("run", "example.yaml", "--dry-run", "--json").json
         return
-    record = evalq("run", "example.yaml", "--json").json
-    assert all(score["scored"] and not score["errors"] for score in record["scores"].values())
+    printed = evalq("run", "example.yaml", "--json").json
+    for record in printed if isinstance(printed, list) else [printed]:
+        assert all(score["scored"] and not score["errors"] for score in record["scores"].values())
 
 
 @pytest.mark.parametrize(

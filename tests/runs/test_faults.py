@@ -187,11 +187,11 @@ def test_redis_dies_while_a_chunk_is_sent(cluster, producer, redis_server, monke
     run_id = submit(cluster)
     send = producer.app.broker.publish
 
-    def send_and_stop_redis(*arguments, **options):
+    def stop_redis_and_send(*arguments, **options):
+        redis_server.stop()  # The chord is open, and its messages go in this one call.
         send(*arguments, **options)
-        redis_server.stop()
 
-    monkeypatch.setattr(producer.app.broker, "publish", send_and_stop_redis)
+    monkeypatch.setattr(producer.app.broker, "publish", stop_redis_and_send)
     producer.resume(get_run(producer.database, run_id))
     assert "starts when it is back" in caplog.text
 

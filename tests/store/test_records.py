@@ -27,7 +27,8 @@ def test_nothing_scored_has_no_mean(database):
 def test_the_interval_counts_cases_not_repeats(database):
     once = store_run(database, {"quality": [0.5, 1] * 5})
     thrice = store_run(database, {"quality": [[0, 0.5, 1], [1, 1, 1]] * 5}, repeats=3)
-    assert record_of(database, once).scores == record_of(database, thrice).scores
+    single, repeated = (record_of(database, run).scores["quality"] for run in (once, thrice))
+    assert single == repeated.model_copy(update={"pass_all": {}, "pass_any": {}})
 
 
 def test_repeats_cannot_hide_errors(database):

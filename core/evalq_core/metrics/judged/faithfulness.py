@@ -62,8 +62,7 @@ class Faithfulness(Judged[FaithfulnessOptions]):
         if uncovered := uncovered_sentences(answer.text, claims):
             score.details["uncovered"] = uncovered
             call_context.note(
-                "For some answers, the judge's claims do not cover every sentence, so faithfulness "
-                "may be too high. `evalq show --case` lists those sentences as `uncovered`."
+                "Faithfulness may be too high: the judge left some sentences uncovered."
             )
         return score
 
