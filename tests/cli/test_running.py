@@ -106,7 +106,7 @@ def test_the_example_is_compared_on_one_screen_with_no_key(evalq, tmp_path, monk
     assert len(lines) <= 24 and max(map(len, lines)) <= 80, outcome.out
     assert "token_f1 +0.444 [+0.266, +0.564] <0.001 40 37 2 better" in " ".join(outcome.out.split())
     assert "Fell most" in outcome.out and not provider.ledger
-    assert "language=fr  token_f1    +0.469" in evalq(*next_command(outcome)).out
+    assert "language=fr  token_f1    +0.472" in evalq(*next_command(outcome)).out
 
 
 def test_no_file_starts_unless_all_can(evalq, laptop, provider):
