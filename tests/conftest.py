@@ -39,7 +39,7 @@ settings.load_profile("seeded")
 def isolated(tmp_path, monkeypatch):
     """No test sees the developer's keys or database, or writes into the checkout."""
     for name in list(os.environ):
-        if name.startswith(("EVALQ_", "OPENAI_", "CELERY_", *PROVIDER_PREFIXES)):
+        if name.startswith(("EVALQ_", "OPENAI_", "CELERY_", "PYTEST_ADDOPTS", *PROVIDER_PREFIXES)):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 
