@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from evalq_core.statistics.paired import (
     paired_difference,
 )
 from evalq_core.statistics.sample_size import cases_to_settle, repeats_to_settle
-from evalq_core.statistics.unpaired import unpaired_difference
+from evalq_core.statistics.unpaired import UnpairedDifference, unpaired_difference
 
 Key = TypeVar("Key")
 
@@ -63,16 +63,12 @@ def compare_family(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
         pairs = family[key]
         is_unclear = pairs.drawn is None and p >= ALPHA and abs(test.delta) >= NOISE
         needed = _to_settle(pairs, test, len(tested)) if is_unclear else (None, None)
-        found[key] = Difference(
+        found[key] = _difference(
+            pairs,
+            test,
+            p,
+            len(tested),
             pairs=test.pairs,
-            before=mean_of(pairs.before),
-            after=mean_of(pairs.after),
-            delta=round(test.delta, 12) + 0.0,
-            ci95=test.ci95,
-            p=p,
-            p_uncorrected=test.p,
-            significant=p < ALPHA,
-            detectable_drop=test.detectable_drop(len(tested)),
             cases_needed=needed[0],
             repeats_needed=needed[1],
             cases_fell=int((pairs.change < 0).sum()),
@@ -97,20 +93,27 @@ def _compare_samples(family: Mapping[Key, Pairs]) -> dict[Key, Difference]:
     }
     found = dict.fromkeys(family, Difference())
     for (key, test), p in zip(tested.items(), holm([t.p for t in tested.values()]), strict=True):
-        before, after = family[key].before, family[key].after
-        found[key] = Difference(
-            cases_before=before.size,
-            cases_after=after.size,
-            before=mean_of(before),
-            after=mean_of(after),
-            delta=round(test.delta, 12) + 0.0,
-            ci95=test.ci95,
-            p=p,
-            p_uncorrected=test.p,
-            significant=p < ALPHA,
-            detectable_drop=test.detectable_drop(len(tested)),
-        )
+        samples = family[key]
+        sizes = {"cases_before": samples.before.size, "cases_after": samples.after.size}
+        found[key] = _difference(samples, test, p, len(tested), **sizes)
     return found
+
+
+def _difference(
+    figures: Pairs, test: PairedDifference | UnpairedDifference, p: float, tests: int, **own: Any
+) -> Difference:
+    """What both kinds of test report, and the fields that are one's `own`. `p` is corrected."""
+    return Difference(
+        before=mean_of(figures.before),
+        after=mean_of(figures.after),
+        delta=round(test.delta, 12) + 0.0,
+        ci95=test.ci95,
+        p=p,
+        p_uncorrected=test.p,
+        significant=p < ALPHA,
+        detectable_drop=test.detectable_drop(tests),
+        **own,
+    )
 
 
 def _to_settle(pairs: Pairs, test: PairedDifference, tests: int) -> tuple[int, int | None]:
