@@ -86,8 +86,6 @@ def _dataset_and_url(sources: list[str]) -> tuple[Path | None, str | None]:
 
     urls = [source for source in sources if "://" in source]
     paths = [Path(source) for source in sources if source not in urls]
-    if len(urls) > 1 or len(paths) > 1:
-        raise InputError("Give one dataset and one URL at most. The file can list more later.")
     for path in paths:
         if path.is_dir():
             raise InputError(f"{path} is a folder. `evalq draft` writes cases from documents.")
@@ -98,6 +96,8 @@ def _dataset_and_url(sources: list[str]) -> tuple[Path | None, str | None]:
             )
         if path.suffix.lower() in BENCHMARK_SUFFIXES:
             raise InputError(f"{path} is a benchmark file already. Give it to `evalq run`.")
+    if len(urls) > 1 or len(paths) > 1:
+        raise InputError("Give one dataset and one URL at most. The file can list more later.")
     return next(iter(paths), None), next(iter(urls), None)
 
 

@@ -1,6 +1,6 @@
 """Runs side by side, then what changed against the first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 
 from evalq.reports.wording import delta, interval, p_value, run_label, score
@@ -123,7 +123,12 @@ def _verdict(difference: Difference) -> StyledText:
 def fell_most(against: RunComparison) -> list[CaseChange]:
     """Each metric's largest falls in turn, since their scales differ. No case is named twice."""
     by_metric = (metric.fell for metric in against.metrics.values())
+    return once_each(filter(None, chain.from_iterable(zip_longest(*by_metric))))
+
+
+def once_each(changes: Iterable[CaseChange]) -> list[CaseChange]:
+    """The first change of each case, which may have fallen on several metrics."""
     chosen: dict[str, CaseChange] = {}
-    for change in filter(None, chain.from_iterable(zip_longest(*by_metric))):
+    for change in changes:
         chosen.setdefault(change.id, change)
     return list(chosen.values())

@@ -21,12 +21,13 @@ def draft_page(draft: Draft) -> Page:
     page.gap()
     dropped = draft.dropped
     reasons = [
-        f"{dropped.unquoted:,} whose quote is not in the passage",
-        count(dropped.duplicate, "near-duplicate"),
-        *([f"{dropped.empty:,} empty"] if dropped.empty else []),
-        *([f"{draft.spare:,} spare"] if draft.spare else []),
+        (dropped.unquoted, f"{dropped.unquoted:,} whose quote is not in the passage"),
+        (dropped.duplicate, count(dropped.duplicate, "near-duplicate")),
+        (dropped.empty, f"{dropped.empty:,} empty"),
+        (draft.spare, f"{draft.spare:,} more than you asked for"),
     ]
-    page.text(", ".join(reasons), label=margin("Dropped"))
+    if said := [text for number, text in reasons if number]:
+        page.text(", ".join(said), label=margin("Dropped"))
     for (_, reason), _ in count_reasons(draft, errors=True).most_common(1):
         page.excerpt(f"{draft.errors:,}, most often: {reason}", "red", margin("Errors"), lines=3)
     notes = list(draft.notes)
@@ -42,6 +43,6 @@ def draft_page(draft: Draft) -> Page:
                 "false: the model saw one passage for each."
             )
         page.text(review, label=margin("Review"))
-        command = f"evalq run {shlex.quote(output)} --model MODEL --metric correctness"
+        command = f"evalq init {shlex.quote(output)}    # add your application's URL to test it"
         page.verbatim(command, "cyan", margin("Next"))
     return page

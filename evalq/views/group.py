@@ -36,12 +36,16 @@ def group_page(comparison: Comparison) -> Page:
 
 def ranked_group_page(ranking: Ranking, runs: Sequence[RunRecord]) -> Page:
     page = ranking_page(ranking)
-    spent = [record.cost.spent for record in runs if record.cost.spent is not None]
-    page.text(
-        f"{money(sum(spent) if len(spent) == len(runs) else None)} in all", label=margin("Cost")
-    )
+    total = _sum([record.cost.total for record in runs])
+    spent = _sum([record.cost.spent for record in runs])
+    aside = "" if spent == total else f"; these runs spent {money(spent)}"
+    page.text(f"{money(total)} in all{aside}", label=margin("Cost"))
     _add_ending(page, runs)
     return page
+
+
+def _sum(amounts: Sequence[float | None]) -> float | None:
+    return None if None in amounts else sum(filter(None, amounts))
 
 
 def _add_ending(page: Page, runs: Sequence[RunRecord]) -> None:

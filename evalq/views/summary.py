@@ -18,6 +18,7 @@ from evalq_core.wording import count
 
 _SLICE_LINES_OF_EACH = 9
 _REASONS_SHOWN = 2
+_ID_WIDTH = 32  # A trace's id fits, so that it can be copied.
 
 
 def summary_page(record: RunRecord) -> Page:
@@ -186,4 +187,4 @@ def _add_reasons(
 
 
 def _worst_row(case: WorstCase) -> list[str]:
-    return [excerpt(case.id, 30), case.metric, score(case.value), case.input or ""]
+    return [excerpt(case.id, _ID_WIDTH), case.metric, score(case.value), case.input or ""]

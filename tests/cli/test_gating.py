@@ -1,5 +1,6 @@
 """Ways of running a benchmark that must not turn a failure into a pass."""
 
+import re
 import shlex
 
 import pytest
@@ -25,6 +26,9 @@ def bad(input):
 
 def silent(output):
     return 1 if output == "a" else None
+
+def seldom(input):
+    return 1 if input == "0" else None
 
 def explicit(input):
     return 1 if input < "2" else Skip("not meant for it", applies=False)
@@ -117,3 +121,12 @@ def test_judges_of_one_name_at_two_addresses_compare_with_a_note(evalq, laptop, 
     (note,) = compared["notes"]
     assert provider.base_url in note and other.base_url in note
     assert note in evalq("gate", "latest", "--baseline", "latest~1", "--json").json["notes"]
+
+
+def test_a_failed_gate_gives_its_failures_first_and_names_each_case_once(evalq, laptop):
+    rows = [row | {"output": "a" if n > 3 else "x"} for n, row in enumerate(ROWS)]
+    floors = {name: {"min": 0.9} for name in ("exact_match", "contains")}
+    evalq("run", laptop.benchmark(rows, metrics=[*floors, "gated.py:seldom"], gate=floors))
+    shown = evalq("gate", "latest", expect=1).out
+    assert shown.index("\nfail ") < shown.index("\nincomplete ")
+    assert sorted(re.findall(r"\bc\d\b", shown)) == ["c0", "c1", "c2", "c3"]

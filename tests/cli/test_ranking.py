@@ -70,6 +70,15 @@ def test_recorded_costs_are_ranked_and_compared(evalq, laptop):
     assert "dear" not in "".join(starred)
 
 
+def test_a_rankings_cost_is_that_of_its_runs_and_says_what_was_spent(evalq, laptop):
+    rows = [
+        {"input": "Why?", "expected": "yes", "output": "yes", "system": name, "cost_usd": 0.25}
+        for name in "abc"
+    ]
+    ranked = evalq("run", laptop.dataset(rows), "--metric", "exact_match", "--split-by", "system")
+    assert "$0.75 in all; these runs spent $0\n" in ranked.out
+
+
 def test_a_run_that_stopped_early_is_no_bargain_and_gets_the_stricter_test(monkeypatch):
     def run(wrong):
         rows = [

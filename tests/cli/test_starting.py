@@ -94,3 +94,8 @@ def test_a_quizs_answers_are_the_right_ones_and_not_recorded_ones(evalq, provide
     provider.script = lambda request: None if request.schema else "Cod"
     evalq("init", "quiz.csv")
     assert means(evalq)["exact_match"] == 1
+
+
+def test_an_address_with_no_scheme_is_not_taken_for_a_second_dataset(evalq, laptop):
+    cases = laptop.dataset([{"input": "Why?", "expected": "So."}])
+    assert "starts with http://" in evalq("init", cases, "localhost:8080/chat", expect=2).err
