@@ -103,7 +103,6 @@ class Reader:
 
     def ask_for_a_day(self, loop):
         with closing(sqlite3.connect(".evalq/evalq.db", 60, isolation_level=None)) as database:
-            database.execute("update evalq_span set ended_at = ended_at - 86400")
 
             def traces():
                 return database.execute("select count(*) from evalq_span where is_root").fetchone()[
@@ -119,7 +118,7 @@ class Reader:
         if not file.exists():
             file.write_text(block)
         elif "metrics" in (change := yaml.safe_load(block)):
-            file.write_text(file.read_text().replace("  # - ", "  - "))
+            file.write_text(file.read_text().replace("# - retrieval_recall", "- retrieval_recall"))
             assert yaml.safe_load(file.read_text())["metrics"] == change["metrics"]
         else:
             file.write_text(re.sub(r"(?m)^dataset: .*", block.splitlines()[1], file.read_text()))
