@@ -1,6 +1,7 @@
 """SQuAD's normalisation of an answer, carried over to every script."""
 
 import string
+from functools import partial
 
 import regex
 
@@ -9,23 +10,38 @@ from evalq_core.cases.text import folded
 # Scripts that put no space between words. Each of their characters counts as a token.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー"
 
-_PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]+")
-_ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
-_TOKEN = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
-_FIGURE = regex.compile(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
-_THOUSANDS_COMMA = regex.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_WORD_CHARACTER = regex.compile(rf"(?![{UNSPACED}])\w")
+
+class _Pattern:
+    """A pattern that keeps the interpreter while it works.
+
+    `regex` would release it at each match, and a worker's threads would wake each other for
+    longer than they score.
+    """
+
+    def __init__(self, pattern: str, flags: int = 0) -> None:
+        compiled = regex.compile(pattern, flags)
+        self.sub = partial(compiled.sub, concurrent=False)
+        self.findall = partial(compiled.findall, concurrent=False)
+        self.match = partial(compiled.match, concurrent=False)
+
+
+_PUNCTUATION = _Pattern(rf"[\p{{P}}{regex.escape(string.punctuation)}]+")
+_ARTICLE = _Pattern(r"\b(?:a|an|the)\b")
+_TOKEN = _Pattern(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+_FIGURE = _Pattern(r"(?:(?<!\w)-)?\d+(?:[.,]\d+)*")
+_THOUSANDS_COMMA = _Pattern(r"(?<=\d),(?=\d{3}(?!\d))")
+_WORD_CHARACTER = _Pattern(rf"(?![{UNSPACED}])\w")
 # Soft hyphens, spaces of no width and direction marks.
-_INVISIBLE = regex.compile(r"[\u00ad\u200b\u2060\ufeff\p{Bidi_Control}]+")
+_INVISIBLE = _Pattern(r"[\u00ad\u200b\u2060\ufeff\p{Bidi_Control}]+")
 # Tatweel, and the vowel marks that Arabic and Hebrew may leave out. Other scripts' are spelling.
-_OPTIONAL_MARKS = regex.compile(r"(?V1)[\u0640[\p{Mn}&&[\u0591-\u06ed\u08d3-\u08ff]]]+")
-_WORD = regex.compile(r"\w+")
-_ELISION = regex.compile(
+_OPTIONAL_MARKS = _Pattern(r"(?V1)[\u0640[\p{Mn}&&[\u0591-\u06ed\u08d3-\u08ff]]]+")
+_WORD = _Pattern(r"\w+")
+_ELISION = _Pattern(
     r"\b([cdjlmnst]|(?:jus|lors|puis|quoi)?qu|(?:a|da|de|ne|su|que)ll|un|quest)'"
     r"(?=[aeiouyhàâäæèéêëìíîïòóôöœùúûü])"
 )
 _TYPED_SIGNS = {"−": "-", "–": "-", "\u2010": "-", "≤": "<=", "≥": ">=", "≠": "!=", "♯": "#"}
-_SIGN = regex.compile(
+_SIGN = _Pattern(
     r"""
       (?<=[\w+)]\ ?) \+ | \+ (?!\d|\ \w)            # O+, C++, 18+; not +5, nor a bullet
     | (?<=\p{L}) \#                                 # C#
