@@ -33,8 +33,11 @@ SWEEP_SECONDS = 0.5
 
 
 def threads_for(concurrency: int) -> int:
-    """The pool's size. Spare threads claim tasks ahead, and gather texts for shared requests."""
-    return concurrency + min(max(concurrency, 32), 64)
+    """The pool's size. Spare threads claim tasks ahead, and gather texts for shared requests.
+
+    A task that shares a request holds a thread but no slot, so too few threads leave slots idle.
+    """
+    return concurrency + min(max(2 * concurrency, 32), 128)
 
 
 class Worker:
