@@ -2,6 +2,8 @@
 
 Calls go out in growing bursts. A burst whose later calls are slow may have been queued, so two
 calls then go alone. By Little's law, their latency times the burst's pace is the capacity.
+The bursts hold 4 calls, then 12, then up to 72, so a server that does not queue gets the full
+concurrency after two or three replies' time.
 """
 
 from collections import deque
