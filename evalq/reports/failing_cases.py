@@ -71,7 +71,8 @@ class FailingCases:
         """One line for each case, with the answer of its lowest-scoring repeat."""
         positions = sorted(self._checks)
         for start in range(0, len(positions), _PAGE):
-            results = results_at(self._database, self._run, positions[start : start + _PAGE])
+            page = positions[start : start + _PAGE]
+            results = results_at(self._database, self._run, page, transcripts=True)
             for position, repeats in groupby(results, attrgetter("position")):
                 out.write(case_line(min(repeats, key=_total), self._checks[position]))
 
@@ -83,13 +84,15 @@ def refuse_to_replace(file: Path) -> None:
 
 
 def case_line(result: CaseResult, checks: Sequence[Entry] = ()) -> bytes:
-    """The answer that failed is the line's `output`, and never its expected one."""
+    """The answer that failed is the line's `output` and `messages`, and never its expected one."""
     case = result.case
     own = own_entries(case)
+    messages = list(result.answer.messages) if result.answer else []
     metadata = {
         column: value
         for column, value in case.metadata.items()
         if column != "scores" and plain_name(column) != KIND
+        if not (messages and column == "messages")
     }
     line: dict[str, Any] = {
         "id": case.id,
@@ -98,6 +101,7 @@ def case_line(result: CaseResult, checks: Sequence[Entry] = ()) -> bytes:
         "expected": None if case.assertion else case.expected,
         promptfoo.EXPECTED: case.assertion,
         "output": result.output,
+        "messages": messages or None,
         KIND: [*own, *(check for check in checks if check not in own)] or None,
         "scores": {
             name: {"status": score.status, "value": score.value}

@@ -93,5 +93,5 @@ def _day(date: datetime) -> str:
     return f"{date.day} {date:%b}"
 
 
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=2)
+def _as_text(value: Any, indent: int | None = 2) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, indent=indent)

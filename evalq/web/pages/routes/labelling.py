@@ -13,8 +13,8 @@ from evalq_core.errors import InputError
 from evalq_core.statistics.correction import FEWEST_LABELS
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
-from evalq_core.store.queries.results import CaseResult
-from evalq_core.store.runs import Run, find_run
+from evalq_core.store.queries.results import CaseResult, results_at
+from evalq_core.store.runs import Run, find_run, require_benchmark_run
 
 LABELS_A_PAGE = 20
 
@@ -27,6 +27,7 @@ def labelling_routes(database: Database) -> APIRouter:
         request: Request, reference: str, metric: str = "", page: Ordinal = 1
     ) -> Response:
         run = find_run(database, reference)
+        require_benchmark_run(run, "labelled")
         if run.status != "complete":
             raise InputError(f"Run {run.id} is {run.status}. Label it once it is complete.")
         metric = _metric(run, metric)
@@ -39,7 +40,7 @@ def labelling_routes(database: Database) -> APIRouter:
             baseline=baseline_for(database, run),
             metric=metric,
             sample=sample,
-            dealt=sample.next and _without_verdicts(sample.next),
+            dealt=sample.next and _without_verdicts(database, run, sample.next),
             fewest=FEWEST_LABELS,
             labelled=sample.drawn[::-1][paging.offset : paging.end],
             paging=paging,
@@ -60,6 +61,7 @@ def _metric(run: Run, name: str) -> str:
     return name
 
 
-def _without_verdicts(result: CaseResult) -> CaseView:
+def _without_verdicts(database: Database, run: Run, drawn: CaseResult) -> CaseView:
     """The dataset's other columns are hidden too, as one may hold a score or a label."""
+    result = results_at(database, run, [drawn.position], transcripts=True)[drawn.repeat]
     return case_view(replace(result, scores={}, case=replace(result.case, metadata={})))
