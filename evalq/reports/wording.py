@@ -111,4 +111,5 @@ def excerpt(text: str, limit: int = 80) -> str:
 
 def _decimals(value: float, digits: int) -> int:
     """How many decimals it takes to show that many significant digits."""
-    return digits - 1 - math.floor(math.log10(abs(value)))
+    rounded = float(f"{value:.{digits}g}")
+    return digits - 1 - math.floor(math.log10(abs(rounded)))

@@ -68,16 +68,16 @@ class Verdicts:
             self.gate(run)  # So that it keeps today's baseline, if another is pinned later.
         return self.against(run, baseline_for(self._database, run))
 
-    def against(self, run: Run, baseline: Run | None) -> GateResult:
+    def against(self, run: Run, baseline: Run | None, unpaired: bool = False) -> GateResult:
         """The run's gate against any other run, which is often its own verdict."""
         is_usual = baseline is None or baseline.id == self._faced(run)
-        if run.status == "complete" and is_usual:
+        if run.status == "complete" and is_usual and not unpaired:
             return self.gate(run)
         both = [(each.id, each.status, each.tasks_done) for each in (run, baseline) if each]
-        key = (*both, self._basis(run, baseline))
+        key = (*both, unpaired, self._basis(run, baseline))
         with self._working:
             if key not in self._others or run.is_active:
-                self._others[key] = gate_run(self._database, run, baseline)
+                self._others[key] = gate_run(self._database, run, baseline, unpaired=unpaired)
                 if len(self._others) > _OTHERS_KEPT:
                     self._others.popitem(last=False)
             return self._others[key]

@@ -39,3 +39,12 @@ def test_ties_hide_no_point_and_only_the_cheapest_is_called_so(reader):
     shifts = {disc.texts("text")[0]: int(disc.all("g")[0]["transform"][12:-1]) for disc in tied}
     assert shifts["2"] == 0
     assert all(abs(one - other) >= 18 for one, other in combinations(shifts.values(), 2))
+
+
+def test_seven_versions_look_different_and_an_unknown_cost_may_be_the_least(reader):
+    for cost, model in enumerate("abcdefg"):
+        store_run(reader.database, {"m": [0.5] * 2}, model=model, answer_cost=cost or None)
+    page = reader.get(BENCHMARK)
+    keys = page.all(".legend .key")[:7]
+    assert len({(key["class"], key.all(".dot")[0]["d"]) for key in keys}) == 7
+    assert "Cheapest of those whose cost is known" in page.texts("#tradeoff tbody tr")[0]

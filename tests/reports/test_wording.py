@@ -17,6 +17,7 @@ ANY_TEXT = st.text(st.characters(exclude_categories=()) | st.sampled_from("\0\x1
         (wording.money, 0, "$0"),
         (wording.money, 0.00000031, "$0.00000031"),
         (wording.money, 1204.5, "$1,204.50"),
+        (wording.money, 0.009996, "$0.010"),
         (wording.money, -0.25, "-$0.25"),
         (wording.score, None, "n/a"),
         (wording.score, 0.99996, "0.999"),

@@ -9,8 +9,13 @@ from urllib.parse import urlencode
 from evalq_core.jsontext import well_formed
 
 
-def to(path: str, **query: str | int | None) -> str:
-    given = {name: well_formed(str(value)) for name, value in query.items() if value}
+def to(path: str, **query: str | int | list[str] | None) -> str:
+    given = [
+        (name, well_formed(str(each)))
+        for name, value in query.items()
+        for each in (value if isinstance(value, list) else [value])
+        if each
+    ]
     return f"{path}?{urlencode(given)}" if given else path
 
 
@@ -38,6 +43,5 @@ def comparison(before: str, after: str, **query: str | int | None) -> str:
     return to("/compare", before=before, after=after, **query)
 
 
-def ranking(run_ids: list[str], **query: str | int | None) -> str:
-    runs = urlencode({"run": run_ids}, doseq=True)
-    return f"{to('/rank', **query)}{'&' if any(query.values()) else '?'}{runs}"
+def ranking(**query: str | int | list[str] | None) -> str:
+    return to("/rank", **query)

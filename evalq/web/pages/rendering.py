@@ -16,6 +16,7 @@ from evalq.web.pages.charts.axis import Axis, percent
 from evalq.web.pages.direction import by_direction, direction_of
 from evalq.web.pages.marking import Stretch, clip, word_diff
 from evalq.web.pages.views.case_filters import slice_key
+from evalq.web.pages.views.run import can_pin
 from evalq.web.pages.views.verdict import had_nothing_to_test, worst_reasons
 from evalq_core.analysis.ranking import MOST_RUNS
 from evalq_core.analysis.records import can_resume
@@ -50,6 +51,7 @@ def _environment(standalone: bool) -> Environment:
         slice_key=slice_key,
         word_diff=word_diff,
         had_nothing_to_test=had_nothing_to_test,
+        can_pin=can_pin,
         can_resume=can_resume,
         purpose_of=purpose_of,
         is_pair=is_pair,

@@ -22,8 +22,13 @@ class Version(NamedTuple):
 
     @property
     def name(self) -> str:
-        parts = self.model or "Recorded answers", self.prompt_version, self.settings
-        return " · ".join(filter(None, (*parts, self.environment)))
+        parts = self.model or "Recorded answers", self.prompt_version, self.particulars
+        return " · ".join(filter(None, parts))
+
+    @property
+    def particulars(self) -> str:
+        """What its model and prompt version leave unsaid."""
+        return " · ".join(filter(None, (self.settings, self.environment)))
 
 
 def versions_of(runs: Iterable[Run]) -> dict[str, Version]:

@@ -68,8 +68,10 @@ class Tradeoff:
     left_out: list[tuple[Version, RunRecord, str]]
 
     def merits(self, contender: Contender) -> list[str]:
+        all_priced = len(self.cost.points) == len(self.contenders)
+        cheapest = "cheapest" if all_priced else "cheapest of those whose cost is known"
         found = (
-            self.cost.merit(contender, "cheapest", "cheaper"),
+            self.cost.merit(contender, cheapest, "cheaper"),
             self.latency.merit(contender, "fastest", "faster"),
         )
         return [merit for merit in found if merit]

@@ -7,9 +7,6 @@ from evalq.web.pages.charts.axis import Axis, percent
 from evalq.web.pages.versions import Version
 from evalq_core.record import RunRecord
 
-# As many as the stylesheet has colours and shapes for. Further lines share the last.
-STYLES = 5
-
 
 @dataclass(frozen=True, slots=True)
 class TrendPoint:
@@ -38,7 +35,7 @@ class Trend:
 
 def line_styles(runs: Sequence[RunRecord], lines: Mapping[str, Version]) -> dict[Version, int]:
     drawn = dict.fromkeys(lines[run.id] for run in runs)
-    return {line: min(index, STYLES - 1) for index, line in enumerate(drawn)}
+    return {line: index for index, line in enumerate(drawn)}
 
 
 def trend_of(

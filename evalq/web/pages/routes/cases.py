@@ -16,6 +16,7 @@ from evalq.web.pages.views.case_list import CASES_A_PAGE, CaseLists
 from evalq_core.analysis.case_changes import repeat_at_fault
 from evalq_core.analysis.records import records_of
 from evalq_core.errors import NotFound
+from evalq_core.spec.derived import purpose_of
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
 from evalq_core.store.labels import labels_on, set_label
@@ -54,11 +55,12 @@ def case_routes(database: Database) -> APIRouter:
         run = find_run(database, reference)
         rows, paging = lists.page(run, filters.query(run), page)
         record = records_of(database, [run])[0]
+        offered = {} if purpose_of(run.group_id) else slices_offered(run.dataset_id)
         return show(
             request,
             "cases.html",
             record=record,
-            slices={**slices_offered(run.dataset_id), **record.slices},
+            slices={**offered, **record.slices},
             baseline=baseline_for(database, run),
             has_target=run.config.target is not None,
             filters=filters,

@@ -13,6 +13,7 @@ from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import MetricComparison
 from evalq_core.errors import InputError
+from evalq_core.spec.derived import PREFERENCE, group_for
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.runs import find_run, list_runs
 
@@ -25,8 +26,8 @@ def comparison_routes(service: Service) -> APIRouter:
     moves = Moves(database)
 
     @lru_cache(maxsize=8)
-    def compared(before: Edition, after: Edition) -> ComparisonView:
-        return comparison_view(database, before.run, after.run)
+    def compared(before: Edition, after: Edition, unpaired: bool) -> ComparisonView:
+        return comparison_view(database, before.run, after.run, unpaired)
 
     @router.get("")
     def comparison_page(
@@ -36,12 +37,13 @@ def comparison_routes(service: Service) -> APIRouter:
         metric: str = "",
         moved: Direction | None = None,
         page: Ordinal = 1,
+        unpaired: bool = False,
     ) -> Response:
         earlier, later = find_run(database, before), find_run(database, after)
         if earlier.id == later.id:
             raise InputError("Both sides are the same run. Choose two different ones.")
         runs = Edition.of(earlier), Edition.of(later)
-        view, gate = compared(*runs), service.gate_against(later, earlier)
+        view, gate = compared(*runs, unpaired), service.gate_against(later, earlier, unpaired)
         if metric not in view.paired_metrics:
             metric = next(iter(view.paired_metrics), "")
         changes, paging = None, None
@@ -56,6 +58,10 @@ def comparison_routes(service: Service) -> APIRouter:
             "comparison.html",
             view=view,
             gate=gate,
+            unpaired=int(unpaired),
+            preferences=list_runs(
+                database, group=group_for(PREFERENCE, earlier.id, later.id), limit=1
+            ),
             metric=metric,
             moved=moved,
             changes=changes,

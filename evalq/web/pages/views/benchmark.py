@@ -12,6 +12,7 @@ from evalq.web.service import Service
 from evalq_core.analysis.records import records_of
 from evalq_core.errors import NotFound
 from evalq_core.record import RunRecord
+from evalq_core.spec.derived import purpose_of
 from evalq_core.store.baselines import pinned_baselines
 from evalq_core.store.database import Database
 from evalq_core.store.queries.history import newest_of_each_kind
@@ -24,13 +25,17 @@ RUNS_A_PAGE = 30
 
 @dataclass(frozen=True, slots=True)
 class BenchmarkView:
-    """A benchmark's page. Its trends show the complete runs in `charted`, oldest first."""
+    """A benchmark's page. Its trends show the complete runs in `charted`, oldest first.
+
+    `is_derived` if its runs are preferences or drafts, which have no baseline and no trend.
+    """
 
     benchmark: KnownBenchmark
     table: RunTable
     activity: Activity
     paging: Paging
     baselines: dict[str, RunRecord]
+    is_derived: bool
     charted: list[RunRecord]
     styles: dict[Version, int]
     trends: list[Trend]
@@ -49,7 +54,8 @@ def benchmark_view(service: Service, name: str, metric: str, page: int) -> Bench
     table = run_table(service, stored, activity.records)
     pinned = pinned_baselines(database, name)
     baselines = records_of(database, [get_run(database, run_id) for run_id in pinned.values()])
-    charted = [run for run in reversed(activity.records) if run.status == "complete"]
+    is_derived = bool(stored) and all(purpose_of(run.group_id) for run in stored)
+    charted = [run for run in activity.records[::-1] if run.status == "complete" and not is_derived]
     lines, metrics = lines_of(stored), table.metrics
     quality = metric if metric in metrics else next(iter(metrics), None)
     return BenchmarkView(
@@ -58,18 +64,21 @@ def benchmark_view(service: Service, name: str, metric: str, page: int) -> Bench
         activity,
         paging,
         baselines=dict(zip(pinned, baselines, strict=True)),
+        is_derived=is_derived,
         charted=charted,
         styles=line_styles(charted, lines),
         trends=[trend_of(each, charted, lines, baselines) for each in metrics],
-        tradeoff=_tradeoff(database, name, quality) if quality else None,
+        tradeoff=tradeoff_view(database, name, quality) if quality else None,
     )
 
 
-def _tradeoff(database: Database, benchmark: str, metric: str) -> Tradeoff:
+def tradeoff_view(database: Database, benchmark: str, metric: str) -> Tradeoff:
+    """The benchmark's versions by `metric`, or else by the first one of its newest run."""
     runs = newest_of_each_kind(database, benchmark)
+    records = records_of(database, runs)
     return tradeoff_of(
-        metric,
-        records_of(database, runs),
+        metric or next((name for record in records for name in record.scores), ""),
+        records,
         versions_of(runs),
         lambda run_id: count_answers(database, get_run(database, run_id)),
     )

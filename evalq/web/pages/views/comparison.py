@@ -6,9 +6,11 @@ from evalq.web.pages.charts.axis import Axis
 from evalq.web.pages.views.run import SLICES_SHOWN
 from evalq_core.analysis.comparison import compare_runs
 from evalq_core.analysis.comparison_result import Difference, RunComparison
-from evalq_core.analysis.pareto import answer_cost
+from evalq_core.analysis.pairing import UNPAIRED_ADVICE
+from evalq_core.analysis.pareto import cost_per_1000_answers
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
+from evalq_core.store.queries.results import count_answers
 from evalq_core.store.schema.tables import Run
 
 
@@ -22,17 +24,29 @@ class SliceChange:
 
 @dataclass(frozen=True, slots=True)
 class ComparisonView:
-    """A comparison's page. `slices` are those that fell furthest, of `slice_count` in all."""
+    """A comparison's page. `slices` are those that fell furthest, of `slice_count` in all.
+
+    `answers` counts each run's, since totals over different numbers of them do not compare.
+    """
 
     before: RunRecord
     after: RunRecord
     found: RunComparison
     slices: list[SliceChange]
     slice_count: int
+    answers: tuple[int, int]
 
     @property
-    def answer_costs(self) -> tuple[float | None, float | None]:
-        return answer_cost(self.before), answer_cost(self.after)
+    def costs_per_1000(self) -> list[float | None]:
+        return list(map(cost_per_1000_answers, (self.before, self.after), self.answers))
+
+    @property
+    def is_unpaired(self) -> bool:
+        return any(each.cases_after is not None for each in self.found.metrics.values())
+
+    @property
+    def shares_too_few(self) -> bool:
+        return any(UNPAIRED_ADVICE in reason for reason in self.found.reasons)
 
     @property
     def axis(self) -> Axis:
@@ -53,8 +67,10 @@ class ComparisonView:
         return sorted(deltas, key=deltas.__getitem__)
 
 
-def comparison_view(database: Database, before: Run, after: Run) -> ComparisonView:
-    comparison = compare_runs(database, [before, after])
+def comparison_view(
+    database: Database, before: Run, after: Run, unpaired: bool = False
+) -> ComparisonView:
+    comparison = compare_runs(database, [before, after], unpaired=unpaired)
     (found,) = comparison.comparisons
     slices = [
         SliceChange(metric, column, label, difference)
@@ -65,7 +81,8 @@ def comparison_view(database: Database, before: Run, after: Run) -> ComparisonVi
     ]
     slices.sort(key=lambda each: each.difference.delta or 0)
     earlier, later = comparison.runs
-    return ComparisonView(earlier, later, found, slices[:SLICES_SHOWN], len(slices))
+    answers = count_answers(database, before), count_answers(database, after)
+    return ComparisonView(earlier, later, found, slices[:SLICES_SHOWN], len(slices), answers)
 
 
 def _axis(differences: list[Difference]) -> Axis:
