@@ -77,3 +77,19 @@ def test_a_preference_offers_nothing_that_only_a_benchmarks_run_has(reader, eval
 def test_the_start_button_names_each_prompt(reader):
     add(reader.database, target={"model": "a", "prompts": {"v1": "Be brief.", "v2": "Be kind."}})
     assert reader.get(links.benchmark("support")).texts("#starts bdi") == ["a v1", "a v2"]
+
+
+def test_a_comparison_tells_two_runs_of_one_model_apart(reader):
+    cold, warm = (
+        store_run(reader.database, {"m": [1]}, model="a", target={"temperature": heat})
+        for heat in (0, 1)
+    )
+    page = reader.get(links.comparison(cold.id, warm.id))
+    assert page.all(".facts")[0].texts("bdi") == ["a", "temperature 0.0", "a", "temperature 1.0"]
+
+
+def test_a_metrics_list_of_texts_is_not_shown_as_json(reader, evalq, laptop):
+    row = {"id": "a", "input": "Can I pay?", "expected": 'Say "yes"', "output": "No."}
+    run = evalq("run", laptop.benchmark([row], metrics=["contains"]), "--json").json
+    (card,) = reader.get(links.case(run["id"], "a")).all("#score-contains")
+    assert card.texts("li") == ['Say "yes"'] and not card.all(".raw")

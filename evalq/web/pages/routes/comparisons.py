@@ -7,6 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 
 from evalq.web.pages import links
 from evalq.web.pages.routes.replies import Ordinal, go_to, show
+from evalq.web.pages.versions import versions_of
 from evalq.web.pages.views.comparison import ComparisonView, comparison_view
 from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.moves import Direction, Moves
@@ -52,6 +53,7 @@ def comparison_routes(service: Service) -> APIRouter:
             moved = moved or _most_telling(found)
             changes, paging = moves.page(runs, metric, found, moved, page)
         recent = list_runs(database, benchmark=later.benchmark, limit=_RUNS_OFFERED)
+        choices = {run.id: run for run in (*recent, earlier, later)}.values()
         baseline = baseline_for(database, later)
         return show(
             request,
@@ -66,7 +68,9 @@ def comparison_routes(service: Service) -> APIRouter:
             moved=moved,
             changes=changes,
             paging=paging,
-            choices={run.id: run for run in (*recent, earlier, later)}.values(),
+            choices=choices,
+            versions=versions_of(choices),
+            pair=versions_of((earlier, later)),
             baseline_id=baseline and baseline.id,
         )
 

@@ -13,7 +13,6 @@ from evalq.reports.conversation import (
     conversation_of,
 )
 from evalq.web.pages.marking import Stretch, mark_quotes
-from evalq_core.cases.transcript import question_in
 from evalq_core.metrics.judged.criteria import Criterion
 from evalq_core.metrics.judged.relevance import CRITERIA
 from evalq_core.metrics.judged.rubric import RubricOptions
@@ -86,11 +85,6 @@ class CaseView:
     context: list[list[Stretch]]
     located: set[int]
     conversation: ShownConversation | None
-
-    @property
-    def question(self) -> str:
-        case = self.result.case
-        return question_in(case.input, opening=case.input_varies) or case.goal or ""
 
     def gravest(self, numbers: tuple[int, ...]) -> str:
         """The verdict that colours words which several claims quote."""
