@@ -34,6 +34,11 @@ class RemoteEmbedder:
         self.spec = spec
 
     @cached_property
+    def _requests(self) -> EmbeddingRequests:
+        with _finding:
+            return _requests_for(self.spec, endpoint_of(self.spec))
+
+    @cached_property
     def input_tokens(self) -> int:
         """The longest text that is sent whole. Some servers cut a longer one without a word."""
         return context_window(embedding_api(self.spec)) or DEFAULT_INPUT_TOKENS
@@ -68,8 +73,7 @@ class RemoteEmbedder:
                 found[text] = Embedding(vector)
                 call_context.remember(self._cache_key(text), found[text].to_bytes())
 
-        with _finding:
-            requests = _requests_for(self.spec, endpoint_of(self.spec))
+        requests = self._requests
         prepare(requests.api)
         member, limits = TaskTexts({text: estimate_tokens(text) for text in texts}), requests.limits
         fits = len(texts) <= limits.inputs and sum(member.texts.values()) <= limits.tokens
@@ -116,7 +120,9 @@ class RemoteEmbedder:
 
     def _cache_key(self, text: str) -> str:
         added = filter(None, [self.spec.headers, self.spec.request])  # Older keys have neither.
-        return digest(["embedding", endpoint_of(self.spec).base_url, self.spec.model, text, *added])
+        return digest(
+            ["embedding", self._requests.endpoint.base_url, self.spec.model, text, *added]
+        )
 
 
 def _may_be_too_long(text: str, refusal: CaseFailed) -> bool:
