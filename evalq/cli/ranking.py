@@ -12,6 +12,7 @@ from evalq_core.errors import InputError
 
 if TYPE_CHECKING:
     from evalq_core.analysis.ranking import Ranking
+    from evalq_core.store.schema.tables import Run
 
 
 def rank(
@@ -39,9 +40,10 @@ def rank(
     if output is not None and output.suffix.lower() not in (".html", ".md"):
         raise InputError(f"Give -o a file that ends in .html or .md, not {output}.")
     named = [session.find(name) for name in names]
-    ranking = rank_runs(session.database, runs_to_rank(session.database, named), metric)
+    runs = runs_to_rank(session.database, named)
+    ranking = rank_runs(session.database, runs, metric)
     if output is not None:
-        document = _document(ranking, output).encode()
+        document = _document(ranking, runs, output).encode()
         write_whole(output, lambda out: out.writelines([document]))
         session.console.say(f"Wrote {output}", "dim")
     session.report(ranking, ranking_page)
@@ -49,7 +51,7 @@ def rank(
         raise Exit(UNTRUSTWORTHY)
 
 
-def _document(ranking: "Ranking", file: Path) -> str:
+def _document(ranking: "Ranking", runs: list["Run"], file: Path) -> str:
     if file.suffix.lower() == ".md":
         from evalq.reports.ranking import ranking_markdown
 
@@ -57,4 +59,4 @@ def _document(ranking: "Ranking", file: Path) -> str:
     from evalq.web.pages.standalone import render_standalone
     from evalq.web.pages.views.ranking import ranking_view
 
-    return render_standalone("standalone_ranking.html", view=ranking_view(ranking))
+    return render_standalone("standalone_ranking.html", view=ranking_view(ranking, runs))

@@ -88,6 +88,14 @@ def test_a_benchmarks_ranking_has_each_temperature_and_no_smoke_test(database):
     assert [run.id for run in runs_to_rank(database, [], "support")] == [cold, warm]
 
 
+def test_a_benchmarks_ranking_keeps_environments_apart(database):
+    _, staging, prod = (
+        store_run(database, {"m": [1]}, model="gpt", environment=name).id
+        for name in ("Prod", "staging", "prod")
+    )
+    assert [run.id for run in runs_to_rank(database, [], "support")] == [staging, prod]
+
+
 def test_the_chart_and_the_ranking_give_one_cost(database):
     runs = [
         store_run(database, {"m": [1] * 4}, model=model, answers=[last, *"abc"], max_error_rate=0.5)

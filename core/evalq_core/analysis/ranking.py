@@ -77,10 +77,10 @@ def runs_to_rank(database: Database, named: Sequence[Run], benchmark: str = "") 
         return list(named)
     complete = list_runs(database, benchmark=benchmark, status="complete")
     newest: dict[str, Run] = {}
-    versions: dict[tuple[str, str], Run] = {}
+    versions: dict[tuple[str, str, str], Run] = {}
     # A run of only the first cases stands for its label only where there is no other.
     for run in sorted(complete, key=lambda run: run.limited_from is not None):
-        version = label_of(run), digest(target_settings(run))
+        version = label_of(run), digest(target_settings(run)), (run.environment or "").casefold()
         if version not in versions and _scored_alike(run, newest.setdefault(version[0], run)):
             versions[version] = run
     return list(versions.values())[::-1]

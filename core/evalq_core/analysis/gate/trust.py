@@ -17,7 +17,7 @@ def check_finished(run: RunRecord, baseline: RunRecord | None) -> Iterator[Check
             continue
         fix = {
             "paused": f"Finish it with `evalq resume {record.id}`.",
-            "cancelled": "Run the benchmark again.",
+            "cancelled": f"Run the benchmark again, or finish it with `evalq resume {record.id}`.",
         }.get(record.status, f"Wait for it with `evalq wait {record.id}`.")
         reason = f"{role} {record.id} is {record.status}. {fix}"
         yield Check(rule="finished", verdict="incomplete", reason=reason)

@@ -23,7 +23,7 @@ class RankingView:
     method: str = METHOD
 
 
-def ranking_view(ranking: Ranking, runs: Sequence[Run] = ()) -> RankingView:
+def ranking_view(ranking: Ranking, runs: Sequence[Run]) -> RankingView:
     axis = Axis.of_scores(end for run in ranking.ranking for end in run.ci95)
     particulars = {run_id: each.particulars for run_id, each in versions_of(runs).items()}
     return RankingView(
