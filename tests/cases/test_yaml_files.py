@@ -35,6 +35,12 @@ def test_promptfoos_tests_are_read_as_typed(tmp_path, start, encoding):
         ("- {input: x, input: y}", "twice"),
         ("- input: [x", "line 1"),
         ("- file://more.yaml", "row 1"),
+        ("defaultTest: {assert: x}\ntests: [{input: x}]", "`defaultTest.assert` must be a list"),
+        pytest.param(
+            f"defaultTest: {{vars: {{a: {'x' * 200_000}}}}}\ntests: [{'{},' * 3000}]",
+            "`defaultTest` is too large",
+            id="a large default",
+        ),
         ("", "list of rows|empty"),
     ],
 )

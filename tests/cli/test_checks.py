@@ -63,6 +63,33 @@ def test_a_promptfoo_table_needs_no_key_and_every_assertion_counts(evalq, monkey
     assert (again["mean"], again["scored"]) == (0, 2)
 
 
+@pytest.mark.parametrize("file", ["config.yaml", "config.json"])
+def test_promptfoos_default_test_gives_checks_and_vars_but_no_expected_answer(evalq, file):
+    paris = [{"type": "contains", "value": "Paris"}]
+    default = {
+        "vars": {"output": "Thanks"},
+        "assert": [{"type": "contains", "value": "Thanks"}],
+        "options": {"transform": "output.trim()"},
+    }
+    exempt = {"disableDefaultAsserts": True}
+    tests = [
+        {"vars": {"question": "a", "output": "Paris. Thanks"}, "assert": paris},
+        {"vars": {"question": "b", "output": "Paris"}, "assert": paris},
+        {"vars": {"question": "c"}, "assert": paris},
+        {"vars": {"question": "d"}},
+        {"vars": {"question": "e", "output": "Paris"}, "assert": paris, "options": exempt},
+    ]
+    Path(file).write_text(json.dumps({"defaultTest": default, "tests": tests}, indent=1))
+    run = evalq("run", file, "--metric", "checks", "--metric", "contains", "--json").json
+    assert "'options'" in str(run["notes"])
+    lines = map(json.loads, evalq("export", "latest", "--format", "jsonl").out.splitlines())
+    scores = [[line["scores"][name]["value"] for name in ("checks", "contains")] for line in lines]
+    assert scores == [[1, 1], [0, 1], [0, 0], [1, None], [1, 1]]
+    evalq("export", "latest", "--below", "checks=1", "-o", "failed.jsonl")
+    again = evalq("run", "failed.jsonl", "--metric", "checks", "--json").json["scores"]["checks"]
+    assert (again["mean"], again["scored"]) == (0, 2)
+
+
 def test_a_rubric_of_its_own_goes_to_the_benchmarks_judge(evalq, laptop, provider):
     judged = OLD[0] | {"assert": [{"type": "llm-rubric", "value": "Is polite"}]}
     file = laptop.benchmark([judged, OLD[1] | {"checks": NO_REFUND}], metrics=["checks"])

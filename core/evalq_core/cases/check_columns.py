@@ -9,7 +9,8 @@ from evalq_core.jsontext import digest
 
 
 def holds_checks(column: str) -> bool:
-    return plain_name(column) in ("checks", "assert") or column.startswith(promptfoo.EXPECTED)
+    is_promptfoos = column.startswith(promptfoo.EXPECTED) or column == promptfoo.DEFAULT_ASSERT
+    return is_promptfoos or plain_name(column) in ("checks", "assert")
 
 
 def checks_hash(metadata: Mapping[str, Any]) -> str:

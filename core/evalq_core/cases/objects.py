@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from evalq_core.cases.columns import field_of
-from evalq_core.cases.promptfoo import result_rows
+from evalq_core.cases.promptfoo import result_rows, with_defaults
 from evalq_core.cases.source import Row, Source, quoted
 
 _WRAPPERS = ("cases", "data", "rows", "tests", "samples", "examples", "goldens", "records", "items")
@@ -60,6 +60,8 @@ def _unpack(data: Mapping[Any, Any], source: Source) -> Iterable[Any]:
         return [_single_row(data, source)]
     if _is_list(data.get("columns")) and _is_list(data.get("data")):
         return _from_split(data["columns"], data["data"], source)
+    if data.get("defaultTest") and _is_list(data.get("tests")):
+        return with_defaults(list(data["tests"]), data["defaultTest"], source)
     for key in _WRAPPERS:
         if _is_list(data.get(key)):
             return _without_index(data[key]) if "schema" in data else list(data[key])

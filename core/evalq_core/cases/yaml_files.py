@@ -9,10 +9,12 @@ import yaml
 from evalq_core.cases.encoding import read_lines
 from evalq_core.cases.limits import TOO_DEEP
 from evalq_core.cases.objects import read_objects
+from evalq_core.cases.promptfoo import with_defaults
 from evalq_core.cases.source import Row, Source, quoted
 
 # The parser is slow, and holds the whole document.
 MAX_YAML_BYTES = 5_000_000
+_READ = ("tests", "defaultTest", "description")
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,8 +55,10 @@ def read_yaml_cases(path: Path, encoding: str, source: Source) -> Iterator[Row]:
     except RecursionError:
         raise source.error(TOO_DEEP) from None
     if isinstance(document, dict) and "tests" in document:
-        if others := [key for key in document if key not in ("tests", "description")]:
+        if others := [key for key in document if key not in _READ]:
             unused = ", ".join(quoted(str(key)) for key in others[:8])
-            source.warn(f"only `tests` is read, and not {unused}.")
-        document = document["tests"]
+            source.warn(f"only `tests` and `defaultTest` are read, and not {unused}.")
+        default, document = document.get("defaultTest"), document["tests"]
+        if default and isinstance(document, list):
+            document = with_defaults(document, default, source)
     return read_objects(document, source)

@@ -37,9 +37,9 @@ def assertions_of(case: Case) -> Iterator[Any]:
         if column == promptfoo.EXPECTED or promptfoo.NUMBERED.fullmatch(column)
     ]
     yield from (_from_cell(as_text(cell)) for cell in cells if cell is not None)
-    listed = case.metadata.get("assert")
-    listed = parse_structure(listed) if isinstance(listed, str) else listed
-    yield from listed if isinstance(listed, list) else ()
+    for listed in map(case.metadata.get, (promptfoo.DEFAULT_ASSERT, "assert")):
+        parsed = parse_structure(listed) if isinstance(listed, str) else listed
+        yield from parsed if isinstance(parsed, list) else ()
 
 
 def as_check(assertion: Any) -> Entry:
