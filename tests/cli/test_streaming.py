@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.provider import Raw
-from tests.support.streams import chat, sse, streamed
+from tests.support.provider import Raw, in_turn
+from tests.support.streams import anthropic, chat, sse, streamed
 
 
 @pytest.fixture
@@ -51,3 +51,13 @@ def test_answers_that_were_not_streamed_leave_the_gate_incomplete(run, evalq):
     assert run(60, Raw("Marseille"))["latency"]["first_token"] is None
     evalq("gate", "latest", expect=3)
     assert "first_token" not in evalq("export", "latest", "--format", "csv").out
+
+
+def test_the_cost_has_the_usage_of_a_stream_that_broke_off(evalq, laptop, provider, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    provider.script = in_turn(streamed(sse(*anthropic()[:2])), streamed(sse(*anthropic())))
+    target = {"provider": "anthropic", "model": "claude-sonnet-4-5", "stream": True}
+    file = laptop.benchmark(1, target=target, metrics=["contains"], max_cost=1)
+    run = evalq("run", file, "--json").json
+    assert run["cost"]["total"] == pytest.approx(0.003015 + 0.0045)
+    assert "broke off" in str(run["notes"])

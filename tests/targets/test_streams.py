@@ -206,7 +206,7 @@ def test_a_model_streams(model, provider, call_context):
     assert sent["stream"] is True and ("stream_options" in sent) == (form is chat)
 
 
-def test_a_models_broken_stream_is_tried_again(model):
+def test_a_models_broken_stream_is_tried_again_and_its_usage_is_charged(model, call_context):
     form, ask = model
     with pytest.raises(NoReply, match="ended before its reply did"):
         ask(until_the_first_piece(form))
@@ -215,6 +215,16 @@ def test_a_models_broken_stream_is_tried_again(model):
     failure = {"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}
     with pytest.raises(TransientError, match="Overloaded"):
         ask([*until_the_first_piece(form), failure])
+    # Only Anthropic has reported any by then: 1,000 tokens in and 1 out.
+    costs = [charge.cost for charge in call_context.charges]
+    assert costs == pytest.approx([0.003015] * 3 if form is anthropic else [])
+
+
+def test_an_applications_usage_is_charged_when_its_connection_breaks(ask, call_context):
+    events = sse(*until_the_first_piece(anthropic))
+    with pytest.raises(TransientError, match="broke off"):
+        ask(streamed(events, headers={"content-length": "99999"}))
+    assert call_context.cost == pytest.approx(0.003015)
 
 
 def test_a_server_that_refuses_stream_options_or_does_not_stream(provider, call_context):

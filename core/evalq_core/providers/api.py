@@ -1,6 +1,6 @@
 """The provider interface. An adapter implements it, and `registry` picks the adapter."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -10,8 +10,7 @@ from evalq_core.providers.call_context import AnnouncedLimits, Usage
 from evalq_core.providers.endpoint import Endpoint
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.prompt import Prompt
-from evalq_core.providers.streams.events import Event
-from evalq_core.providers.streams.fold import Folded
+from evalq_core.providers.streams.fold import ApiFold
 from evalq_core.spec.model import ModelSpec
 
 if TYPE_CHECKING:
@@ -84,8 +83,8 @@ class ChatApi(Api, Protocol):
 
     def encode(self, prompt: Prompt) -> Request: ...
 
-    def fold(self, events: Iterable[Event]) -> Folded:
-        """Gathers a stream's events into a body for `fault` and `decode`. Raises CutShort."""
+    def fold(self) -> ApiFold:
+        """An empty fold for the reply to the request that was last encoded, should it stream."""
 
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         """Reads the reply to the request that was last encoded."""

@@ -70,7 +70,7 @@ class Permit(Protocol):
 
 
 class CallContext(Protocol):
-    """One task's account. Call `charge` and `remember` inside the permit that paid for them."""
+    """One task's account. Charge and remember a whole reply inside the permit that paid for it."""
 
     @property
     def scope(self) -> str:

@@ -8,8 +8,10 @@ from evalq_core.providers.api import ChatApi, Completion
 from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.exchange import Reply, attempt, prepare
 from evalq_core.providers.faults import Fault
+from evalq_core.providers.fields import read_usage
 from evalq_core.providers.prices import charge_for
 from evalq_core.providers.prompt import Prompt
+from evalq_core.providers.streams.fold import ApiFold, text_in
 
 
 @contextmanager
@@ -20,26 +22,48 @@ def complete(
     prepare(api)
     model, call = api.spec.model, Call(api.endpoint.base_url, api.spec, prompt.tokens)
     while True:
-        with call_context.permit(call) as permit:
-            # Encoded after the wait, to profit from what other calls found out meanwhile.
-            reply = attempt(api, api.encode(prompt), permit, api.fold)
-            if reply is None:
-                continue
-            if isinstance(reply, Fault):
-                raise reply.error(model, api.endpoint)
-            completion = api.decode(prompt, reply.body)
-            for note in completion.notes:
-                call_context.note(note)
-            if completion.is_billed:
-                charge = charge_for(
-                    api.spec, completion.usage, completion.service_tier, reply.body.get("model")
-                )
-                if completion.usage is None and charge.cost is None:
-                    call_context.note(f"{model} replied without its usage, so the cost is unknown.")
-                call_context.charge(charge)
-            if completion.filtered:
-                raise CaseFailed(f"The content filter of {model} stopped its reply.")
-            if completion.error:
-                raise completion.error
-            yield completion, reply
-            return
+        unfinished = None
+        try:
+            with call_context.permit(call) as permit:
+                # Encoded after the wait, to profit from what other calls found out meanwhile.
+                request, unfinished = api.encode(prompt), api.fold()
+                reply = attempt(api, request, permit, unfinished)
+                if reply is None:
+                    continue
+                if isinstance(reply, Fault):
+                    raise reply.error(model, api.endpoint)
+                unfinished = None
+                completion = api.decode(prompt, reply.body)
+                for note in completion.notes:
+                    call_context.note(note)
+                if completion.is_billed:
+                    _charge(api, completion, reply, call_context)
+                if completion.filtered:
+                    raise CaseFailed(f"The content filter of {model} stopped its reply.")
+                if completion.error:
+                    raise completion.error
+                yield completion, reply
+                return
+        finally:
+            # Outside the permit, which would take a part of a reply for the length of a whole one.
+            if unfinished is not None:
+                _charge_part(api, unfinished, call_context)
+
+
+def _charge(api: ChatApi, completion: Completion, reply: Reply, call_context: CallContext) -> None:
+    served = reply.body.get("model")
+    charge = charge_for(api.spec, completion.usage, completion.service_tier, served)
+    if completion.usage is None and charge.cost is None:
+        call_context.note(f"{api.spec.model} replied without its usage, so the cost is unknown.")
+    call_context.charge(charge)
+
+
+def _charge_part(api: ChatApi, fold: ApiFold, call_context: CallContext) -> None:
+    """Charges the usage that a stream had reported when it broke off."""
+    if usage := read_usage(fold.usage):
+        tier = text_in(fold.body.get("service_tier")) or None
+        call_context.charge(charge_for(api.spec, usage, tier, fold.model))
+        call_context.note(
+            f"Some streams of {api.spec.model} broke off. The cost has the usage that they had "
+            "reported, and lacks any tokens that were billed after that."
+        )

@@ -2,7 +2,6 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,8 +11,8 @@ from evalq_core.providers.api import Api, Body, Request
 from evalq_core.providers.call_context import Permit
 from evalq_core.providers.faults import Fault
 from evalq_core.providers.scrub import excerpt
-from evalq_core.providers.streams.events import CutShort, Event, is_stream, read_events
-from evalq_core.providers.streams.fold import Folded
+from evalq_core.providers.streams.events import CutShort, is_stream, read_events
+from evalq_core.providers.streams.fold import ApiFold, fold_reply
 
 if TYPE_CHECKING:
     from httpx2 import Response
@@ -41,10 +40,7 @@ def prepare(api: Api) -> None:
 
 
 def attempt(
-    api: Api,
-    request: Request,
-    permit: Permit,
-    fold: Callable[[Iterable[Event]], Folded] | None = None,
+    api: Api, request: Request, permit: Permit, fold: ApiFold | None = None
 ) -> Reply | Fault | None:
     """Sends the request. None means a rate limit or an adapted request: send again."""
     client = api.client(api.spec.timeout)
@@ -53,7 +49,7 @@ def attempt(
         response = client.post(*request)
         with client.reading(response):
             if fold is not None and is_stream(response):
-                folded = fold(read_events(response))
+                folded = fold_reply(fold, read_events(response))
                 first_token = folded.first_token_at and folded.first_token_at - started
                 response = _with_body(response, folded.body)
             response.read()

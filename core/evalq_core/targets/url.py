@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import tee
 from typing import Any
 
 import httpx2
@@ -60,7 +61,7 @@ class UrlAnswerer(Target):
         request, client = self._request(case, variables), self._client
         with call_context.permit(Call(self.spec.url, None)) as permit:
             started = time.perf_counter()
-            response, reply = self._send(client, request, secrets)
+            response, reply = self._send(client, request, call_context, secrets)
             timing = Timing(time.perf_counter() - started)
             if response.status_code == 429:
                 permit.refused(application_limits(response.headers), retry_after(response.headers))
@@ -97,7 +98,11 @@ class UrlAnswerer(Target):
         return httpx2.Request(self.spec.method, url, headers=headers, content=content)
 
     def _send(
-        self, client: httpx2.Client, request: httpx2.Request, secrets: list[str]
+        self,
+        client: httpx2.Client,
+        request: httpx2.Request,
+        call_context: CallContext,
+        secrets: list[str],
     ) -> tuple[httpx2.Response, str | Streamed]:
         label, deadline = self.spec.label, time.monotonic() + self.spec.timeout
         try:
@@ -105,8 +110,7 @@ class UrlAnswerer(Target):
                 response = client.send(request, stream=True)
                 if is_stream(response):
                     with closing(response):
-                        events = read_events(response)
-                        return response, read_stream(events, self.spec.response, _search)
+                        return response, self._stream(response, call_context)
                 text = self._text(response, deadline)
                 if (onward := _redirect_within_origin(response)) is None:
                     break
@@ -120,6 +124,16 @@ class UrlAnswerer(Target):
             cause = excerpt(str(error), secrets)
             raise TransientError(f"The connection to {label} failed: {cause}") from None
         return response, text
+
+    def _stream(self, response: httpx2.Response, call_context: CallContext) -> Streamed:
+        """If the connection fails, the usage that had arrived is still charged."""
+        events, arrived = tee(read_events(response))
+        try:
+            return read_stream(events, self.spec.response, _search)
+        except httpx2.HTTPError:
+            for usage in read_stream(arrived, self.spec.response, _search).usages:
+                charge_usage(self.spec, usage, call_context)
+            raise
 
     def _text(self, response: httpx2.Response, deadline: float) -> str:
         """The transport bounds each reply. The deadline is for redirects too."""

@@ -1,7 +1,7 @@
 """The `ChatApi` over Anthropic's Messages API."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from evalq_core.errors import RunBlocked, TransientError
@@ -17,8 +17,7 @@ from evalq_core.providers.merging import merged
 from evalq_core.providers.openai.faults import read_fault
 from evalq_core.providers.openai.quirks import Quirk, Quirks, dialect_of, relevant
 from evalq_core.providers.prompt import Prompt
-from evalq_core.providers.streams.events import Event
-from evalq_core.providers.streams.fold import Folded, fold_reply
+from evalq_core.providers.streams.fold import ApiFold
 from evalq_core.providers.streams.other_forms import AnthropicFold
 from evalq_core.providers.tokens import estimate_tokens
 from evalq_core.spec.model import ModelSpec
@@ -102,8 +101,8 @@ class AnthropicChat:
         self._suspected |= found
         return not found <= self._sent
 
-    def fold(self, events: Iterable[Event]) -> Folded:
-        return fold_reply(AnthropicFold(), events)
+    def fold(self) -> ApiFold:
+        return AnthropicFold()
 
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         self._dialect.learn(self._suspected)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable
 from urllib.parse import urlsplit
 
 from evalq_core.cases.case import Message
@@ -20,8 +19,7 @@ from evalq_core.providers.openai.base import OpenAIApi
 from evalq_core.providers.openai.faults import read_fault
 from evalq_core.providers.openai.quirks import Quirk, Quirks, dialect_of, quirks_behind, relevant
 from evalq_core.providers.prompt import Prompt
-from evalq_core.providers.streams.events import Event
-from evalq_core.providers.streams.fold import Folded, fold_reply
+from evalq_core.providers.streams.fold import ApiFold
 from evalq_core.providers.streams.openai_forms import ChatFold, ResponsesFold
 from evalq_core.providers.tokens import fewest_tokens
 from evalq_core.spec.model import ModelSpec
@@ -111,8 +109,8 @@ class OpenAIChat(OpenAIApi):
         is_open = self.spec.api == "auto" and request.path == responses.PATH
         return is_untried and is_open and fault.kind == "rejected"
 
-    def fold(self, events: Iterable[Event]) -> Folded:
-        return fold_reply(ResponsesFold() if self._path == responses.PATH else ChatFold(), events)
+    def fold(self) -> ApiFold:
+        return ResponsesFold() if self._path == responses.PATH else ChatFold()
 
     def decode(self, prompt: Prompt, body: Body) -> Completion:
         self._dialect.learn(self._suspected)

@@ -73,9 +73,9 @@ class Folded:
 def fold_reply(fold: ApiFold, events: Iterable[Event]) -> Folded:
     """Raises CutShort if the events end before the reply does."""
     for event in events:
+        fold.add(event)  # An error may come with the usage.
         if error := event.error:
             return Folded({"type": "error", "error": error}, fold.first_token_at)
-        fold.add(event)
     if not fold.is_whole:
         raise CutShort
     return Folded(fold.body, fold.first_token_at)
