@@ -90,10 +90,10 @@ def report_run(session: Session, run: "Run", message: str) -> None:
 
 
 def _rules_in(file: Path, session: Session, run: "Run") -> "GateSpec":
-    from evalq_core.loading.loader import BENCHMARK_SUFFIXES, load_benchmark
+    from evalq_core.loading.loader import BENCHMARK_SUFFIXES, load_settings
     from evalq_core.store.datasets import StoredCases
 
-    spec = load_benchmark(file)[0] if file.suffix.lower() in BENCHMARK_SUFFIXES else None
+    spec = load_settings(file) if file.suffix.lower() in BENCHMARK_SUFFIXES else None
     if spec is None or "gate" not in spec.model_fields_set:
         raise InputError(f"{file}: --rules takes a benchmark file (.yaml) that has a `gate:`.")
     # What only this run lacks is no mistake in the file, and makes the gate incomplete.

@@ -130,3 +130,20 @@ def test_a_failed_gate_gives_its_failures_first_and_names_each_case_once(evalq, 
     shown = evalq("gate", "latest", expect=1).out
     assert shown.index("\nfail ") < shown.index("\nincomplete ")
     assert sorted(re.findall(r"\bc\d\b", shown)) == ["c0", "c1", "c2", "c3"]
+
+
+def test_a_file_of_rules_or_metrics_needs_no_dataset(evalq, laptop):
+    evalq("run", laptop.benchmark(ROWS, metrics=["exact_match"]))
+    rules = laptop.folder / "rules.yaml"
+    for text, code in [
+        ("gate: {exact_match: {min: 0}}", 0),
+        ("gate: {exact_match: {min: 1}}\ndataset: gone.jsonl", 1),
+        ("gate: {exact_match: {mn: 1}}", 2),
+        ("gate: {exact_mach: {min: 0}}", 3),
+    ]:
+        rules.write_text(text)
+        evalq("gate", "latest", "--rules", rules, expect=code)
+    rules.write_text("metrics: [contains]")
+    assert list(evalq("rescore", "latest", "--from", rules, "--json").json["scores"]) == [
+        "contains"
+    ]

@@ -40,11 +40,7 @@ def load_benchmark(
     document, origin = read_yaml(path)
     if _holds_cases(document):
         return _spec({"name": path.stem}, overrides, path.parent, Origin(str(path))), path
-    if not isinstance(document, dict):
-        raise origin.error((), "a benchmark file holds settings, such as `dataset: cases.jsonl`.")
-    settings = {"name": path.stem} | _given(document)
-    dataset = settings.pop("dataset", None)
-    spec = _spec(settings, overrides, path.parent, origin)
+    spec, dataset = _spec_in(document, path, overrides, origin), document.get("dataset")
     if dataset in (None, []):
         raise origin.error((), "`dataset` is missing. Add a line such as `dataset: cases.jsonl`.")
     if isinstance(dataset, Mapping):
@@ -60,6 +56,12 @@ def load_benchmark(
             raise origin.error(place, problem)
         files.append(file)
     return spec, files if len(files) > 1 else files[0]
+
+
+def load_settings(path: Path) -> BenchmarkSpec:
+    """Reads a benchmark file for a run that has its cases, so the file needs no `dataset`."""
+    document, origin = read_yaml(path)
+    return _spec_in(document, path, NO_OVERRIDES, origin)
 
 
 def spec_from_mapping(
@@ -103,6 +105,14 @@ def _given(mapping: Mapping[str, Any]) -> dict[str, Any]:
     """A known key with nothing after it, as when its lines are commented out, is not set."""
     known = top_keys()
     return {key: value for key, value in mapping.items() if value is not None or key not in known}
+
+
+def _spec_in(document: Any, path: Path, overrides: Overrides, origin: Origin) -> BenchmarkSpec:
+    if not isinstance(document, dict):
+        raise origin.error((), "a benchmark file holds settings, such as `dataset: cases.jsonl`.")
+    settings = {"name": path.stem} | _given(document)
+    settings.pop("dataset", None)
+    return _spec(settings, overrides, path.parent, origin)
 
 
 def _spec(

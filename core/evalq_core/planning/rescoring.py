@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from evalq_core.errors import InputError
-from evalq_core.loading.loader import BENCHMARK_SUFFIXES, load_benchmark
+from evalq_core.loading.loader import BENCHMARK_SUFFIXES, load_settings
 from evalq_core.loading.overrides import Overrides, impose_overrides
 from evalq_core.planning.plan import Plan, plan_benchmark, with_gate
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
@@ -56,7 +56,7 @@ def plan_rescore(
     if file is not None:
         if file.suffix.lower() not in BENCHMARK_SUFFIXES:
             raise InputError(f"{file}: give a benchmark file, such as support.yaml.")
-        written, _ = load_benchmark(file)
+        written = load_settings(file)
         spec = spec.model_copy(update={name: getattr(written, name) for name in _FROM_FILE})
     elif not overrides.metrics:
         notes = (
