@@ -144,6 +144,30 @@ def test_a_killed_process_pays_for_no_turn_twice(laptop, provider):
     assert len(billed(provider)) == len(set(billed(provider))) == 5
 
 
+def test_a_cluster_pays_for_no_turn_twice_through_429s_and_a_killed_worker(cluster, provider):
+    hanging = []
+
+    def script(request):
+        if request.attempt == 1:
+            return error(429, code="rate_limit_exceeded", headers={"retry-after-ms": 10})
+        if request.attempt == 2 and request.user in ("three", "wish 1"):
+            hanging.append(request)
+            return HANG
+        return talk(request)
+
+    provider.script = script
+    worker = cluster.worker(wait=False)
+    rows = [GOAL, SCRIPT | {"id": "b"}]
+    file = cluster.benchmark(rows, target=TARGET, user=USER, metrics=["contains"])
+    run_id = cluster.ask("run", file, "--detach")["id"]
+    wait_until(lambda: len(hanging) == 2, 60, "both conversations' last questions")
+    worker.kill()
+    cluster.worker(wait=False)
+    run = cluster.ask("wait", run_id)
+    assert (run["scores"]["contains"]["mean"], run["cost"]["total"]) == (1, 0.035)
+    assert len(billed(provider)) == len(set(billed(provider))) == 8
+
+
 @pytest.mark.parametrize(
     ("rows", "user", "message"),
     [
