@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from evalq.web.preferences import awaits_preference
 from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import CaseChange, CaseCounts
 from evalq_core.analysis.gate.group import GroupGate, noting_ungated, worst_of
@@ -15,6 +16,7 @@ from evalq_core.store.schema.service_tables import Deploy
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service.benchmarks import spec_of
 from evalq_core.store.service.deploys import SUPERSEDED, find_deploy, places_of
+from evalq_core.store.service.outbox import is_untold
 
 GateStatus = RunStatus | Literal["unknown", "refused"]
 
@@ -22,6 +24,7 @@ GateStatus = RunStatus | Literal["unknown", "refused"]
 class GateAnswer(Figures):
     """What `evalq gate --json` prints, with the run's `status`: `unknown` while no such deploy
     has been reported, and `refused` if its run could not start. Only a `complete` run can pass.
+    It stays `running` until the server's judge has given any preference that the gate needs.
 
     `superseded` says that a newer deploy has taken this one's place. `verdicts` goes by run: with
     several targets there are several, and the rest of the answer is about the worst.
@@ -42,7 +45,9 @@ class GateAnswer(Figures):
 
 
 def gate_of_run(service: Service, run: Run) -> GateAnswer:
-    return _answer(worst_of([noting_ungated(service.database, service.noted_gate(run))]))
+    is_open = is_untold(service.database, run)
+    gate = noting_ungated(service.database, service.noted_gate(run))
+    return _answer(worst_of([gate]), is_open and awaits_preference(gate))
 
 
 def gate_of_deploy(service: Service, name: str, commit: str, environment: str | None) -> GateAnswer:
@@ -66,7 +71,10 @@ def gate_of_deploy(service: Service, name: str, commit: str, environment: str | 
     if deploy and deploy.problem and group == deploy.group_id:
         return _no_run("refused", deploy.problem, superseded)
     if runs:
-        return _answer(worst_of([service.noted_gate(run) for run in runs]), superseded)
+        # In this order, since a preference may end between the two.
+        gates = [(is_untold(service.database, run), service.noted_gate(run)) for run in runs]
+        is_waiting = any(is_open and awaits_preference(gate) for is_open, gate in gates)
+        return _answer(worst_of([gate for _, gate in gates]), is_waiting, superseded)
     if superseded:
         return _no_run("cancelled", SUPERSEDED, superseded)
     return _no_run("unknown", "The deploy's run has been deleted.")
@@ -112,8 +120,11 @@ def _group(
     return runs[0].group_id if runs else None
 
 
-def _answer(gate: GroupGate, superseded: bool = False) -> GateAnswer:
-    return GateAnswer(**dict(gate), status=gate.run.status, superseded=superseded)
+def _answer(gate: GroupGate, awaits_judge: bool, superseded: bool = False) -> GateAnswer:
+    status = gate.run.status
+    if awaits_judge and (status, gate.verdict) == ("complete", "incomplete"):
+        status = "running"
+    return GateAnswer(**dict(gate), status=status, superseded=superseded)
 
 
 def _no_run(status: GateStatus, reason: str, superseded: bool = False) -> GateAnswer:

@@ -8,11 +8,13 @@ from contextlib import contextmanager, suppress
 
 from evalq.web.courier import Courier
 from evalq.web.notices import pause_notice, refusal_notice, verdict_notice
+from evalq.web.preferences import preference_for
 from evalq.web.service import Service
 from evalq_core.analysis.records import is_orphaned
 from evalq_core.errors import InputError, Unavailable
 from evalq_core.jsontext import digest
 from evalq_core.planning.stored_benchmarks import Trigger
+from evalq_core.spec.derived import purpose_of
 from evalq_core.store.runs import active_runs
 from evalq_core.store.schema.service_tables import Deploy
 from evalq_core.store.schema.tables import Run
@@ -131,6 +133,10 @@ class Upkeep:
         public_url = self._service.settings.public_url
         if run.status == "paused":
             body = pause_notice(run, public_url)
+        elif purpose_of(run.group_id):
+            body = None  # It is told in the verdict of the run that it judged.
+        elif self._is_being_judged(run):
+            return
         else:
             gate = self._service.gate(run)
             if gate.run.status != "complete":
@@ -138,6 +144,15 @@ class Upkeep:
             log.info("The verdict is %s.", gate.verdict, extra={"run": run.id})
             body = verdict_notice(run, gate, public_url)
         outbox.tell_ending(self._database, run, body if self._courier else None)
+
+    def _is_being_judged(self, run: Run) -> bool:
+        try:
+            judged = preference_for(self._service, run)
+        except InputError as error:
+            problem = f"The judge's comparison with the baseline could not start. {error}"
+            self._refuse(f"prefer_{run.id}", run.benchmark, problem, run.commit, run.environment)
+            return False
+        return judged is not None and judged.is_active
 
     def _repeat(self, job: Callable[[], None], alarm: threading.Event) -> None:
         def loop() -> None:

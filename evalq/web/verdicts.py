@@ -179,7 +179,9 @@ class Verdicts:
         if run.config.gate.max_preference_drop is not None:
             group = group_for(PREFERENCE, baseline.id, run.id)
             judged = list_runs(self._database, group=group, limit=1)
-            states += [f"{each.id}:{each.status}:{_state(each)}" for each in judged]
+            for each in judged:
+                state = "active" if each.is_active else f"{each.status}:{_state(each)}"
+                states.append(f"{each.id}:{state}")
         return Kept(_state(run), baseline.id, " ".join(states))
 
 

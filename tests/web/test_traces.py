@@ -167,8 +167,9 @@ def test_add_says_that_a_schedule_would_score_frozen_answers(evalq, laptop):
 
 
 def test_add_says_what_would_leave_every_gate_incomplete(evalq, laptop):
-    file = laptop.benchmark(2, metrics=["exact_match"], gate={"max_preference_drop": 0.1})
-    assert "does not run `evalq prefer`" in " ".join(evalq("add", file).err.split())
+    rules = {"max_preference_drop": 0.1}
+    file = laptop.benchmark(2, metrics=["exact_match"], gate=rules, paired=False)
+    assert "needs the baseline's own cases" in " ".join(evalq("add", file).err.split())
     Path("live.yaml").write_text("dataset: {traces: shop}\nmetrics: [relevance]")
     assert "Add `paired: false`" in " ".join(evalq("add", "live.yaml").err.split())
 

@@ -46,10 +46,10 @@ def schedule_warnings(spec: BenchmarkSpec) -> Iterator[str]:
             "A trace pairs only with itself, so the gate will be incomplete or see no change, "
             "whatever the new traces score. Add `paired: false`."
         )
-    if spec.gate.max_preference_drop is not None:
+    if spec.gate.max_preference_drop is not None and (spec.traffic or not spec.paired):
         yield (
-            "The server does not run `evalq prefer`, which max_preference_drop needs. So the gate "
-            "of a deploy or a schedule cannot pass until you have run it."
+            "max_preference_drop needs the baseline's own cases, so the gate of a run on other "
+            "cases will be incomplete. Remove that rule."
         )
 
 

@@ -12,6 +12,9 @@ from evalq_core.wording import count
 
 def check_newest_preference(database: Database, run: Run, baseline: Run, margin: float) -> Check:
     for judged in list_runs(database, group=group_for(PREFERENCE, baseline.id, run.id), limit=1):
+        if judged.is_active:
+            reason = f"The judge has not finished comparing the answers, in run {judged.id}."
+            return Check(rule="preference", verdict="incomplete", reason=reason)
         found = record_of(database, judged)
         assert isinstance(found, Preference)
         return check_preference(found, margin)

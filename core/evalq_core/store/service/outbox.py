@@ -28,6 +28,12 @@ def untold_endings(database: Database) -> list[Run]:
     return database.objects(query)
 
 
+def is_untold(database: Database, run: Run) -> bool:
+    """Whether a server has yet to announce this run's ending."""
+    untold = WATCHES.c.run_id == run.id, WATCHES.c.endings_told <= run.resumes
+    return bool(database.scalars(select(WATCHES.c.run_id).where(*untold)))
+
+
 def tell_ending(database: Database, run: Run, body: str | None) -> None:
     """Puts the message about a run's end in the outbox, once however many servers see it."""
     untold = WATCHES.c.run_id == run.id, WATCHES.c.endings_told <= run.resumes
