@@ -24,6 +24,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def cases(number: int) -> str:
+    return count(number, "case")
+
+
 def did_you_mean(word: str, known: Iterable[str], quote: str = "'", cutoff: float = 0.6) -> str:
     """Suggests the known name that is closest to a misspelt one. Empty if none is close."""
     close = get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)

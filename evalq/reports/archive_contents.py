@@ -14,8 +14,8 @@ from typing_extensions import TypedDict
 from evalq.reports.archive_file import EXPORT_AGAIN
 from evalq.reports.wording import excerpt
 from evalq_core.cases.case import Case, Recording
-from evalq_core.cases.dataset import DatasetDigest, fingerprint_of
 from evalq_core.cases.fields import read_id
+from evalq_core.cases.hashes import DatasetDigest, fingerprint_of
 from evalq_core.cases.limits import MAX_CASES, MAX_NESTING
 from evalq_core.cases.source import BadValue
 from evalq_core.cases.transcript import ExpectedCall, Message

@@ -11,7 +11,7 @@ from evalq_core.analysis.comparison_result import (
     MetricComparison,
     RunComparison,
 )
-from evalq_core.analysis.pairing import UNPAIRED_ADVICE, Pairing, cases, lowest_first
+from evalq_core.analysis.pairing import UNPAIRED_ADVICE, Pairing, lowest_first
 from evalq_core.analysis.pareto import answer_cost, pareto_front
 from evalq_core.analysis.records import record_of, stop_notes
 from evalq_core.analysis.significance import compare_family
@@ -19,6 +19,7 @@ from evalq_core.analysis.unpaired import line_up
 from evalq_core.errors import InputError
 from evalq_core.store.database import Database
 from evalq_core.store.schema.tables import Run
+from evalq_core.wording import cases
 
 CASES_SHOWN = 10
 

@@ -7,15 +7,14 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from evalq_core import wording
 from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.comparison_result import CaseCounts
+from evalq_core.analysis.first_release import scored_with_reasoning, upgrade_notes
 from evalq_core.analysis.rescoring_advice import rescoring_advice
 from evalq_core.analysis.significance import Pairs
 from evalq_core.record import RunRecord
-from evalq_core.spec.model import LOCAL_PREFIX
-from evalq_core.spec.target import OPTIONS_SENT
 from evalq_core.statistics.arrays import Flags, Floats, Indices
+from evalq_core.wording import cases
 
 UNPAIRED_ADVICE = (
     "For samples of different cases, as from traffic, use --unpaired (`paired: false`)."
@@ -83,7 +82,7 @@ class Pairing:
             return None
         before, after = self.before, self.after
         fault = scoring_mismatch(before.record, after.record, metric)
-        if fault is None and (older := _scored_with_reasoning(before, after)):
+        if fault is None and (older := scored_with_reasoning(before, after)):
             run = older.record.id
             return (
                 f"Run {run} was scored for {metric} with its answers' reasoning left in. Use the "
@@ -122,7 +121,8 @@ class Pairing:
         return Pairs(positions, before[partners], after[positions], drawn=drawn)
 
     def notes(self) -> list[str]:
-        of_scoring = *self._served_elsewhere(), *self._corrected(), *self._upgraded()
+        upgraded = upgrade_notes(self.before, self.after, self.metrics)
+        of_scoring = *self._served_elsewhere(), *self._corrected(), *upgraded
         return [*self._left_out(), *self._edited(), *of_scoring]
 
     def _corrected(self) -> Iterator[str]:
@@ -132,25 +132,6 @@ class Pairing:
                 "this comparison the older answers were scored again, at no cost. The stored "
                 "scores are as they were."
             )
-
-    def _upgraded(self) -> Iterator[str]:
-        if not (older := _of_the_first_release(self.before, self.after)):
-            return
-        newer = self.after if older is self.before else self.before
-        if OPTIONS_SENT in newer.record.notes:
-            yield (
-                f"Run {older.record.id} is of release 0.1.0, which did not send a question's "
-                "options to the model. That alone changes the answers, and can hide a drop. "
-                "Run that version again, and use the new run in its place."
-            )
-        for metric in map(self.after.config.metric, self.metrics):
-            if metric.queue == "embed" and any(m.startswith(LOCAL_PREFIX) for m in metric.models):
-                yield (
-                    f"Run {older.record.id} is of release 0.1.0, where some local embedders, such "
-                    f"as MiniLM, read longer pieces of a text. {metric.name} may differ for that "
-                    "alone on texts of over 128 tokens. To rule it out, use the run that "
-                    f"`evalq rescore {older.record.id}` makes in its place."
-                )
 
     def _served_elsewhere(self) -> Iterator[str]:
         before, after = self.before.record, self.after.record
@@ -193,24 +174,13 @@ class Pairing:
             )
 
 
-def _of_the_first_release(before: RunScores, after: RunScores) -> RunScores | None:
-    """The run that release 0.1.0 made, if it made just one of the two."""
-    older = [run for run in (before, after) if not run.config.leaves_out_reasoning]
-    return older[0] if len(older) == 1 else None
-
-
-def _scored_with_reasoning(before: RunScores, after: RunScores) -> RunScores | None:
-    older = _of_the_first_release(before, after)
-    return older if older and older.scored_reasoning() else None
-
-
 def _at_one_version(
     before: RunScores, after: RunScores
 ) -> tuple[RunScores, RunScores, tuple[str, ...]]:
     """Scores again the free metrics that differ only in their version, and names them."""
     earlier = {metric.name: metric for metric in before.config.metrics}
     runs, names = [before, after], []
-    with_reasoning = _scored_with_reasoning(before, after)
+    with_reasoning = scored_with_reasoning(before, after)
     for new in after.config.metrics:
         old = earlier.get(new.name)
         if old is None or (old.version == new.version and not with_reasoning):
@@ -248,7 +218,3 @@ def scoring_mismatch(before: RunRecord, after: RunRecord, metric: str) -> str | 
 
 def lowest_first(positions: Indices, values: Floats, most: int) -> list[int]:
     return [int(position) for position in positions[np.argsort(values, kind="stable")[:most]]]
-
-
-def cases(count: int) -> str:
-    return wording.count(count, "case")

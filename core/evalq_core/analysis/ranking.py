@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from evalq_core.analysis.case_scores import RunScores, load_scores
-from evalq_core.analysis.pairing import Pairing, cases
+from evalq_core.analysis.pairing import Pairing
 from evalq_core.analysis.pareto import cost_per_1000_answers
 from evalq_core.analysis.records import record_of, stop_notes
 from evalq_core.errors import InputError
@@ -18,6 +18,7 @@ from evalq_core.store.queries.results import count_answers
 from evalq_core.store.runs import label_of, list_runs
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.target_settings import target_settings
+from evalq_core.wording import cases
 
 # Every pair is tested, so the work grows with the square of this.
 MOST_RUNS = 100

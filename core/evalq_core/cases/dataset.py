@@ -1,77 +1,36 @@
 """A dataset, validated as a whole and then read as often as needed."""
 
-import hashlib
-import json
 import os
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from evalq_core.cases.case import Case
+from evalq_core.cases.entries import FilledColumns, Part, entry_of, merged_entries, parsed_entries
 from evalq_core.cases.files import read_file
 from evalq_core.cases.findings import Findings
-from evalq_core.cases.known_shapes import case_rows
-from evalq_core.cases.limits import MAX_CASE_CHARACTERS, MAX_CASES, TOO_LARGE
+from evalq_core.cases.hashes import DatasetDigest, fingerprint_of
 from evalq_core.cases.mapping import ColumnMapping
 from evalq_core.cases.objects import read_objects
-from evalq_core.cases.recordings import for_target, in_each_repeat, merged
-from evalq_core.cases.row_parser import RowParser
+from evalq_core.cases.recordings import for_target, in_each_repeat
 from evalq_core.cases.source import Row, Source, quoted
 from evalq_core.cases.spool import Entry, Spool
 from evalq_core.errors import InputError
-from evalq_core.jsontext import to_json
 
 File = str | os.PathLike[str]
 Select = Callable[[Source, Iterable[Row]], Iterator[Row]]
 DatasetSource = File | Sequence[File] | Iterable[Mapping[str, Any]]
 
 
-@dataclass
-class _Columns:
-    """The position of the first case that fills each column, which serves any head of the cases."""
-
-    fields: dict[str, int] = field(default_factory=dict)
-    metadata: dict[str, int] = field(default_factory=dict)
-    recorded_repeats: int = 0
-
-    def note(self, case: Case, position: int) -> None:
-        fields, metadata = case.columns()
-        if case.recordings:
-            self.recorded_repeats = len(case.recordings)
-        for name in fields:
-            self.fields.setdefault(name, position)
-        for name in metadata:
-            self.metadata.setdefault(name, position)
-
-
-class DatasetDigest:
-    """The running hash that identifies a dataset, fed each case's id and JSON in order."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-
-    def add(self, case_id: str, body: str) -> None:
-        self._hash.update(f"{case_id}\n{body}\n".encode())
-
-    def __str__(self) -> str:
-        return self._hash.hexdigest()[:32]
-
-
-def fingerprint_of(questions: Iterable[tuple[str, str]]) -> str:
-    """A hash of pairs of a case's id and its question's hash, whatever their order."""
-    hashes = (hashlib.sha256(f"{question}{case_id}".encode()) for case_id, question in questions)
-    return f"{sum(int.from_bytes(each.digest()) for each in hashes) % 2**128:032x}"
-
-
 class Dataset:
     """Validated cases, made by `read_dataset`. Later changes to their source do not reach them."""
 
     def __init__(
-        self, spool: Spool, size: int, columns: _Columns, source: Source, findings: Findings
+        self, spool: Spool, size: int, columns: FilledColumns, source: Source, findings: Findings
     ) -> None:
         self._spool = spool
         self._size = size
@@ -152,7 +111,7 @@ class Dataset:
 
     def _changed(self, change: Callable[[Case], Case]) -> "Dataset":
         """A copy with each case changed. The ids stay as they are."""
-        columns = _Columns()
+        columns = FilledColumns()
 
         def entries() -> Iterator[Entry]:
             for entry, case in zip(
@@ -160,7 +119,9 @@ class Dataset:
             ):
                 changed = replace(in_each_repeat(case, change), id=entry.id or "")
                 columns.note(changed, entry.position)
-                yield _entry(changed, entry.position, entry.place, entry.stem)._replace(id=case.id)
+                yield entry_of(changed, entry.position, entry.place, entry.stem)._replace(
+                    id=case.id
+                )
 
         return Dataset(Spool(entries()), self._size, columns, self._source, self._findings)
 
@@ -231,14 +192,14 @@ def read_dataset(
     if select is not None:
         parts = list(_selected(parts, select)) or [(parts[0][0], ())]
     origin = parts[0][0] if len(parts) == 1 else Source("The dataset")
-    filled, findings = _Columns(), Findings()
+    filled, findings = FilledColumns(), Findings()
     try:
-        spool = Spool(_entries(parts, mapping, filled, findings))
+        spool = Spool(parsed_entries(parts, mapping, filled, findings))
         mapping.require_found(origin)
         repeats = spool.most_rows()
         if repeats > 1 or filled.recorded_repeats:
-            filled = _Columns()
-            spool = Spool(_merged_entries(spool, repeats, filled, origin))
+            filled = FilledColumns()
+            spool = Spool(merged_entries(spool, repeats, filled, origin))
     except sqlite3.OperationalError as error:
         problem = f"cannot be copied to a temporary file ({error}). Free some space, or set TMPDIR."
         raise origin.error(problem) from error
@@ -250,20 +211,18 @@ def read_dataset(
 
 def dataset_of(cases: Iterable[Case]) -> Dataset:
     """A dataset of cases that evalq made itself, which are taken as they are."""
-    columns = _Columns()
+    columns = FilledColumns()
 
     def entries() -> Iterator[Entry]:
         for position, case in enumerate(cases):
             columns.note(case, position)
-            yield _entry(case, position, f"case {case.id}", None)
+            yield entry_of(case, position, f"case {case.id}", None)
 
     spool = Spool(entries())
     return Dataset(spool, spool.size, columns, Source("The dataset"), Findings())
 
 
-def _parts(
-    source: Any, encoding: str | None, mapped: frozenset[str]
-) -> list[tuple[Source, Iterable[Row]]]:
+def _parts(source: Any, encoding: str | None, mapped: frozenset[str]) -> list[Part]:
     """Each file's name and rows, which are not read yet."""
     files = source if isinstance(source, list | tuple) and source else [source]
     if not all(isinstance(file, str | os.PathLike) for file in files):
@@ -277,73 +236,9 @@ def _parts(
     return [(origin, read_file(Path(origin.name), encoding, origin)) for origin in origins]
 
 
-def _selected(
-    parts: list[tuple[Source, Iterable[Row]]], select: Select
-) -> Iterator[tuple[Source, Iterable[Row]]]:
+def _selected(parts: list[Part], select: Select) -> Iterator[Part]:
     """The files that hold any of the chosen rows, with those rows."""
     for source, rows in parts:
         chosen = select(source, rows)
         if first := next(chosen, None):
             yield source, chain([first], chosen)
-
-
-def _entries(
-    parts: list[tuple[Source, Iterable[Row]]],
-    mapping: ColumnMapping,
-    columns: _Columns,
-    findings: Findings,
-) -> Iterator[Entry]:
-    position = 0
-    for source, rows in parts:
-        parser = RowParser(source, mapping, findings)
-        start, has_expected = position, False
-        for row in (inner for outer in rows for inner in case_rows(outer)):
-            if (parsed := parser.parse(row)) is None:
-                continue
-            if position == MAX_CASES:
-                raise source.error(f"a dataset may have {MAX_CASES:,} cases at most. Split it.")
-            case = parsed.case
-            stem = replace(case, expected=None).question_hash if parsed.borrows_expected else None
-            place = row.place if len(parts) == 1 else f"{source.name}, {row.place}"
-            entry = _entry(case, position, place, stem)
-            if len(entry.body) > MAX_CASE_CHARACTERS:
-                raise source.error(TOO_LARGE, row.place)
-            columns.note(case, position)
-            has_expected |= case.expected is not None
-            yield entry
-            position += 1
-        if position == start:
-            raise source.error("there are no cases in it.")
-        if not has_expected:
-            findings.answer_column = findings.answer_column or parser.answer_column
-
-
-def _merged_entries(
-    rows: Spool, repeats: int, columns: _Columns, source: Source
-) -> Iterator[Entry]:
-    """An entry for each id, with its rows as the case's recordings."""
-    for position, (case_id, same) in enumerate(rows.by_id()):
-        cases = [
-            (row.place, Case.from_dict(json.loads(row.body) | {"id": case_id})) for row in same
-        ]
-        first = same[0]
-        case = replace(merged(cases, repeats, source), id=first.id or "")
-        entry = _entry(case, position, first.place, first.stem)
-        if len(entry.body) > MAX_CASE_CHARACTERS:
-            raise source.error(TOO_LARGE, first.place)
-        columns.note(case, position)
-        yield entry
-
-
-def _entry(case: Case, position: int, place: str, stem: str | None) -> Entry:
-    question = case.question_hash
-    return Entry(
-        position=position,
-        place=place,
-        id=case.id or None,
-        question=question,
-        has_input=case.input is not None,
-        has_output=case.output is not None,
-        stem=stem or question,
-        body=to_json(case.to_dict()),
-    )

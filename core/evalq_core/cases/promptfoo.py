@@ -11,6 +11,7 @@ from evalq_core.cases.values import as_text
 EXPECTED = "__expected"
 # Apart from `assert`, since what every answer must hold is no case's expected answer.
 DEFAULT_ASSERT = "defaultTest.assert"
+ONLY_A_CHECK = "is kept as metadata only, unless `checks` is among the metrics."
 NUMBERED = re.compile(r"__expected\d+")
 _ASSERTION = re.compile(r"([a-z][a-z-]*)(?:\([\d.]+\))?:\s*(.*)|(?:is|contains)-[a-z]+", re.DOTALL)
 _ASSERTIONS_OF_AN_ANSWER = ("equals", "similar", "contains", "icontains", "factuality")

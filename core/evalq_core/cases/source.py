@@ -38,6 +38,9 @@ class Source:
     def error(self, problem: str, place: str | None = None) -> InputError:
         return InputError(self.locate(problem, place))
 
+    def cell_error(self, problem: BadValue, row: Row, column: object) -> InputError:
+        return self.error(str(problem), f"{row.place}, column {quoted(column)}")
+
     def warn(self, problem: str, place: str | None = None) -> None:
         self.warnings.setdefault(problem, self.locate(problem, place))
 

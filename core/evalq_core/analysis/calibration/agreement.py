@@ -9,7 +9,7 @@ from evalq_core.analysis.calibration.gathering import Labelled, gather_labels
 from evalq_core.analysis.calibration.labels import is_share, require_share
 from evalq_core.analysis.calibration.result import Bias, Calibration, Confusion, Disagreement
 from evalq_core.analysis.case_changes import repeats_at, telling_repeat, texts_of
-from evalq_core.analysis.pairing import cases, lowest_first
+from evalq_core.analysis.pairing import lowest_first
 from evalq_core.analysis.random_labels import correct
 from evalq_core.analysis.records import record_of
 from evalq_core.errors import InputError
@@ -24,6 +24,7 @@ from evalq_core.store.database import Database
 from evalq_core.store.queries.results import CaseResult
 from evalq_core.store.records import may_have_used_cache
 from evalq_core.store.schema.tables import Run
+from evalq_core.wording import cases
 
 DISAGREEMENTS_SHOWN = 10
 _FEW_CASES = 30

@@ -12,10 +12,11 @@ import numpy as np
 from evalq_core.analysis.comparison_result import Difference
 from evalq_core.analysis.gate.limits import covers, slices_of, subject
 from evalq_core.analysis.gate.result import CASES_NAMED, Check, Rule, Verdict
-from evalq_core.analysis.pairing import Pairing, cases, lowest_first
+from evalq_core.analysis.pairing import Pairing, lowest_first
 from evalq_core.analysis.significance import Pairs, compare_family
 from evalq_core.spec.gate import GateSpec, MetricRule
 from evalq_core.statistics.paired import fewest_pairs
+from evalq_core.wording import cases
 
 
 class _Test(NamedTuple):

@@ -6,7 +6,7 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores
 from evalq_core.analysis.gate.result import CASES_NAMED, Check, Rule, Verdict
-from evalq_core.analysis.pairing import cases, lowest_first
+from evalq_core.analysis.pairing import lowest_first
 from evalq_core.analysis.pareto import answer_cost
 from evalq_core.analysis.significance import mean_of
 from evalq_core.cases.text import NO_VALUE
@@ -15,6 +15,7 @@ from evalq_core.record import Mean, RunRecord
 from evalq_core.spec.gate import GateSpec, MetricRule, SliceRule
 from evalq_core.statistics.arrays import Indices
 from evalq_core.statistics.paired import NOISE
+from evalq_core.wording import cases
 
 
 def check_limits(run: RunScores, rules: GateSpec) -> Iterator[Check]:

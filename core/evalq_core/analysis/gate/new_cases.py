@@ -7,9 +7,10 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.gate.result import CASES_NAMED, Check, NewCase, Verdict
-from evalq_core.analysis.pairing import Pairing, cases, lowest_first
+from evalq_core.analysis.pairing import Pairing, lowest_first
 from evalq_core.metrics.checks import NOT_RUN
 from evalq_core.statistics.arrays import Flags
+from evalq_core.wording import cases
 
 
 def new_cases(pairing: Pairing) -> list[NewCase]:

@@ -6,9 +6,10 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import MetricScores, RunScores
 from evalq_core.analysis.gate.result import Check, Rule
-from evalq_core.analysis.pairing import UNPAIRED_ADVICE, Pairing, cases
+from evalq_core.analysis.pairing import UNPAIRED_ADVICE, Pairing
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Floats
+from evalq_core.wording import cases
 
 
 def check_finished(run: RunRecord, baseline: RunRecord | None) -> Iterator[Check]:
