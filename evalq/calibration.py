@@ -26,7 +26,10 @@ def plan_for_dataset(
     ungated = {"gate": GateSpec(), "until_decided": False}
     spec = spec.model_copy(update={"name": name, "targets": [], "slices": [], **ungated})
     check_labels(dataset, at_random=random_labels)
-    plans = [plan_benchmark(impose_overrides(spec, scoring), dataset) for scoring in scorings]
+    plans = [
+        plan_benchmark(impose_overrides(spec, scoring), dataset, calibrating=True)
+        for scoring in scorings
+    ]
     _require_use_of_judges(plans, scorings)
     return plans
 

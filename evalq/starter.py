@@ -101,6 +101,9 @@ class Starter:
         if self.columns:
             yield "columns:"
             yield from (f"  {_scalar(key)}: {_scalar(name)}" for key, name in self.columns.items())
+        if self.cases.holds_traces and not (self.url or self.asks_a_model):
+            yield "# Each file of traces has other questions, so runs are compared as samples."
+            yield "paired: false"
 
     def _target(self) -> Iterator[str]:
         if self.url:

@@ -264,7 +264,7 @@ class Runs:
                     **dict(gate_group(database, found, against, unpaired=unpaired))
                 )
             result = gate_run(database, found, against, unpaired=unpaired)
-            return PrintedGate(**dict(noting_ungated(database, result)))
+            return PrintedGate(**dict(noting_ungated(database, result, against, unpaired=unpaired)))
 
     def _find(self, database: Database, run: RunName) -> Run:
         return find_run(database, run if isinstance(run, str) else run.id, self.name)

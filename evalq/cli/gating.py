@@ -50,7 +50,11 @@ def gate(
         gate_group(database, run, against, rules_for, unpaired=unpaired)
         if group
         else noting_ungated(
-            database, gate_run(database, run, against, rules_for(run), unpaired=unpaired)
+            database,
+            gate_run(database, run, against, rules_for(run), unpaired=unpaired),
+            against,
+            unpaired=unpaired,
+            rules=str(rules) if rules else None,
         )
     )
     session.report(result, gate_page)

@@ -60,14 +60,15 @@ def init(
         encoding=encoding,
         has_key=bool(os.environ.get("OPENAI_API_KEY")),
     )
-    files = {output: _checked(starter, cases)}
+    text, warnings = _checked(starter, cases)
+    files = {output: text}
     if examples:
         files[path] = "".join(f"{to_json(case)}\n" for case in examples)
     output.parent.mkdir(parents=True, exist_ok=True)
     for file, text in files.items():
         with file.open("x", encoding="utf-8") as out:
             out.write(text)
-    for warning in starter.cases.warnings:
+    for warning in dict.fromkeys([*starter.cases.warnings, *warnings]):
         session.console.warn(warning)
     receipt = _receipt(starter, output, path, wrote_examples=bool(examples))
     session.report({"files": list(map(str, files))}, lambda _: receipt)
@@ -116,8 +117,8 @@ def _as_run(cases: "Dataset", url: str | None) -> "Dataset":
     return asked if url or not (cases.recorded_repeats or "output" in asked.columns) else cases
 
 
-def _checked(starter: "Starter", cases: "Dataset") -> str:
-    """The file's text, once it has passed the checks that `evalq run` makes."""
+def _checked(starter: "Starter", cases: "Dataset") -> tuple[str, list[str]]:
+    """The file's text, once it has passed the checks that `evalq run` makes, and their warnings."""
     import yaml
 
     from evalq_core.loading.loader import spec_from_mapping
@@ -126,8 +127,7 @@ def _checked(starter: "Starter", cases: "Dataset") -> str:
     text = starter.text()
     settings = yaml.safe_load(text)
     del settings["dataset"]
-    plan_benchmark(spec_from_mapping(settings), cases)
-    return text
+    return text, plan_benchmark(spec_from_mapping(settings), cases).warnings
 
 
 def _receipt(starter: "Starter", output: Path, dataset: Path, wrote_examples: bool) -> Page:

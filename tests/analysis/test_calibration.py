@@ -47,6 +47,13 @@ def test_verdicts_are_supported_against_the_rest(database):
     assert (backwards.ci95, len(found.ci95)) == (found.ci95, 4)
 
 
+@pytest.mark.parametrize(("score", "wrong"), [(0, 1), (1, 0)])
+def test_a_constant_score_has_no_best_threshold(database, score, wrong):
+    found = calibrated(database, [score] * 6, [1, 0] * 3)
+    assert (found.threshold, found.confusion.true_positives) == (None, 3 * score)
+    assert [case.label for case in found.disagreements] == [wrong] * 3
+
+
 def test_errors_skips_and_blanks_are_counted_and_never_scored(database):
     found = calibrated(database, [1, 1, 0, 0, ERROR, SKIP, 0], [1, 1, 0, 0, 1, 1, ""])
     counts = found.cases, found.scored, found.errors, found.skipped, found.unlabelled

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from evalq_core.analysis.case_data import CaseData
 from evalq_core.analysis.draw import Draw
 from evalq_core.cases.check_columns import checks_hash
 from evalq_core.cases.choices import may_hold_options, options_of
@@ -80,7 +81,8 @@ class RunScores:
     cases that count, when the run stops short of the others. `scored_reasoning` tells whether its
     scores are of answers with their reasoning left in. `checks` has a hash of each case's own
     checks, if the run scores them. `details` hashes, by position, the options, turns and expected
-    tool calls of the cases that have any, since `questions` leave those out.
+    tool calls of the cases that have any, since `questions` leave those out. `data` has
+    the rest of what its metrics read.
     """
 
     record: RunRecord
@@ -97,6 +99,7 @@ class RunScores:
     scored_reasoning: Callable[[], bool] = lambda: False
     dataset_id: str = ""
     details: Callable[[], dict[int, str]] = dict
+    data: CaseData | None = None
 
     @property
     def reached(self) -> Flags:
@@ -160,6 +163,7 @@ def load_scores(
         scored_reasoning=cache(lambda: _scored_reasoning(database, run)),
         dataset_id=run.dataset_id,
         details=cache(lambda: _details(database, run)),
+        data=CaseData(database, run),
     )
 
 

@@ -41,3 +41,18 @@ def _older_run(before: RunScores, after: RunScores) -> RunScores | None:
     """
     older = [run for run in (before, after) if not run.config.leaves_out_reasoning]
     return older[0] if len(older) == 1 else None
+
+
+def misread_passages(before: RunScores, after: RunScores, metric: str) -> str | None:
+    """Says so if only one run has a corrected reading of the data that the metric reads."""
+    for run, other in ((before, after), (after, before)):
+        reading = (
+            run.data and metric in run.metrics and run.data.missed(other.config.readings, metric)
+        )
+        if reading:
+            return (
+                f"{metric}: {reading} in run {other.record.id}, but not in run {run.record.id}, "
+                "which changes the scores even if the file is the same. Run the version of "
+                f"{run.record.id} again from its file, and use or pin the new run in its place."
+            )
+    return None

@@ -9,9 +9,10 @@ import numpy as np
 
 from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.comparison_result import CaseCounts
-from evalq_core.analysis.first_release import scored_with_reasoning, upgrade_notes
+from evalq_core.analysis.first_release import misread_passages, scored_with_reasoning, upgrade_notes
 from evalq_core.analysis.rescoring_advice import rescoring_advice
 from evalq_core.analysis.significance import Pairs
+from evalq_core.cases.source import quoted
 from evalq_core.record import RunRecord
 from evalq_core.statistics.arrays import Flags, Floats, Indices
 from evalq_core.wording import cases
@@ -78,6 +79,8 @@ class Pairing:
 
     def mismatch(self, metric: str) -> str | None:
         """Why the metric cannot be compared, with the fix if rescoring is one."""
+        if misread := misread_passages(self.before, self.after, metric):
+            return misread
         if metric in self.rescored:
             return None
         before, after = self.before, self.after
@@ -123,7 +126,7 @@ class Pairing:
     def notes(self) -> list[str]:
         upgraded = upgrade_notes(self.before, self.after, self.metrics)
         of_scoring = *self._served_elsewhere(), *self._corrected(), *upgraded
-        return [*self._left_out(), *self._edited(), *of_scoring]
+        return [*self._left_out(), *self._edited(), *self._other_data(), *of_scoring]
 
     def _corrected(self) -> Iterator[str]:
         if self.rescored:
@@ -171,6 +174,26 @@ class Pairing:
                 f"The options, turns or expected tool calls changed in {cases(len(edited))}, "
                 f"such as {self.after.ids[edited[0]]!r}. Such cases are still paired, so a "
                 "difference may come from the edit."
+            )
+
+    def _other_data(self) -> Iterator[str]:
+        old, new = self.before.data, self.after.data
+        if not (old and new and self.shared.any()):
+            return
+        if self.before.dataset_id == self.after.dataset_id:
+            return
+        read = {name: old.columns[name] | new.columns[name] for name in self.metrics}
+        differs = {
+            column: self.shared & (old.hashes(column)[self.partner] != new.hashes(column))
+            for column in set().union(*read.values())
+        }
+        if columns := sorted(column for column, flags in differs.items() if flags.any()):
+            edited = np.flatnonzero(np.any(list(differs.values()), axis=0))
+            names = ", ".join(name for name in read if read[name].intersection(columns))
+            yield (
+                f"The datasets differ in {', '.join(map(quoted, columns))} for "
+                f"{cases(edited.size)}, such as {self.after.ids[edited[0]]!r}. Such cases are "
+                f"still paired, so a difference in {names} may come from that."
             )
 
 

@@ -9,6 +9,7 @@ from evalq_core.analysis.case_scores import RunScores
 from evalq_core.analysis.pairing import Pairing
 from evalq_core.analysis.significance import Pairs, Samples
 from evalq_core.statistics.arrays import Flags, Floats, Indices
+from evalq_core.wording import cases
 
 CAVEAT = (
     "The runs are compared unpaired, as samples of different cases. A difference may mean that "
@@ -43,8 +44,24 @@ class Unpaired(Pairing):
 
     def _left_out(self) -> Iterator[str]:
         yield CAVEAT
-        if 2 * self.counts.shared >= max(len(self.before.ids), len(self.after.ids)):
+        if twice := self._recorded_in_both():
+            yield (
+                f"Both runs hold the same recorded answers to {cases(twice)}, as when windows of "
+                "traces overlap. That makes a difference look smaller, so compare samples that "
+                "do not overlap."
+            )
+        elif 2 * self.counts.shared >= max(len(self.before.ids), len(self.after.ids)):
             yield "They share at least half of their cases, so a paired test would see more."
+
+    def _recorded_in_both(self) -> int:
+        """The number of shared cases, if they are all the very same records, and otherwise 0."""
+        before, after = self.before, self.after
+        if before.config.target or after.config.target or not self.counts.shared:
+            return 0
+        if not (before.data and after.data):
+            return 0
+        same = (self.partner >= 0) & (before.data.whole[self.partner] == after.data.whole)
+        return self.counts.shared if same.sum() == self.counts.shared else 0
 
 
 def line_up(before: RunScores, after: RunScores, paired: bool) -> Pairing:

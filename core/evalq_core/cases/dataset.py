@@ -42,6 +42,7 @@ class Dataset:
         self.metadata_columns = frozenset(n for n, at in columns.metadata.items() if at < size)
         self.recorded_repeats = columns.recorded_repeats
         self.warnings = list(source.warnings.values())
+        self.holds_traces = source.holds_traces
 
     def __iter__(self) -> Iterator[Case]:
         return self._spool.cases(self._size)
@@ -61,6 +62,10 @@ class Dataset:
         for case_id, body in self._spool.texts(self._size):
             hashed.add(case_id, body)
         return str(hashed)
+
+    @property
+    def repeats_a_question(self) -> bool:
+        return self._spool.distinct_questions(self._size) < self._size
 
     def head(self, count: int) -> "Dataset":
         """The first cases, with the ids that they have in the whole."""

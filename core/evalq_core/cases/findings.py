@@ -18,7 +18,7 @@ _ANSWERS = ("expected", "output")
 class Findings:
     """What the rows showed of a dataset as a whole.
 
-    `readings` name each input or expected answer that was not taken from a column of that name.
+    `readings` say which inputs, expected answers or passages were not taken as they stand.
     `wrappers` has the path to the text, for each field that holds objects such as {"answer": …}.
     `json_texts` has a warning for each field in which an object or a list stays JSON text.
     `answer_column` is a column named `answer` in a file that has no expected answers.

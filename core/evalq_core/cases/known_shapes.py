@@ -19,6 +19,9 @@ _QUESTION_KEYS = ("messages", "text", "prompt", "content", "message")
 _ANSWER_KEYS = ("text", "content", "result", "completion", "outputtext", "message")
 _WORKED_SOLUTION = re.compile(r"\n#### *(-?[0-9][0-9,.]*)\s*\Z")
 _HOP = re.compile(r"<\d+-hop>\s*")
+# A run stores these among its `readings`, so their words must stay.
+PASSAGES_SPLIT = "DeepEval's passages are split at each |"
+HOPS_LEFT_OUT = "Ragas's <1-hop> marks are left out"
 
 
 class Found(NamedTuple):

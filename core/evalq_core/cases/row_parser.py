@@ -107,6 +107,7 @@ class RowParser:
         column, value = named.get("context", ("", None))
         if passages := known_shapes.deepeval_passages(value, row.cells):
             named["context"] = (column, passages)
+            self._findings.readings[known_shapes.PASSAGES_SPLIT] = None
             self._source.warn(
                 f"{quoted(column)} was split into passages at each |, as in DeepEval."
             )
@@ -123,6 +124,7 @@ class RowParser:
             )
         if unmarked := known_shapes.without_hops(metadata.get("reference_contexts")):
             metadata["reference_contexts"] = unmarked
+            self._findings.readings[known_shapes.HOPS_LEFT_OUT] = None
             self._source.warn("Ragas's <1-hop> marks were left out of 'reference_contexts'.")
 
     def _borrow(self, row: Row, named: Named, metadata: dict[str, Any]) -> set[str]:

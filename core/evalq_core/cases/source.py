@@ -31,6 +31,7 @@ class Source:
     warnings: dict[str, str] = field(default_factory=dict)
     mapped: frozenset[str] = frozenset()
     readings: dict[str, None] = field(default_factory=dict)
+    holds_traces: bool = False
 
     def locate(self, problem: str, place: str | None = None) -> str:
         return f"{self.name}, {place}: {problem}" if place else f"{self.name}: {problem}"

@@ -90,6 +90,10 @@ class Spool:
         """How many rows share the commonest id."""
         return int(self._select(_MOST_ROWS)[0][0])
 
+    def distinct_questions(self, count: int) -> int:
+        query = "SELECT count(DISTINCT question) FROM cases WHERE position < ?"
+        return int(self._select(query, count)[0][0])
+
     def by_id(self) -> Iterator[tuple[str, list[Entry]]]:
         """Each id with its rows, in the order of their first."""
         query = f"{_ENTRIES} WHERE position = ?"

@@ -9,6 +9,7 @@ from evalq_core.metrics.registry import check_metrics, default_metrics, freeze_m
 from evalq_core.planning import likely_mistakes
 from evalq_core.planning.case_checks import unscored_checks, with_case_checks
 from evalq_core.planning.checks import Cases, check_slices, models_of, require_prices
+from evalq_core.planning.repeated_questions import repeated_questions
 from evalq_core.planning.scorable import require_scorable
 from evalq_core.spec.benchmark import BenchmarkSpec, RunSettings
 from evalq_core.spec.gate import GateSpec
@@ -40,6 +41,7 @@ def plan_benchmark(
     limit: int | None = None,
     commit: str | None = None,
     environment: str | None = None,
+    calibrating: bool = False,
 ) -> Plan:
     """Plans one run for each target, all in one group. It needs no key and no worker."""
     spec = apply_overrides(written, overrides)
@@ -72,7 +74,10 @@ def plan_benchmark(
             limited_from, cases = len(cases), cases.head(limit)
             notes += likely_mistakes.must_pass_left_out(spec.gate, cases)
     if isinstance(cases, Dataset):
-        require_scorable(shared.config, cases, spec.targets)
+        require_scorable(shared.config, cases, spec.targets, calibrating)
+        # In a sample of traffic, a question counts as often as it was asked.
+        if spec.paired and not (cases.holds_traces or calibrating):
+            notes += repeated_questions(cases, spec.targets)
     for at, run in enumerate(runs):
         stale = likely_mistakes.stale_label(run, written, overrides)
         runs[at] = replace(run, limited_from=limited_from, notes=(*run.notes, *notes, *stale))

@@ -24,7 +24,10 @@ _CLUES = {
 _OPPOSITE = re.compile("incorrect|wrong|false")
 
 
-def require_scorable(config: RunConfig, cases: Dataset, targets: Sequence[TargetSpec]) -> None:
+def require_scorable(
+    config: RunConfig, cases: Dataset, targets: Sequence[TargetSpec], calibrating: bool
+) -> None:
+    """When `calibrating`, the `label` column holds people's verdicts, and so no field."""
     if not config.metrics:
         if targets:
             return
@@ -50,10 +53,16 @@ def require_scorable(config: RunConfig, cases: Dataset, targets: Sequence[Target
         else:
             return
     found = ", which the dataset lacks" if lacking else ""
-    advice = _advice(dict.fromkeys(lacking), sorted(cases.metadata_columns))
+    spare = [
+        c for c in sorted(cases.metadata_columns) if not (calibrating and c.lower() == "label")
+    ]
+    advice = list(_advice(dict.fromkeys(lacking), spare))
+    if calibrating:
+        advice += ["Or calibrate a metric that does not need it."] * bool(lacking)
+    else:
+        advice.append("To collect a target's answers without scoring them, give --metric none.")
     raise InputError(
-        f"This run could score nothing: {'; '.join(reasons)}{found}. {' '.join(advice)} "
-        "To collect a target's answers without scoring them, give --metric none."
+        f"This run could score nothing: {'; '.join(reasons)}{found}. {' '.join(advice)}"
     )
 
 

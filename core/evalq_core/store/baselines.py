@@ -34,6 +34,17 @@ def pinned_baselines(database: Database, benchmark: str) -> dict[str, str]:
     return dict(database.rows(query.where(BASELINES.c.benchmark == benchmark)))
 
 
+def baseline_under_another_name(database: Database, run: Run) -> Run | None:
+    """The newest pinned run that has this run's metrics, with the same questions if any has."""
+    query = select(BASELINES.c.run_id).where(BASELINES.c.benchmark != run.benchmark).distinct()
+    pinned = (get_run(database, run_id) for run_id in database.scalars(query))
+    return max(
+        (each for each in pinned if {*each.config.metric_names} == {*run.config.metric_names}),
+        key=lambda each: (each.dataset_fingerprint == run.dataset_fingerprint, each.created_at),
+        default=None,
+    )
+
+
 def baseline_for(database: Database, run: Run) -> Run | None:
     """The pinned baseline. A run that stopped early keeps the one that it was decided against."""
     if stop := run.stopped_early:

@@ -6,6 +6,7 @@ from typing import Any
 from evalq_core.providers.call_context import CallContext, Charge, Usage
 from evalq_core.providers.prices import cost_at, reported_cost
 from evalq_core.providers.registry import application_usage
+from evalq_core.providers.scrub import excerpt
 from evalq_core.spec.target import PythonTarget, UrlTarget
 
 
@@ -31,3 +32,10 @@ def charge_usage(spec: UrlTarget | PythonTarget, reported: Any, call_context: Ca
 
 def _is_an_amount(cost: Any) -> bool:
     return type(cost) in (int, float) and 0 <= cost < 1e9
+
+
+def keys_of(reply: Any, secrets: list[str]) -> str:
+    """A sentence to add to the error for a reply that lacks a key."""
+    if not isinstance(reply, Mapping) or not reply:
+        return ""
+    return f" Its keys are {excerpt(', '.join(sorted(map(str, reply))), secrets, limit=200)}."

@@ -19,7 +19,7 @@ from evalq_core.errors import InputError, RunBlocked, TransientError, UserFault
 from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.scrub import excerpt, secrets_in_environment
 from evalq_core.spec.target import PythonTarget
-from evalq_core.targets.application import charge_usage
+from evalq_core.targets.application import charge_usage, keys_of
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import messages_of, question_of
 from evalq_core.time_limit import Outcome, run_within
@@ -62,7 +62,8 @@ class FunctionAnswerer(Target):
             returned = Returned(result, case, call_context.note)
             returned.note_unused()
             if "output" not in result and returned.last_text is None:
-                raise UserFault(f"{self.spec.label} returned a mapping without the key `output`.")
+                problem = f"{self.spec.label} returned a mapping without the key `output`."
+                raise UserFault(problem + keys_of(result, []))
             output = returned.last_text if result.get("output") is None else result["output"]
             return returned.answer(output, result.get("context"), timing=timing, metered=metered)
 

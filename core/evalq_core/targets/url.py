@@ -26,7 +26,7 @@ from evalq_core.providers.scrub import excerpt, scrub
 from evalq_core.providers.streams.events import is_stream, read_events
 from evalq_core.spec.headers import expand, variables_in
 from evalq_core.spec.target import UrlTarget
-from evalq_core.targets.application import charge_usage
+from evalq_core.targets.application import charge_usage, keys_of
 from evalq_core.targets.base import Target
 from evalq_core.targets.filling import fill_json, question_of
 from evalq_core.targets.stream import Streamed, read_stream
@@ -35,6 +35,14 @@ from evalq_core.transport import TooLarge, http_client
 DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
 _TURN_REQUEST = {"input": "{input}", "messages": "{messages}", "context": "{context}"}
 _MOST_REDIRECTS = 3
+# The refusals that the same request would meet again, and the settings that they point to.
+_TO_CHECK = {
+    400: "`request`",
+    404: "`url`",
+    405: "`method`",
+    415: "`request` and `headers`",
+    422: "`request`",
+}
 
 
 def header_variables(spec: UrlTarget) -> dict[str, str]:
@@ -152,6 +160,8 @@ class UrlAnswerer(Target):
             return RunBlocked(f"Check the target's `headers`, and their variables. {message}")
         if response.is_redirect:
             return UserFault(f"{self.spec.label} redirects (HTTP {status}). Give the final `url`.")
+        if status in _TO_CHECK:
+            return UserFault(f"Check the target's {_TO_CHECK[status]}. {message}")
         return CaseFailed(message)
 
     def _read(
@@ -181,9 +191,11 @@ class UrlAnswerer(Target):
         if output is None and paths.output == "output":
             output = returned.last_text
         if not isinstance(output, str):
-            raise failure(f"has no text at `{paths.output}`. Check `response.output`.")
+            keys = keys_of(body, secrets)
+            raise failure(f"has no text at `{paths.output}`.{keys} Check `response.output`.")
         if context is None and paths.context is not None:
-            raise failure(f"has nothing at `{paths.context}`. Check `response.context`.")
+            keys = keys_of(body, secrets)
+            raise failure(f"has nothing at `{paths.context}`.{keys} Check `response.context`.")
         returned.note_unused(re.findall(r"[\w-]+", f"{paths.output} {paths.context} {paths.usage}"))
         return returned.answer(output, context, timing=timing, metered=metered)
 

@@ -14,6 +14,7 @@ from evalq_core.traces.span import Span
 
 def rows_of_exports(source: Source, exports: Iterable[Row]) -> Iterator[Row]:
     """A row for each trace in a file's export requests. A temporary file brings spans together."""
+    source.holds_traces = True
     with closing(sqlite3.connect("")) as spool:
         spool.execute("CREATE TABLE span (trace, span, body, PRIMARY KEY (trace, span))")
         for export in exports:

@@ -28,6 +28,7 @@ from evalq_core.wording import cases
 
 DISAGREEMENTS_SHOWN = 10
 _FEW_CASES = 30
+_HALF = 0.5  # The pass mark where none can be learnt: from a single score, or a class of one.
 
 
 def calibrate_run(
@@ -48,7 +49,9 @@ def calibrate_run(
     values, marks = np.array([row.score for row in scored]), np.array([row.mark for row in scored])
 
     figures = _agreement(values, marks)
-    gaps = _gaps(values, marks, figures.get("threshold"))
+    # Scores that are all the same have no ranks to disagree by.
+    is_constant = np.unique(values).size == 1 and np.unique(marks).size == 2
+    gaps = _gaps(values, marks, _HALF if is_constant else figures.get("threshold"))
     places = lowest_first(np.flatnonzero(gaps > 0), -gaps[gaps > 0], DISAGREEMENTS_SHOWN)
     worst = [scored[at] for at in places]
     repeats = repeats_at(database, run, list({row.position for row in worst}))
@@ -96,8 +99,7 @@ def _corrected(column: list[Labelled], record: RunRecord, metric: str) -> Correc
 def _confusion(values: Floats, marks: Floats, threshold: float | None) -> Confusion | None:
     if np.unique(marks).size != 2:
         return None
-    # No pass mark can be learnt from a single score, or from a class of one.
-    passed = values >= (0.5 if threshold is None or np.ptp(values) == 0 else threshold)
+    passed = values >= (_HALF if threshold is None else threshold)
     good = marks == marks.max()
     return Confusion(
         true_positives=int((passed & good).sum()),
@@ -125,7 +127,8 @@ def _agreement(values: Floats, marks: Floats) -> dict[str, Any]:
         good = marks == marks.max()
         measures["auroc"] = lambda rows: agreement.auroc(values[rows], good[rows])
         if (passed := agreement.held_out_passes(values, good)) is not None:
-            figures["threshold"] = agreement.best_threshold(values, good)
+            if np.ptp(values) > 0:
+                figures["threshold"] = agreement.best_threshold(values, good)
             measures["kappa"] = lambda rows: agreement.kappa(passed[rows], good[rows])
             figures["balanced_accuracy"] = agreement.balanced_accuracy(passed, good)
             figures["ci95"]["balanced_accuracy"] = agreement.balanced_accuracy_interval(

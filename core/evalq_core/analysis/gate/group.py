@@ -1,10 +1,12 @@
 """The gate of runs that were started together, as a benchmark's several targets are."""
 
+import shlex
 from collections.abc import Callable, Sequence
 
 from evalq_core.analysis.gate.result import GateResult, Verdict
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.spec.gate import GateSpec
+from evalq_core.store.baselines import pinned_baseline
 from evalq_core.store.database import Database
 from evalq_core.store.runs import Run, list_runs
 
@@ -44,15 +46,30 @@ def worst_of(gates: Sequence[GateResult]) -> GroupGate:
     return GroupGate(**dict(worst), verdicts={gate.run.id: gate.verdict for gate in gates})
 
 
-def noting_ungated(database: Database, gate: GateResult) -> GateResult:
-    """A verdict that is given alone, with a note of its group's other runs."""
-    run, baseline = gate.run, gate.baseline
+def noting_ungated(
+    database: Database,
+    gate: GateResult,
+    against: Run | None = None,
+    *,
+    unpaired: bool = False,
+    rules: str | None = None,
+) -> GateResult:
+    """A verdict that is given alone, with a note of its group's other runs.
+
+    The note's command gates them on the same terms. `against` may be the run itself.
+    """
+    run, baseline = gate.run, gate.baseline or against
     others = _others(database, run.group, run.id, baseline.id if baseline else None)
     if not others:
         return gate
+    command = ["evalq", "gate", run.id, "--group"]
+    pinned = pinned_baseline(database, run.benchmark, run.environment)
+    if baseline and (pinned is None or pinned.id != baseline.id):
+        command += ["--baseline", baseline.id]
+    command += ["--unpaired"] * unpaired + (["--rules", rules] if rules else [])
     note = (
         f"Started with this run, and not gated here: {', '.join(other.id for other in others)}. "
-        f"`evalq gate {run.id} --group` gates them all."
+        f"`{shlex.join(command)}` gates them all."
     )
     return gate.model_copy(update={"notes": [*gate.notes, note]})
 

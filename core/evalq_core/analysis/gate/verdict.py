@@ -23,7 +23,7 @@ from evalq_core.analysis.unpaired import line_up
 from evalq_core.record import EarlyStop, RunRecord
 from evalq_core.spec.derived import DRAFT, PREFERENCE, purpose_of
 from evalq_core.spec.gate import GateSpec
-from evalq_core.store.baselines import baseline_for, pinned_baselines
+from evalq_core.store.baselines import baseline_for, baseline_under_another_name, pinned_baselines
 from evalq_core.store.database import Database
 from evalq_core.store.runs import require_benchmark_run
 from evalq_core.store.schema.tables import Run
@@ -220,8 +220,16 @@ def _pairing_notes(pairing: Pairing) -> list[str]:
 
 def _pinned_elsewhere(database: Database, run: Run) -> list[str]:
     places = sorted(pinned_baselines(database, run.benchmark))
-    if not places or run.stopped_early or baseline_for(database, run):
+    if run.stopped_early or baseline_for(database, run):
         return []
+    if not places:
+        if (other := baseline_under_another_name(database, run)) is None:
+            return []
+        return [
+            f"A baseline belongs to a benchmark's name. This run is of {run.benchmark!r}, and the "
+            f"pinned run {other.id} is of {other.benchmark!r}. If they are one benchmark, give "
+            f"--baseline {other.id}, or run both under one `name`."
+        ]
     where = f"is in {run.environment}" if run.environment else "has no environment"
     return [f"Baselines are pinned only for {', '.join(places)}, and this run {where}."]
 

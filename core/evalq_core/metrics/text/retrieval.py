@@ -32,6 +32,16 @@ class RetrievalOptions(Options):
     k: int | None = Field(default=None, ge=1, strict=True)
     match: Literal["contains", "exact", "id"] = "contains"
 
+    @property
+    def usual_columns(self) -> tuple[str, ...]:
+        return _USUAL_ID_COLUMNS if self.match == "id" else _USUAL_COLUMNS
+
+    def column_among(self, columns: Iterable[str]) -> str | None:
+        """The one that holds the expected passages."""
+        present = {plain_name(column): column for column in columns}
+        names = [self.column] if self.column else self.usual_columns
+        return next((present[name] for name in map(plain_name, names) if name in present), None)
+
 
 class Retrieval(BuiltIn[RetrievalOptions]):
     needs = frozenset({"context"})
@@ -39,7 +49,6 @@ class Retrieval(BuiltIn[RetrievalOptions]):
     def __init__(self, options: RetrievalOptions, settings: RunSettings) -> None:
         super().__init__(options, settings)
         self.reads_transcript = self._by_id = options.match == "id"
-        self._usual_columns = _USUAL_ID_COLUMNS if self._by_id else _USUAL_COLUMNS
 
     @abstractmethod
     def measure(self, hits: list[set[str]], wanted: dict[str, float]) -> float:
@@ -51,14 +60,14 @@ class Retrieval(BuiltIn[RetrievalOptions]):
     def lacks(self, columns: Set[str], metadata_columns: Set[str]) -> list[str]:
         has_ids = self._by_id and "documents" in columns
         lacking = [] if has_ids else super().lacks(columns, metadata_columns)
-        if self._column(metadata_columns) is not None:
+        if self.options.column_among(metadata_columns) is not None:
             return lacking
         if self.options.column is None:
-            return [*lacking, self._usual_columns[0]]
+            return [*lacking, self.options.usual_columns[0]]
         raise no_such_column(self.options.column, metadata_columns)
 
     def score(self, case: Case, answer: Answer, call_context: CallContext) -> Score | Skip:
-        column = self._column(case.metadata)
+        column = self.options.column_among(case.metadata)
         grades = {} if column is None else _grades(case.metadata[column], column, self._by_id)
         plain = str.strip if self._by_id else folded
         wanted = {key: grade for each, grade in grades.items() if (key := plain(each))}
@@ -79,11 +88,6 @@ class Retrieval(BuiltIn[RetrievalOptions]):
         ranks = [rank for rank, found in enumerate(hits, 1) if found]
         details = {"relevant_ranks": ranks, "retrieved": len(hits), "expected": len(wanted)}
         return Score(self.measure(hits, wanted), details)
-
-    def _column(self, columns: Iterable[str]) -> str | None:
-        present = {plain_name(column): column for column in columns}
-        names = [self.options.column] if self.options.column else self._usual_columns
-        return next((present[name] for name in map(plain_name, names) if name in present), None)
 
     def _found_in(self, passage: str, wanted: Set[str]) -> set[str]:
         if self.options.match != "contains":

@@ -1,0 +1,88 @@
+"""What a run's dataset holds beside its questions, to tell where two runs' datasets differ."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evalq_core.cases.case import Case
+from evalq_core.cases.known_shapes import HOPS_LEFT_OUT, PASSAGES_SPLIT, without_hops
+from evalq_core.jsontext import digest
+from evalq_core.store.database import Database
+from evalq_core.store.datasets import StoredCases
+from evalq_core.store.schema.tables import Run
+
+Hashes = NDArray[np.int64]  # By position, and 0 for an empty cell.
+
+# Each reading that release 0.1.0 lacked, its column, and whether a stored cell went without it.
+_CORRECTIONS: dict[str, tuple[str, Callable[[Any], object]]] = {
+    PASSAGES_SPLIT: ("context", lambda passages: len(passages) == 1 and "|" in passages[0]),
+    HOPS_LEFT_OUT: ("reference_contexts", without_hops),
+}
+
+
+class CaseData:
+    """A run's stored cases, which are read only when asked about."""
+
+    def __init__(self, database: Database, run: Run) -> None:
+        self._database, self._run = database, run
+
+    @cached_property
+    def _cases(self) -> StoredCases:
+        return StoredCases(self._database, self._run.dataset_id)
+
+    @cached_property
+    def columns(self) -> dict[str, set[str]]:
+        """The columns that each metric reads."""
+        from evalq_core.metrics.columns_read import columns_read
+
+        metadata = self._cases.metadata_columns
+        return {each.name: columns_read(each.spec, metadata) for each in self._run.config.metrics}
+
+    @cached_property
+    def _hashes(self) -> dict[str, Hashes]:
+        filled = {*self._cases.columns, *self._cases.metadata_columns}
+        read = filled & set().union(*self.columns.values())
+        hashes = {column: np.zeros(self._run.cases, dtype=np.int64) for column in read}
+        for position, case in enumerate(self._cases if read else ()):
+            for column in read:
+                hashes[column][position] = _hash(_cell(case, column))
+        return hashes
+
+    def hashes(self, column: str) -> Hashes:
+        """Those of a column that a metric reads."""
+        return self._hashes.get(column, np.zeros(self._run.cases, dtype=np.int64))
+
+    @cached_property
+    def whole(self) -> Hashes:
+        """Those of the cases with all that was recorded of them."""
+        return np.array([_hash(case.to_dict()) for case in self._cases.with_recordings()])
+
+    def missed(self, readings: Iterable[str], metric: str) -> str | None:
+        """One of another run's readings that would have changed what the metric read here."""
+        for reading in readings:
+            if reading in _CORRECTIONS and reading not in self._run.config.readings:
+                column = _CORRECTIONS[reading][0]
+                if column in self.columns[metric] and reading in self._uncorrected:
+                    return reading
+        return None
+
+    @cached_property
+    def _uncorrected(self) -> set[str]:
+        return {
+            reading
+            for case in self._cases
+            for reading, (column, applies) in _CORRECTIONS.items()
+            if (cell := _cell(case, column)) and applies(cell)
+        }
+
+
+def _cell(case: Case, column: str) -> Any:
+    fields = {"context": case.context, "goal": case.goal}
+    return fields[column] if column in fields else case.metadata.get(column)
+
+
+def _hash(cell: Any) -> int:
+    return 0 if cell is None else int(digest(cell)[:15], 16)
