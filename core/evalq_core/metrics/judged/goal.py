@@ -15,10 +15,12 @@ from evalq_core.spec.model import ModelSpec
 INSTRUCTIONS = f"""\
 Read a conversation between a user and an assistant. Decide whether the user's goal was reached \
 by the end. A promise is not enough. Believe a tool's result over the assistant's words.
-Give a one-sentence reason, then the verdict:
-- reached: all of the goal was done or answered
-- not_reached: some or all of it was not
-{QUOTING_RULE}"""
+{QUOTING_RULE}
+Reply in JSON, with two keys:
+- "reason": one sentence that says what the assistant did or answered
+- "verdict": "reached" if all of the goal was done or answered, or "not_reached" if some or all \
+of it was not"""
+_QUESTION = "Say what the assistant did or answered, and then whether the goal was reached."
 _UNSTATED = "What the user asks for in the conversation."
 _SCHEMA = record(reason=TEXT, verdict=one_of("reached", "not_reached"))
 _REPLY_TOKENS = 80
@@ -50,7 +52,7 @@ class GoalReached(Judged[GoalOptions]):
         goal = self.options.goal or case.goal or _UNSTATED
 
         def question(conversation: list[str]) -> Prompt:
-            blocks = [*conversation, "The user's goal:", quoted("goal", goal)]
+            blocks = [*conversation, "The user's goal:", quoted("goal", goal), _QUESTION]
             return judge_prompt("goal_reached", INSTRUCTIONS, blocks, _SCHEMA, _REPLY_TOKENS)
 
         return ConversationReader(self, f"Whether the user's goal is reached: {goal}", question)
