@@ -2,6 +2,7 @@
 
 python benchmarks/agreement.py DATA --embedder MODEL... --nli MODEL...
 python benchmarks/agreement.py DATA --judge NAME
+python benchmarks/agreement.py DATA --judge NAME --pairs 30
 python benchmarks/agreement.py DATA --agents
 
 DATA is a folder of labelled JSON Lines files. MODEL is a folder, or a repository on the hub. A
@@ -64,6 +65,11 @@ JUDGED = {ANSWERED: "correctness", "fever-symmetric": "faithfulness"}
 JUDGE_HEADINGS = (
     *("Set", "Metric", "Scored", "Skipped", "Errors", "Unusable replies"),
     *("Balanced accuracy at 0.5 (95% interval)", "Good rows passed", "Bad rows failed"),
+)
+
+PAIR_HEADINGS = (
+    *("Right answer won", "Wrong answer won", "Ties", "Errors", "Win rate (95% interval)"),
+    "Orders disagreed, favouring first / second",
 )
 
 
@@ -193,17 +199,47 @@ def print_judge(arguments: argparse.Namespace) -> None:
         print_row(name, label, *measure_judge(metric, sample, arguments.concurrency))
 
 
+def evalq_in(folder: str, *arguments: str) -> bytes:
+    env = os.environ | {"EVALQ_DATABASE_URL": f"sqlite:///{folder}/evalq.db"}
+    command = [sys.executable, "-m", "evalq", *arguments]
+    return subprocess.check_output(command, cwd=folder, env=env)
+
+
+def opposite_answers(rows: list[Row]) -> list[tuple[Row, Row]]:
+    """A wrong answer and a right one, for each question that has both, in a seeded order."""
+    questions: dict[str, dict[float, Row]] = {}
+    for row in rows:
+        questions.setdefault(row["input"], {}).setdefault(label_of(row), row)
+    pairs = [(answers[0], answers[1]) for answers in questions.values() if len(answers) == 2]
+    random.Random(0).shuffle(pairs)
+    return pairs
+
+
+def print_preference(arguments: argparse.Namespace) -> None:
+    """Runs `evalq prefer` as a user would, with the wrong answers BEFORE and the right AFTER."""
+    pairs = opposite_answers(rows_of(arguments.data / f"{ANSWERED}.jsonl"))[: arguments.pairs]
+    with tempfile.TemporaryDirectory() as folder:
+        evalq = partial(evalq_in, folder)
+        for rows in zip(*pairs, strict=True):
+            lines = [json.dumps(row | {"id": at}) for at, row in enumerate(rows)]
+            Path(folder, "answers.jsonl").write_text("\n".join(lines))
+            evalq("run", "answers.jsonl", "--metric", "exact_match", "--json")
+        options = "--judge", arguments.judge, "--concurrency", str(arguments.concurrency)
+        found = json.loads(evalq("prefer", "latest~1", "latest", *options, "--json"))
+    print_headings(PAIR_HEADINGS)
+    print_row(
+        *(str(found[count]) for count in ("wins", "losses", "ties", "errors")),
+        "{:.2f} ({:.2f} to {:.2f})".format(found["win_rate"], *found["ci95"]),
+        "{first} / {second}".format(**found["position_bias"]),
+    )
+
+
 def print_agents(data: Path) -> None:
     """Runs tau_airline.yaml as a user would, and sets each `tool_calls` beside the reward."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(data / EPISODES, folder)
         benchmark = shutil.copy(Path(__file__).with_name("tau_airline.yaml"), folder)
-
-        def evalq(*arguments: str) -> bytes:
-            env = os.environ | {"EVALQ_DATABASE_URL": f"sqlite:///{folder}/evalq.db"}
-            command = [sys.executable, "-m", "evalq", *arguments]
-            return subprocess.check_output(command, cwd=folder, env=env)
-
+        evalq = partial(evalq_in, folder)
         scores = json.loads(evalq("run", benchmark, "--json"))["scores"]
         lines = evalq("export", "latest", "--format", "jsonl").splitlines()
     reward = scores.pop("reward")
@@ -234,9 +270,12 @@ def main() -> None:
     parser.add_argument("--nli", type=local_model, nargs="*", default=[])
     parser.add_argument("--judge", help="measure this judge, in place of the keyless metrics")
     parser.add_argument("--rows", type=int, default=100, help="of each set, for a judge")
+    parser.add_argument("--pairs", type=int, help="measure the judge in `prefer`, on so many pairs")
     parser.add_argument("--concurrency", type=int, default=1, help="of a judge's calls")
     parser.add_argument("--agents", action="store_true", help="measure pass^k and tool_calls")
     arguments = parser.parse_args()
+    if arguments.pairs is not None and (arguments.pairs < 2 or not arguments.judge):
+        parser.error("--pairs takes 2 or more, and needs --judge")
     paths = [arguments.data / f"{name}.jsonl" for name in (*RATED, *GROUNDED, ANSWERED)]
     paths = [arguments.data / EPISODES] if arguments.agents else paths
     if absent := [path.name for path in paths if not path.is_file()]:
@@ -245,7 +284,7 @@ def main() -> None:
         print_agents(arguments.data)
         return
     if arguments.judge:
-        print_judge(arguments)
+        (print_preference if arguments.pairs else print_judge)(arguments)
         return
     for model in (*arguments.embedder, *arguments.nli):
         check_model(model)
