@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -60,4 +62,21 @@ def test_the_cost_has_the_usage_of_a_stream_that_broke_off(evalq, laptop, provid
     file = laptop.benchmark(1, target=target, metrics=["contains"], max_cost=1)
     run = evalq("run", file, "--json").json
     assert run["cost"]["total"] == pytest.approx(0.003015 + 0.0045)
-    assert "broke off" in str(run["notes"])
+    (note,) = (note for note in run["notes"] if "broke off" in note or "no reply" in note)
+    assert "claude-sonnet-4-5" in note
+
+
+def test_a_stream_that_broke_off_counts_once_against_the_cap(
+    evalq, laptop, provider, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    target = {"provider": "anthropic", "model": "claude-sonnet-4-5", "stream": True}
+    file = laptop.benchmark(1, target=target, metrics=["contains"], max_cost=1, cache=False)
+    replies = ["{}"], anthropic(), anthropic()[:2], anthropic()
+    provider.script = in_turn(*(streamed(sse(*events)) for events in replies))
+    evalq("run", file)
+    evalq("run", file)
+    with closing(sqlite3.connect(next(tmp_path.rglob("*.db")))) as database:
+        query = "SELECT presumed FROM evalq_run ORDER BY created_at"
+        (silent,), (reported,) = database.execute(query)
+    assert silent > 0 and reported == pytest.approx(max(0, silent - 0.003015))

@@ -130,6 +130,9 @@ class TaskCallContext:
         if self.step != USER:
             self.tokens += charge.usage.input_tokens + charge.usage.output_tokens
         if self._current is None:
+            # What a broken stream reported is part of what its permit has just presumed.
+            spending = self.account.spending
+            spending.presumed = max(0.0, spending.presumed - (charge.cost or 0.0))
             return
         call, permit = self._current
         if not call.embedding:  # Its charge is only this task's share of the request.
@@ -143,7 +146,7 @@ class TaskCallContext:
 
     def _telling_check(self, call: Call) -> Callable[[], None]:
         """The `check` of a wait for the rate limit. It also reports the wait, once that is long."""
-        why, began = f"rate limited by {_name(call)}", time.monotonic()
+        why, began = f"rate limited by {call.name}", time.monotonic()
         if self._was_refused and self._retry_in >= WORTH_TELLING_SECONDS:
             self.account.report_wait(Wait(why, self._retry_in))
         tell_at = began + self._was_refused * self._retry_in + WORTH_TELLING_SECONDS
@@ -176,18 +179,11 @@ class TaskCallContext:
     def _presume_billed(self, call: Call) -> None:
         if reservation := self._admission.reservation:
             self.account.spending.presumed += reservation.likely
-        self.note(
-            f"Some calls to {_name(call)} got no reply. "
-            "If they were billed, that is not in the cost."
-        )
-
-
-def _name(call: Call) -> str:
-    return call.model.model if call.model else "the target"
+        self.note(call.unanswered_note)
 
 
 def _failure(call: Call, error: TransientError) -> str:
     """In few words, and none of the reply's."""
     if error.http_status == 429:
-        return f"rate limited by {_name(call)}"
-    return f"{_name(call)} failed" + (f" (HTTP {error.http_status})" if error.http_status else "")
+        return f"rate limited by {call.name}"
+    return f"{call.name} failed" + (f" (HTTP {error.http_status})" if error.http_status else "")

@@ -41,6 +41,17 @@ class Call:
     input_tokens: int = 0
     embedding: bool = False
 
+    @property
+    def name(self) -> str:
+        return self.model.model if self.model else "the target"
+
+    @property
+    def unanswered_note(self) -> str:
+        return (
+            f"Some calls to {self.name} got no reply, or one that broke off. The cost has any "
+            "usage that they had reported, and lacks whatever else was billed for them."
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Announcement:
@@ -83,7 +94,8 @@ class CallContext(Protocol):
     def permit(self, call: Call) -> AbstractContextManager[Permit]:
         """Waits for a slot, the rate limit and the budget. Raises Interrupted or RunBlocked."""
 
-    def charge(self, charge: Charge) -> None: ...
+    def charge(self, charge: Charge) -> None:
+        """Records a cost. That of a part of a reply is charged right after its permit."""
 
     def recall(self, keys: Sequence[str]) -> dict[str, bytes]:
         """The cached values that exist among these keys."""

@@ -47,7 +47,7 @@ def complete(
         finally:
             # Outside the permit, which would take a part of a reply for the length of a whole one.
             if unfinished is not None:
-                _charge_part(api, unfinished, call_context)
+                _charge_part(api, call, unfinished, call_context)
 
 
 def _charge(api: ChatApi, completion: Completion, reply: Reply, call_context: CallContext) -> None:
@@ -58,12 +58,9 @@ def _charge(api: ChatApi, completion: Completion, reply: Reply, call_context: Ca
     call_context.charge(charge)
 
 
-def _charge_part(api: ChatApi, fold: ApiFold, call_context: CallContext) -> None:
+def _charge_part(api: ChatApi, call: Call, fold: ApiFold, call_context: CallContext) -> None:
     """Charges the usage that a stream had reported when it broke off."""
     if usage := read_usage(fold.usage):
         tier = text_in(fold.body.get("service_tier")) or None
         call_context.charge(charge_for(api.spec, usage, tier, fold.model))
-        call_context.note(
-            f"Some streams of {api.spec.model} broke off. The cost has the usage that they had "
-            "reported, and lacks any tokens that were billed after that."
-        )
+        call_context.note(call.unanswered_note)

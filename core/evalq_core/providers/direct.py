@@ -25,6 +25,7 @@ class DirectCallContext:
         self.notes: list[str] = []
         self._refusals = 0
         self._resume_at = 0.0
+        self._call: Call | None = None
 
     @property
     def cost(self) -> float | None:
@@ -35,6 +36,7 @@ class DirectCallContext:
     def permit(self, call: Call) -> Iterator[Permit]:
         if (wait := self._resume_at - time.monotonic()) > 0:
             time.sleep(wait)
+        self._call = call
         yield self
 
     def accepted(self, limits: AnnouncedLimits) -> None:
@@ -53,7 +55,8 @@ class DirectCallContext:
         """Does nothing: direct calls are not timed."""
 
     def unanswered(self) -> None:
-        self.note("A call got no reply. If it was billed, that is not in the cost.")
+        if self._call:
+            self.note(self._call.unanswered_note)
 
     def charge(self, charge: Charge) -> None:
         self.charges.append(charge)
