@@ -54,6 +54,12 @@ class UserFault(CaseFailed):
     cause = "user_fault"
 
 
+class BadRequest(CaseFailed):
+    """An application refused a request's form. If it answered no case, a setting is at fault."""
+
+    cause = "bad_request"
+
+
 class ContextTooLong(CaseFailed):
     """The model refused the prompt for its length. A metric may split its text and go on."""
 

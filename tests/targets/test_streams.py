@@ -227,6 +227,14 @@ def test_an_applications_usage_is_charged_when_its_connection_breaks(ask, call_c
     assert call_context.cost == pytest.approx(0.003015)
 
 
+@pytest.mark.parametrize("start", [{"output": "Mar"}, chat()[0]])
+def test_usage_in_an_applications_error_event_is_charged(ask, call_context, start):
+    usage = {"prompt_tokens": 1000, "completion_tokens": 1, "cost": 0.25}
+    with pytest.raises(TransientError, match="Overloaded"):
+        ask(sse(start, {"error": {"message": "Overloaded"}, "usage": usage}))
+    assert call_context.cost == 0.25
+
+
 def test_a_server_that_refuses_stream_options_or_does_not_stream(provider, call_context):
     provider.script = in_turn(error(422, "Extra inputs are not permitted: stream_options"), "Hi")
     target = build_target(ModelTarget(model="m", api="chat", stream=True), None)

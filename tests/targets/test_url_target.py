@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from evalq_core.cases.case import Case
-from evalq_core.errors import CaseFailed, InputError, RunBlocked, TransientError, UserFault
+from evalq_core.errors import CaseFailed, InputError, RunBlocked, TransientError
 from evalq_core.spec.target import UrlTarget
 from evalq_core.targets.build import build_target, check_credentials
 from tests.support.provider import DROP, HANG, FakeProvider, Raw, in_turn
@@ -79,7 +79,7 @@ def test_reported_usage_is_priced_or_unknown(provider, call_context, usage, cost
         (DROP, TransientError, "connection"),
         (Raw("", 401), RunBlocked, "headers"),
         (Raw("", 403), CaseFailed, "403"),
-        (Raw("", 404), UserFault, "`url`.*404"),
+        (Raw("", 404), CaseFailed, "`url`.*404"),
         (Raw("<html>"), CaseFailed, "not JSON"),
         (Raw({"answer": "Yes."}), CaseFailed, "keys are answer. Check `response.output"),
         (Raw({"s3cret": 1}), CaseFailed, r"keys are \[hidden\]"),

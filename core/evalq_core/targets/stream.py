@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import httpx2
+
 from evalq_core.cases.messages import NotMessages, parse_messages
 from evalq_core.providers.streams.events import DONE, CutShort, Event
 from evalq_core.providers.streams.fold import Fold
@@ -12,6 +14,7 @@ from evalq_core.providers.streams.openai_forms import ChatFold, ResponsesFold
 from evalq_core.providers.streams.other_forms import AnthropicFold, GeminiFold, VercelFold
 from evalq_core.spec.target import ResponsePaths
 from evalq_core.targets.tool_use import calls_tools
+from evalq_core.transport import TooLarge
 
 Search = Callable[[str, Any], Any]
 
@@ -41,6 +44,7 @@ class Streamed:
     first_token_at: float | None = None
     finish_reason: Any = None
     error: dict[str, Any] | None = None
+    transport_error: Exception | None = None  # What stopped the reading, after these events.
     is_whole: bool = True
     only_reasoning: str = ""  # Reasoning that neither text nor a tool call followed.
     guessed_path: str | None = None
@@ -52,12 +56,14 @@ def read_stream(events: Iterable[Event], paths: ResponsePaths, search: Search) -
     reply, seen = Streamed(), []
     try:
         for event in events:
+            seen.append(event)  # An error may come with the usage.
             if error := event.error:
                 reply.error = error
                 break
-            seen.append(event)
     except CutShort:
         reply.is_whole = False
+    except (httpx2.HTTPError, TooLarge) as failure:
+        reply.transport_error = failure
     reply.sample = "\n".join(event.data for event in seen[:20])
     form = next((form for event in seen for form in _FORMS if form.knows(event.fields)), None)
     if form is None:

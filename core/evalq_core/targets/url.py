@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from itertools import tee
 from typing import Any
 
 import httpx2
@@ -17,7 +16,14 @@ from evalq_core.cases.answers import parse_answer
 from evalq_core.cases.case import Answer, Case, Timing
 from evalq_core.cases.reasoning import NO_ANSWER
 from evalq_core.cases.returned import Returned
-from evalq_core.errors import CaseFailed, EvalqError, RunBlocked, TransientError, UserFault
+from evalq_core.errors import (
+    BadRequest,
+    CaseFailed,
+    EvalqError,
+    RunBlocked,
+    TransientError,
+    UserFault,
+)
 from evalq_core.jsontext import to_json, well_formed
 from evalq_core.providers.call_context import Call, CallContext
 from evalq_core.providers.faults import retry_after
@@ -35,14 +41,8 @@ from evalq_core.transport import TooLarge, http_client
 DEFAULT_REQUEST = {"input": "{input}", "context": "{context}"}
 _TURN_REQUEST = {"input": "{input}", "messages": "{messages}", "context": "{context}"}
 _MOST_REDIRECTS = 3
-# The refusals that the same request would meet again, and the settings that they point to.
-_TO_CHECK = {
-    400: "`request`",
-    404: "`url`",
-    405: "`method`",
-    415: "`request` and `headers`",
-    422: "`request`",
-}
+# The refusals of a request's form, and the settings that they point to.
+_TO_CHECK = {400: "`request`", 405: "`method`", 415: "`request` and `headers`", 422: "`request`"}
 
 
 def header_variables(spec: UrlTarget) -> dict[str, str]:
@@ -69,7 +69,7 @@ class UrlAnswerer(Target):
         request, client = self._request(case, variables), self._client
         with call_context.permit(Call(self.spec.url, None)) as permit:
             started = time.perf_counter()
-            response, reply = self._send(client, request, call_context, secrets)
+            response, reply = self._send(client, request, secrets)
             timing = Timing(time.perf_counter() - started)
             if response.status_code == 429:
                 permit.refused(application_limits(response.headers), retry_after(response.headers))
@@ -106,42 +106,32 @@ class UrlAnswerer(Target):
         return httpx2.Request(self.spec.method, url, headers=headers, content=content)
 
     def _send(
-        self,
-        client: httpx2.Client,
-        request: httpx2.Request,
-        call_context: CallContext,
-        secrets: list[str],
+        self, client: httpx2.Client, request: httpx2.Request, secrets: list[str]
     ) -> tuple[httpx2.Response, str | Streamed]:
-        label, deadline = self.spec.label, time.monotonic() + self.spec.timeout
+        deadline = time.monotonic() + self.spec.timeout
         try:
             for _ in range(_MOST_REDIRECTS + 1):
                 response = client.send(request, stream=True)
                 if is_stream(response):
                     with closing(response):
-                        return response, self._stream(response, call_context)
+                        events = read_events(response)
+                        return response, read_stream(events, self.spec.response, _search)
                 text = self._text(response, deadline)
                 if (onward := _redirect_within_origin(response)) is None:
                     break
                 request.url = onward
-        except TooLarge:
-            limit = f"{self.spec.max_response_bytes:,} bytes"
-            raise CaseFailed(f"{label} sent over {limit}. Raise `max_response_bytes`.") from None
-        except httpx2.TimeoutException:
-            raise TransientError(f"{label} timed out after {self.spec.timeout:g} s.") from None
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            cause = excerpt(str(error), secrets)
-            raise TransientError(f"The connection to {label} failed: {cause}") from None
+        except (TooLarge, httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise self._transport_failure(error, secrets) from None
         return response, text
 
-    def _stream(self, response: httpx2.Response, call_context: CallContext) -> Streamed:
-        """If the connection fails, the usage that had arrived is still charged."""
-        events, arrived = tee(read_events(response))
-        try:
-            return read_stream(events, self.spec.response, _search)
-        except httpx2.HTTPError:
-            for usage in read_stream(arrived, self.spec.response, _search).usages:
-                charge_usage(self.spec, usage, call_context)
-            raise
+    def _transport_failure(self, error: Exception, secrets: list[str]) -> EvalqError:
+        label = self.spec.label
+        if isinstance(error, TooLarge):
+            limit = f"{self.spec.max_response_bytes:,} bytes"
+            return CaseFailed(f"{label} sent over {limit}. Raise `max_response_bytes`.")
+        if isinstance(error, httpx2.TimeoutException):
+            return TransientError(f"{label} timed out after {self.spec.timeout:g} s.")
+        return TransientError(f"The connection to {label} failed: {excerpt(str(error), secrets)}")
 
     def _text(self, response: httpx2.Response, deadline: float) -> str:
         """The transport bounds each reply. The deadline is for redirects too."""
@@ -160,8 +150,10 @@ class UrlAnswerer(Target):
             return RunBlocked(f"Check the target's `headers`, and their variables. {message}")
         if response.is_redirect:
             return UserFault(f"{self.spec.label} redirects (HTTP {status}). Give the final `url`.")
+        if status == 404:  # A rollout gives these too, and then a retry mends them.
+            return CaseFailed(f"If this lasts, check the target's `url`. {message}")
         if status in _TO_CHECK:
-            return UserFault(f"Check the target's {_TO_CHECK[status]}. {message}")
+            return BadRequest(f"Check the target's {_TO_CHECK[status]}. {message}")
         return CaseFailed(message)
 
     def _read(
@@ -209,6 +201,8 @@ class UrlAnswerer(Target):
     ) -> Answer:
         paths, stream = self.spec.response, f"The stream of {self.spec.label}"
         metered = [charge_usage(self.spec, usage, call_context) for usage in reply.usages]
+        if reply.transport_error:
+            raise self._transport_failure(reply.transport_error, secrets)
         ending, has_failed = application_ending(reply.finish_reason)
         if ending.filtered:
             raise CaseFailed(f"{stream} was stopped by a content filter.")

@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, func, select
 
 from evalq_core.cases.answers import recorded_answer
 from evalq_core.cases.case import Answer, Case
-from evalq_core.errors import NotFound, UserFault
+from evalq_core.errors import BadRequest, NotFound, UserFault
 from evalq_core.store.answers import ANSWER_COLUMNS, answer_from
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import CASE_COLUMNS, case_from
@@ -195,12 +195,13 @@ def steps_to_fix(database: Database, run: Run) -> list[str]:
     """The steps that failed mostly through the user's own code or settings."""
     if not run.tasks_failed:
         return []
+    causes = [UserFault.cause] + [BadRequest.cause] * (count_answers(database, run) == 0)
     query = (
         select(TASKS.c.step)
         .where(TASKS.c.run_id == run.id, TASKS.c.status == "error")
         .where(TASKS.c.cause.is_distinct_from("target"))
         .group_by(TASKS.c.step)
-        .having(func.count().filter(TASKS.c.cause == UserFault.cause) * 2 > func.count())
+        .having(func.count().filter(TASKS.c.cause.in_(causes)) * 2 > func.count())
     )
     return sorted(database.scalars(query))
 

@@ -189,8 +189,9 @@ class Task(Stored, table=True):
     scored, skipped or error. A suspect is ready, but workers have died holding it (`losses`).
     `cause` marks the skips and errors that are told apart: unsampled, inapplicable (the metric is
     not meant for the case), no_context, target (there was no answer to score), rejected (an
-    unexplained 400) and user_fault (the user's own code or settings). `last_save` is the id of
-    its latest spending that had calls but no charge, by which a retried commit knows that spending.
+    unexplained 400), bad_request (an application refused the request's form) and user_fault (the
+    user's own code or settings). `last_save` is the id of its latest spending that had calls but
+    no charge, by which a retried commit knows that spending.
     """
 
     __tablename__ = "evalq_task"
