@@ -28,6 +28,16 @@ def test_promptfoos_tests_are_read_as_typed(tmp_path, start, encoding):
     assert ("prompts" in str(dataset.warnings)) == bool(start)
 
 
+@pytest.mark.parametrize("key", ["vars", "metadata", "assert"])
+@pytest.mark.parametrize("name", ["t.json", "t.yaml"])
+def test_a_default_in_another_file_is_left_out_with_a_warning(tmp_path, name, key):
+    text = '{"defaultTest": {"KEY": "file://v.yaml"}, "tests": [{"vars": {"question": "x"}}]}'
+    (tmp_path / name).write_text(text.replace("KEY", key))
+    dataset = read_dataset(tmp_path / name)
+    assert [(case.input, case.metadata) for case in dataset] == [("x", {})]
+    assert f"`defaultTest.{key}` is not read" in str(dataset.warnings)
+
+
 @pytest.mark.parametrize(
     ("text", "fault"),
     [
@@ -35,7 +45,6 @@ def test_promptfoos_tests_are_read_as_typed(tmp_path, start, encoding):
         ("- {input: x, input: y}", "twice"),
         ("- input: [x", "line 1"),
         ("- file://more.yaml", "row 1"),
-        ("defaultTest: {assert: x}\ntests: [{input: x}]", "`defaultTest.assert` must be a list"),
         pytest.param(
             f"defaultTest: {{vars: {{a: {'x' * 200_000}}}}}\ntests: [{'{},' * 3000}]",
             "`defaultTest` is too large",

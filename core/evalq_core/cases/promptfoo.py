@@ -52,12 +52,13 @@ def with_defaults(tests: list[Any], default: Any, source: Source) -> Iterator[An
         source.warn("`defaultTest` is not read, since it is not written out in this file.")
         default = {}
     default = {key: value for key, value in default.items() if value and key != "description"}
-    for key in default:
+    for key, value in list(default.items()):
         if key not in _DEFAULTS:
             source.warn(f"{quoted(key)} in `defaultTest` is not read.")
-        elif not isinstance(default[key], _DEFAULTS[key]):
+        elif not isinstance(value, _DEFAULTS[key]):
             kind = "a list" if _DEFAULTS[key] is list else "an object"
-            raise source.error(f"`defaultTest.{key}` must be {kind}. Write it out in this file.")
+            source.warn(f"`defaultTest.{key}` is not read, since it is not written out as {kind}.")
+            del default[key]
         else:
             source.readings["`defaultTest` is applied to each test"] = None
     if len(str(default)) * len(tests) > MAX_DOCUMENT_BYTES:

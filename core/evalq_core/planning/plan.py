@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from evalq_core.cases.dataset import Dataset
+from evalq_core.cases.promptfoo import ONLY_A_CHECK
 from evalq_core.loading.overrides import NO_OVERRIDES, Overrides, apply_overrides
 from evalq_core.metrics.registry import check_metrics, default_metrics, freeze_metric
 from evalq_core.planning import likely_mistakes
@@ -122,6 +123,8 @@ def _scoring(spec: BenchmarkSpec, cases: Cases) -> NewRun:
     if not metrics and not spec.unscored:
         metrics = default_metrics(cases.columns, spec, bool(spec.targets), brings_context)
     metrics = [with_case_checks(metric, cases, spec) for metric in metrics]
+    if any(metric.kind == "checks" for metric in metrics):
+        warnings = [warning for warning in warnings if not warning.endswith(ONLY_A_CHECK)]
     warnings += unscored_checks(metrics, cases)
     metadata_columns = sorted(cases.metadata_columns)
     warnings += check_metrics(metrics, spec, cases.columns, metadata_columns, brings_context)
