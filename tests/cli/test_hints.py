@@ -10,6 +10,7 @@ import pytest
 from evalq import Benchmark
 from evalq_core.cases import known_shapes
 from tests.support.deploys import Endpoint
+from tests.support.stored import as_of_the_first_release
 from tests.support.traces import export, rag
 
 ANSWERS = Path(__file__).parents[2] / "examples/models/answers.csv"
@@ -35,12 +36,13 @@ def said(outcome):
         ("without_hops", {"context": ["Nine."], "reference_contexts": ["<1-hop>\n\nNine."]}),
     ],
 )
-def test_a_corrected_reading_is_not_taken_for_a_change(evalq, monkeypatch, reader, cells):
+def test_a_corrected_reading_is_not_taken_for_a_change(evalq, monkeypatch, tmp_path, reader, cells):
     write("c.jsonl", asked(**{"reference_contexts": ["Nine."]} | cells))
     run = "run", "c.jsonl", "--metric", "retrieval_mrr", "--metric", "token_f1"
     with monkeypatch.context() as as_in_the_first_release:
         as_in_the_first_release.setattr(known_shapes, reader, lambda *_: None)
         evalq(*run)
+    as_of_the_first_release(tmp_path)
     evalq("baseline", "latest")
     evalq(*run)
     for flags in ([], ["--unpaired"]):
@@ -49,6 +51,13 @@ def test_a_corrected_reading_is_not_taken_for_a_change(evalq, monkeypatch, reade
         assert gate["metrics"]["token_f1"]["verdict"] == "pass"
     evalq("rescore", "latest~1")
     assert "even if the file is the same" in said(evalq("compare", "latest~1", "latest", expect=2))
+
+
+def test_a_bar_in_a_current_runs_passage_is_not_taken_for_a_misreading(evalq):
+    for cells in ({"context": "A|B"}, {"retrieval_context": "A|B", "source_file": ""}):
+        rows = asked(expected_context="A", **cells)
+        evalq("run", write("c.jsonl", rows), "--metric", "retrieval_mrr")
+    assert "differ in 'context'" in said(evalq("compare", "latest~1", "latest"))
 
 
 def on_topic(output, metadata):
@@ -88,6 +97,10 @@ def test_repeated_questions_are_counted_and_their_column_is_named(evalq, monkeyp
     twice = checked(asked(2) * 2)
     assert "only 2 different" in twice and "--split-by" not in twice
     assert "different" not in checked(asked(2, context="One.") + asked(2, context="Two."))
+    assert "different" not in checked(asked(40) + asked(1))
+    assert "different" not in checked(
+        asked(40, context="1") + asked(40, context="2") + asked(1) * 2
+    )
 
 
 def test_days_of_traces_are_gated_as_samples_and_an_overlap_is_named(evalq):
@@ -127,19 +140,28 @@ def test_the_suggested_group_command_gates_on_the_same_terms(evalq):
 def test_a_baseline_under_another_name_is_pointed_out(evalq):
     evalq("run", write("v2.jsonl", asked()), "--metric", "token_f1")
     evalq("baseline", "latest")
-    evalq("run", write("v1.jsonl", asked()), "--metric", "token_f1")
+    evalq("run", write("other.jsonl", asked(expected="z")), "--metric", "token_f1")
+    assert "'v2'" not in said(evalq("gate", "latest", expect=3))
+    evalq("run", write("v1.jsonl", asked(output="a.")), "--metric", "token_f1")
     text = said(evalq("gate", "latest", expect=3))
     assert "is of 'v1'" in text and "is of 'v2'" in text
     evalq("gate", "latest", "--baseline", re.search(r"--baseline (\w+)", text)[1])
 
 
-def test_a_request_that_is_refused_is_to_be_fixed_and_not_retried(evalq):
+@pytest.mark.parametrize(
+    ("statuses", "setting", "is_retried"),
+    [((422, 422), "request", False), ((200, 400), "request", True), ((404, 404), "url", True)],
+)
+def test_a_refusal_is_retried_unless_only_a_setting_can_mend_it(
+    evalq, statuses, setting, is_retried
+):
     write("c.jsonl", asked(2))
-    with Endpoint(lambda _: (422, {"detail": "no question"})) as application:
+    with Endpoint(lambda body: (statuses[body["input"] == "Q1?"], {"output": "a"})) as application:
         settings = {"dataset": "c.jsonl", "metrics": ["token_f1"]}
         write("b.yaml", [settings | {"target": {"url": application.url}}])
         text = said(evalq("run", "b.yaml", expect=3))
-    assert "Check the target's `request`" in text and "--retry-errors" not in text
+    assert f"the target's `{setting}`" in text
+    assert ("--retry-errors" in text, "benchmark again" in text) == (is_retried, not is_retried)
 
 
 def test_calibrate_does_not_offer_its_labels_as_expected_answers(evalq):

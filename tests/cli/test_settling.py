@@ -1,8 +1,6 @@
 """How many cases it takes, and scoring stored answers again."""
 
 import json
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from evalq import Benchmark
 from evalq_core.metrics.text.matching import ExactMatch
 from evalq_core.statistics.paired import paired_difference
 from evalq_core.statistics.sample_size import cases_to_settle, fewest_cases_for, repeats_to_settle
+from tests.support.stored import as_of_the_first_release
 
 
 @pytest.fixture
@@ -79,17 +78,6 @@ def test_a_baseline_of_an_older_version_is_scored_again_and_kept(evalq, write, m
     assert "scored again" in gate["notes"][0]
     assert evalq("compare", "latest", "latest~1", "--json").json["comparable"]
     assert evalq("show", baseline["id"], "--json").json["scores"]["exact_match"]["mean"] == 1
-
-
-def as_of_the_first_release(folder, *statements):
-    (path,) = folder.rglob("*.db")
-    with closing(sqlite3.connect(path)) as database, database:
-        for statement in statements:
-            database.execute(statement)
-        database.execute(
-            "UPDATE evalq_run "
-            "SET protocol_json = json_remove(protocol_json, '$.leaves_out_reasoning')"
-        )
 
 
 def test_a_gate_says_that_its_baselines_model_never_saw_the_options(evalq, tmp_path):

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sqlalchemy import select
 
 from evalq_core.cases.case import Case
 from evalq_core.cases.known_shapes import HOPS_LEFT_OUT, PASSAGES_SPLIT, without_hops
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
-from evalq_core.store.schema.tables import Run
+from evalq_core.store.runs import get_run
+from evalq_core.store.schema.tables import RUNS, Run
 
 Hashes = NDArray[np.int64]  # By position, and 0 for an empty cell.
 
@@ -51,26 +53,34 @@ class CaseData:
                 hashes[column][position] = _hash(_cell(case, column))
         return hashes
 
-    def hashes(self, column: str) -> Hashes:
-        """Those of a column that a metric reads."""
+    def cell_hashes(self, column: str) -> Hashes:
+        """A hash of each case's cell in a column that a metric reads."""
         return self._hashes.get(column, np.zeros(self._run.cases, dtype=np.int64))
 
     @cached_property
-    def whole(self) -> Hashes:
-        """Those of the cases with all that was recorded of them."""
+    def case_hashes(self) -> Hashes:
+        """A hash of each case, with all its fields and recorded answers."""
         return np.array([_hash(case.to_dict()) for case in self._cases.with_recordings()])
 
-    def missed(self, readings: Iterable[str], metric: str) -> str | None:
-        """One of another run's readings that would have changed what the metric read here."""
+    @cached_property
+    def read_by_first_release(self) -> bool:
+        """Whether release 0.1.0 stored these cases, which a later run may reuse by rescoring."""
+        runs = select(RUNS.c.id).where(RUNS.c.dataset_id == self._run.dataset_id)
+        oldest = self._database.scalars(runs.order_by(RUNS.c.created_at).limit(1))
+        return any(not get_run(self._database, id_).config.leaves_out_reasoning for id_ in oldest)
+
+    def missing_correction(self, readings: Iterable[str], metric: str) -> str | None:
+        """The first of another run's readings that would have changed what the metric read here."""
         for reading in readings:
             if reading in _CORRECTIONS and reading not in self._run.config.readings:
                 column = _CORRECTIONS[reading][0]
-                if column in self.columns[metric] and reading in self._uncorrected:
+                if column in self.columns[metric] and reading in self._corrections_needed:
                     return reading
         return None
 
     @cached_property
-    def _uncorrected(self) -> set[str]:
+    def _corrections_needed(self) -> set[str]:
+        """The readings that would change some stored cell."""
         return {
             reading
             for case in self._cases

@@ -44,12 +44,13 @@ def _older_run(before: RunScores, after: RunScores) -> RunScores | None:
 
 
 def misread_passages(before: RunScores, after: RunScores, metric: str) -> str | None:
-    """Says so if only one run has a corrected reading of the data that the metric reads."""
+    """Why the metric cannot be compared, if release 0.1.0 misread its data in one of the runs."""
     for run, other in ((before, after), (after, before)):
-        reading = (
-            run.data and metric in run.metrics and run.data.missed(other.config.readings, metric)
-        )
-        if reading:
+        if not (run.data and metric in run.metrics and other.config.readings):
+            continue
+        if run.data.read_by_first_release and (
+            reading := run.data.missing_correction(other.config.readings, metric)
+        ):
             return (
                 f"{metric}: {reading} in run {other.record.id}, but not in run {run.record.id}, "
                 "which changes the scores even if the file is the same. Run the version of "

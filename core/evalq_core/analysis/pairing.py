@@ -184,7 +184,7 @@ class Pairing:
             return
         read = {name: old.columns[name] | new.columns[name] for name in self.metrics}
         differs = {
-            column: self.shared & (old.hashes(column)[self.partner] != new.hashes(column))
+            column: self.shared & (old.cell_hashes(column)[self.partner] != new.cell_hashes(column))
             for column in set().union(*read.values())
         }
         if columns := sorted(column for column, flags in differs.items() if flags.any()):

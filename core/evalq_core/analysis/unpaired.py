@@ -60,7 +60,8 @@ class Unpaired(Pairing):
             return 0
         if not (before.data and after.data):
             return 0
-        same = (self.partner >= 0) & (before.data.whole[self.partner] == after.data.whole)
+        old, new = before.data.case_hashes, after.data.case_hashes
+        same = (self.partner >= 0) & (old[self.partner] == new)
         return self.counts.shared if same.sum() == self.counts.shared else 0
 
 

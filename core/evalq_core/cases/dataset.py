@@ -64,8 +64,8 @@ class Dataset:
         return str(hashed)
 
     @property
-    def repeats_a_question(self) -> bool:
-        return self._spool.distinct_questions(self._size) < self._size
+    def distinct_questions(self) -> int:
+        return self._spool.distinct_questions(self._size)
 
     def head(self, count: int) -> "Dataset":
         """The first cases, with the ids that they have in the whole."""

@@ -14,9 +14,12 @@ from evalq_core.metrics.placeholders import columns_in
 from evalq_core.spec.target import TargetSpec
 from evalq_core.wording import count
 
+# With fewer pairs of copies than this, an interval is too narrow by under 5%.
+_LEAST_SHARE_OF_COPIES = 0.05
+
 
 def repeated_questions(cases: Dataset, targets: Sequence[TargetSpec]) -> Iterator[str]:
-    if not cases.repeats_a_question:
+    if not _has_many_copies(cases, cases.distinct_questions):
         return
     sent = sorted(set(columns_in([target.model_dump() for target in targets])))
     questions = [_question(case, sent) for case in cases]
@@ -24,7 +27,7 @@ def repeated_questions(cases: Dataset, targets: Sequence[TargetSpec]) -> Iterato
     if column is None:
         # Only systems are known to retrieve other passages for one question.
         questions = [digest([q, case.context]) for q, case in zip(questions, cases, strict=True)]
-    if (distinct := len(set(questions))) == len(cases):
+    if not _has_many_copies(cases, distinct := len(set(questions))):
         return
     advice = "Remove the copies, and set `repeats` to ask a question several times."
     if column:
@@ -37,6 +40,10 @@ def repeated_questions(cases: Dataset, targets: Sequence[TargetSpec]) -> Iterato
         f"The {len(cases):,} cases ask only {count(distinct, 'different question')}. An interval "
         f"counts each case as separate evidence, so it may be too narrow. {advice}"
     )
+
+
+def _has_many_copies(cases: Dataset, distinct: int) -> bool:
+    return len(cases) - distinct >= _LEAST_SHARE_OF_COPIES * len(cases)
 
 
 def _question(case: Case, sent: list[str]) -> str:

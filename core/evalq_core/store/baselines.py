@@ -8,7 +8,7 @@ from sqlalchemy import select
 from evalq_core.errors import InputError, NotFound
 from evalq_core.store.database import Database
 from evalq_core.store.runs import get_run, require_benchmark_run
-from evalq_core.store.schema.tables import BASELINES, Run
+from evalq_core.store.schema.tables import BASELINES, RUNS, Run
 
 
 def pin_baseline(database: Database, run: Run, environment: str | None = None) -> None:
@@ -35,14 +35,16 @@ def pinned_baselines(database: Database, benchmark: str) -> dict[str, str]:
 
 
 def baseline_under_another_name(database: Database, run: Run) -> Run | None:
-    """The newest pinned run that has this run's metrics, with the same questions if any has."""
-    query = select(BASELINES.c.run_id).where(BASELINES.c.benchmark != run.benchmark).distinct()
-    pinned = (get_run(database, run_id) for run_id in database.scalars(query))
-    return max(
-        (each for each in pinned if {*each.config.metric_names} == {*run.config.metric_names}),
-        key=lambda each: (each.dataset_fingerprint == run.dataset_fingerprint, each.created_at),
-        default=None,
+    """The newest pinned run of another benchmark that has this run's questions and metrics."""
+    query = (
+        select(RUNS.c.id)
+        .where(RUNS.c.id.in_(select(BASELINES.c.run_id)), RUNS.c.benchmark != run.benchmark)
+        .where(RUNS.c.dataset_fingerprint == run.dataset_fingerprint)
+        .order_by(RUNS.c.created_at.desc())
     )
+    pinned = (get_run(database, run_id) for run_id in database.scalars(query))
+    metrics = {*run.config.metric_names}
+    return next((each for each in pinned if {*each.config.metric_names} == metrics), None)
 
 
 def baseline_for(database: Database, run: Run) -> Run | None:
