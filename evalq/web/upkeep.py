@@ -8,14 +8,14 @@ from contextlib import contextmanager, suppress
 
 from evalq.web.courier import Courier
 from evalq.web.notices import pause_notice, refusal_notice, verdict_notice
-from evalq.web.preferences import preference_for
+from evalq.web.preferences import seek_preference
 from evalq.web.service import Service
 from evalq_core.analysis.records import is_orphaned
-from evalq_core.errors import InputError, Unavailable
+from evalq_core.errors import InputError, NotFound, Unavailable
 from evalq_core.jsontext import digest
 from evalq_core.planning.stored_benchmarks import Trigger
-from evalq_core.spec.derived import purpose_of
-from evalq_core.store.runs import active_runs
+from evalq_core.spec.derived import ids_in, purpose_of
+from evalq_core.store.runs import active_runs, get_run
 from evalq_core.store.schema.service_tables import Deploy
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service import outbox
@@ -77,6 +77,8 @@ class Upkeep:
 
     def tell_endings(self) -> None:
         for run in outbox.untold_endings(self._database):
+            if self._stopping.is_set():
+                return
             with self._carrying_on():
                 self._tell(run)
 
@@ -131,10 +133,11 @@ class Upkeep:
 
     def _tell(self, run: Run) -> None:
         public_url = self._service.settings.public_url
+        body: str | None
         if run.status == "paused":
             body = pause_notice(run, public_url)
         elif purpose_of(run.group_id):
-            body = None  # It is told in the verdict of the run that it judged.
+            body = self._later_verdict(run)
         elif self._is_being_judged(run):
             return
         else:
@@ -145,14 +148,22 @@ class Upkeep:
             body = verdict_notice(run, gate, public_url)
         outbox.tell_ending(self._database, run, body if self._courier else None)
 
+    def _later_verdict(self, judged: Run) -> str | None:
+        """A preference is told in its run's verdict, which a resumed one has to send again."""
+        with suppress(NotFound):
+            run = get_run(self._database, ids_in(judged.group_id)[-1])
+            if judged.resumes and not outbox.is_untold(self._database, run):
+                gate = self._service.gate(run)
+                return verdict_notice(run, gate, self._service.settings.public_url)
+        return None
+
     def _is_being_judged(self, run: Run) -> bool:
         try:
-            judged = preference_for(self._service, run)
+            return seek_preference(self._service, run)
         except InputError as error:
             problem = f"The judge's comparison with the baseline could not start. {error}"
             self._refuse(f"prefer_{run.id}", run.benchmark, problem, run.commit, run.environment)
             return False
-        return judged is not None and judged.is_active
 
     def _repeat(self, job: Callable[[], None], alarm: threading.Event) -> None:
         def loop() -> None:

@@ -141,12 +141,14 @@ class Verdicts:
     def _work_out(self, run: Run) -> GateResult | None:
         """None if either run was reopened meanwhile."""
         baseline, _ = self._baseline(run, kept_verdict(self._database, run.id))
+        # Read first, since a preference may end while the gate is worked out.
+        basis = self._basis(run, baseline)
         result = gate_run(self._database, run, baseline)
         runs = [run, baseline] if baseline else [run]
         if any(get_run(self._database, each.id).resumes != each.resumes for each in runs):
             return None
         if all(each.status == "complete" for each in runs):
-            kept = self._basis(run, baseline)._replace(verdict=result.verdict)
+            kept = basis._replace(verdict=result.verdict)
             keep_verdict(self._database, run.id, kept, result.to_dict())
         return result
 

@@ -2,13 +2,23 @@
 
 import json
 import re
+import threading
+from types import SimpleNamespace
 
 import pytest
+from sqlmodel import select
 
-from evalq_core.store.baselines import pin_baseline
+from evalq.web.upkeep import Upkeep
+from evalq_core.analysis.gate.verdict import gate_run
+from evalq_core.loading.overrides import Overrides
+from evalq_core.planning.preference import plan_preference
+from evalq_core.store.baselines import baseline_for, pin_baseline
+from evalq_core.store.control import pause_run
+from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.queries.totals import unsent_notices
 from evalq_core.store.runs import get_run, list_runs
-from evalq_core.store.service.outbox import untold_endings
+from evalq_core.store.schema.service_tables import Notice
+from evalq_core.store.service.outbox import tell_ending, untold_endings, watch_run
 from tests.support.deploys import Endpoint, github, github_body
 from tests.support.provider import Raw, Say, no_credit
 from tests.support.servers import wait_until
@@ -71,3 +81,142 @@ def test_a_preference_that_cannot_start_leaves_the_gate_incomplete(deploy):
     answer, judged, told = deploy("bad", "good", max_cost=5, judge="unpriced")
     assert (answer["verdict"], judged) == ("incomplete", [])
     assert told == [("run.refused", "incomplete"), ("run.verdict", "incomplete")]
+
+
+@pytest.fixture
+def steps(serving, provider, monkeypatch):
+    """A server with no background jobs, so that a test orders events. Its judge waits for `go`."""
+    for name, value in provider.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(Upkeep, "start", lambda self: None)
+    monkeypatch.setattr("evalq.web.hooks._PATIENCE_SECONDS", 0)
+    server = serving(worker=True, notify_url=provider.url)
+    gate = {"max_preference_drop": 0}
+    server.add(cases=6, target={"url": f"{provider.url}/ask"}, gate=gate, max_cost=5)
+    steps = Steps(server, provider)
+    pin_baseline(server.database, steps.run("bad"), None)
+    yield steps
+    steps.go.set()
+
+
+class Steps:
+    def __init__(self, server, provider):
+        self.server, self.service, self.database = server, server.service, server.database
+        self.upkeep = Upkeep(server.service)
+        self.go = threading.Event()
+        self.judge = judge
+        provider.script = lambda r: self.go.wait(30) and self.judge(r) if r.schema else self.ask()
+
+    def run(self, answer, failures=0):
+        failing = iter([Raw({}, status=404)] * failures)
+        self.ask = lambda: next(failing, Raw({"output": answer}))
+        return self.ended(*self.service.start("support"))
+
+    def ended(self, run):
+        return self.service.engine.wait([get_run(self.database, run.id)])[0]
+
+    def tell(self):
+        """One round of announcing. Gives the preferences, newest first."""
+        for run in untold_endings(self.database):
+            self.upkeep._tell(run)
+        return list_runs(self.database, benchmark="support-preference")
+
+    def judged(self):
+        self.go.set()
+        return self.ended(self.tell()[0])
+
+    def told(self, run):
+        self.tell()
+        notices = self.database.objects(select(Notice).order_by(Notice.due_at))
+        told = [json.loads(notice.body)["data"] for notice in notices]
+        return [data["verdict"] for data in told if data.get("run") == run.id]
+
+
+def test_a_preference_that_ends_while_the_gate_is_worked_out_counts(steps, monkeypatch):
+    run = steps.run("good")
+    (judged,) = steps.tell()
+
+    def slow_gate(*arguments):
+        result = gate_run(*arguments)
+        steps.go.set()
+        steps.ended(judged)
+        return result
+
+    monkeypatch.setattr("evalq.web.verdicts.gate_run", slow_gate)
+    assert [steps.service.gate(run).verdict for _ in range(2)] == ["incomplete", "pass"]
+
+
+def test_a_run_with_too_many_errors_is_judged_only_once_they_are_mended(steps):
+    run = steps.run("good", failures=2)
+    assert (steps.tell(), steps.told(run)) == ([], ["incomplete"])
+    steps.ended(steps.service.resume(run, retry_errors=True))
+    steps.judged()
+    assert steps.told(run) == ["incomplete", "pass"]
+
+
+def test_mended_answers_get_a_new_preference(steps, provider):
+    target, gate = {"url": f"{provider.url}/ask"}, {"max_preference_drop": 0}
+    steps.server.add(cases=6, target=target, gate=gate, max_error_rate=0.5)
+    run = steps.run("good", failures=1)
+    first = steps.judged()
+    steps.ended(steps.service.resume(run, retry_errors=True))
+    assert f"resumed after preference run {first.id}" in steps.service.gate(run).reasons[0]
+    second = steps.judged()
+    assert (first.tasks_failed, second.tasks_failed, second.calls) == (1, 0, 2)
+
+
+def test_preferences_against_two_baselines_share_the_cap(steps):
+    other = steps.run("bad too")
+    tell_ending(steps.database, other, None)
+    run = steps.run("good")
+    (first,) = steps.tell()
+    pin_baseline(steps.database, other, None)
+    assert len(steps.tell()) == 1
+    steps.go.set()
+    first, second = steps.ended(first), steps.judged()
+    assert first.spent > 0
+    assert second.max_cost == pytest.approx(5 - first.spent)
+    assert steps.told(run) == ["pass"]
+
+
+@pytest.mark.parametrize("told_of_pause", [["incomplete"], []])
+def test_the_verdict_is_told_once_after_a_preference_is_resumed(steps, told_of_pause):
+    run = steps.run("good")
+    steps.judge = lambda request: no_credit()
+    paused = steps.judged()
+    if told_of_pause:
+        steps.tell()
+    steps.judge = judge
+    steps.ended(steps.service.resume(paused))
+    assert steps.told(run) == [*told_of_pause, "pass"]
+
+
+def test_a_preference_that_a_person_started_is_awaited(steps):
+    run = steps.run("good")
+    plan = plan_preference(steps.database, baseline_for(steps.database, run), run, Overrides())
+    steps.service.engine.start(plan)
+    assert steps.told(run) == []
+    steps.judged()
+    assert (len(steps.tell()), steps.told(run)) == (1, ["pass"])
+
+
+@pytest.mark.parametrize("has_begun", [True, False])
+def test_a_newer_deploy_stops_the_judge(steps, has_begun):
+    github(steps.server, github_body(1, "abcd"))
+    steps.upkeep.launch_deploys()
+    run = steps.ended(*list_runs(steps.database, commit="abcd"))
+    if has_begun:
+        steps.tell()
+    github(steps.server, github_body(2, "bcde"))
+    assert [judged.status for judged in steps.tell()] == ["cancelled"] * has_begun
+    assert steps.told(run) == ["incomplete"]
+
+
+def test_runs_that_wait_for_the_judge_hide_no_later_ending(steps):
+    run = steps.run("good")
+    dataset = SimpleNamespace(id=run.dataset_id, fingerprint=run.dataset_fingerprint, size=6)
+    for _ in range(50):
+        later, _ = create_run(steps.database, NewRun("other", run.config), dataset, "nobody")
+        pause_run(steps.database, later.id, "It was paused.")
+        watch_run(steps.database, later.id)
+    assert untold_endings(steps.database)[-1].id == later.id

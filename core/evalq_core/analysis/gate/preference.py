@@ -10,16 +10,26 @@ from evalq_core.store.runs import Run, list_runs
 from evalq_core.wording import count
 
 
+def is_up_to_date(judged: Run, run: Run, baseline: Run) -> bool:
+    """Whether a preference is of these runs as they are now: a resume may have mended answers."""
+    is_of_these = judged.group_id == group_for(PREFERENCE, baseline.id, run.id)
+    resumed = [each for each in (run, baseline) if each.resumes]
+    return is_of_these and all((each.finished_at or 0) <= judged.created_at for each in resumed)
+
+
 def check_newest_preference(database: Database, run: Run, baseline: Run, margin: float) -> Check:
+    lack = "No judge has compared the run with its baseline."
     for judged in list_runs(database, group=group_for(PREFERENCE, baseline.id, run.id), limit=1):
+        if not is_up_to_date(judged, run, baseline):
+            lack = f"The run or its baseline was resumed after preference run {judged.id} began."
+            break
         if judged.is_active:
             reason = f"The judge has not finished comparing the answers, in run {judged.id}."
             return Check(rule="preference", verdict="incomplete", reason=reason)
         found = record_of(database, judged)
         assert isinstance(found, Preference)
         return check_preference(found, margin)
-    command = f"evalq prefer {baseline.id} {run.id}"
-    reason = f"No judge has compared the run with its baseline. Run `{command}`, then gate again."
+    reason = f"{lack} Run `evalq prefer {baseline.id} {run.id}`, then gate again."
     return Check(rule="preference", verdict="incomplete", reason=reason)
 
 

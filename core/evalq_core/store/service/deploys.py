@@ -12,6 +12,7 @@ from evalq_core.store.database import Database, session_on
 from evalq_core.store.schema.columns import Now, in_any_case, upsert
 from evalq_core.store.schema.service_tables import DELIVERIES, DEPLOYS, Deploy
 from evalq_core.store.schema.tables import ACTIVE, BENCHMARKS, RUNS, Run
+from evalq_core.store.service.preferences import is_preference_of
 
 SUPERSEDED = "A newer deploy took its place."
 OUTDATED = (
@@ -63,6 +64,13 @@ def settle_deploy(database: Database, deploy: Deploy, problem: str | None = None
         _lock_benchmark(connection, deploy.benchmark)
         connection.execute(DEPLOYS.update().where(this).values(waiting=False, problem=problem))
         _cancel_runs(connection, this & DEPLOYS.c.superseded)
+
+
+def cancel_if_superseded(database: Database, deploy: Deploy) -> None:
+    """Cancels what was started for a deploy, if a newer one came meanwhile."""
+    with database.write() as connection:
+        _lock_benchmark(connection, deploy.benchmark)
+        _cancel_runs(connection, (DEPLOYS.c.number == deploy.number) & DEPLOYS.c.superseded)
 
 
 def waiting_deploys(database: Database) -> list[Deploy]:
@@ -170,10 +178,18 @@ def _insert(
 
 
 def _cancel_runs(connection: Connection, deploys: ColumnElement[bool]) -> None:
+    """Cancels the deploys' runs, and the preferences that a server started for them."""
+    groups = select(DEPLOYS.c.group_id).where(deploys)
+    tested = RUNS.alias()
+    judges_one = select(tested.c.id).where(
+        tested.c.group_id.in_(groups), is_preference_of(tested.c.id)
+    )
     connection.execute(
         RUNS.update()
         .where(RUNS.c.status.in_((*ACTIVE, "paused")))
-        .where(RUNS.c.group_id.in_(select(DEPLOYS.c.group_id).where(deploys)))
+        .where(
+            RUNS.c.group_id.in_(groups) | (RUNS.c.trigger_key.is_not(None) & judges_one.exists())
+        )
         .values(status="cancelled", reason=SUPERSEDED)
     )
 

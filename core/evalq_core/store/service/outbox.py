@@ -6,11 +6,10 @@ from sqlmodel import select
 
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database
+from evalq_core.store.runs import IS_DERIVED
 from evalq_core.store.schema.columns import Now
 from evalq_core.store.schema.service_tables import NOTICES, WATCHES, Notice
 from evalq_core.store.schema.tables import RUNS, Run
-
-_BATCH = 50
 
 
 def watch_run(database: Database, run_id: str) -> None:
@@ -18,12 +17,12 @@ def watch_run(database: Database, run_id: str) -> None:
 
 
 def untold_endings(database: Database) -> list[Run]:
+    """All of them, since any number may have to wait. Preferences come before what they judge."""
     query = (
         select(Run)
         .join(WATCHES, WATCHES.c.run_id == RUNS.c.id)
         .where(RUNS.c.status.in_(("complete", "paused")), WATCHES.c.endings_told <= RUNS.c.resumes)
-        .order_by(RUNS.c.number)
-        .limit(_BATCH)
+        .order_by(IS_DERIVED.desc(), RUNS.c.number)
     )
     return database.objects(query)
 
