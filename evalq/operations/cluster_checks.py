@@ -47,7 +47,8 @@ def _answering(url: str, workers: list[StoredWorker]) -> set[str]:
     """The ids of the workers that reply through this broker."""
     with closing(RedisBroker(url)) as broker, closing(App(broker)) as app:
         names = [f"evalq@{worker.id}" for worker in workers]
-        replies = app.control.ping(destination=names or None, timeout=_PING_SECONDS)
+        # With no worker in the database, one reply is enough to show that some use another.
+        replies = app.control.ping(names or None, _PING_SECONDS, limit=len(names) or 1)
     return {name.removeprefix("evalq@") for reply in replies or () for name in reply}
 
 
