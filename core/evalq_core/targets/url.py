@@ -151,7 +151,7 @@ class UrlAnswerer(Target):
         if response.is_redirect:
             return UserFault(f"{self.spec.label} redirects (HTTP {status}). Give the final `url`.")
         if status == 404:  # A rollout gives these too, and then a retry mends them.
-            return CaseFailed(f"If this lasts, check the target's `url`. {message}")
+            return CaseFailed(f"{message} (If this lasts, check the target's `url`.)")
         if status in _TO_CHECK:
             return BadRequest(f"Check the target's {_TO_CHECK[status]}. {message}")
         return CaseFailed(message)
