@@ -72,10 +72,8 @@ def finish(setup, cases, *options):
 
 
 def warm_up(setup, provider):
-    """Gives every worker tasks, so that it has loaded the provider's client."""
-    delay, provider.delay = provider.delay, 0.05
-    finish(setup, DEFAULT_CONCURRENCY * len(setup.worker_pids), "--no-cache")
-    provider.delay = delay
+    """Gives every worker tasks, so that it has loaded the client and found the server's capacity."""
+    finish(setup, 2 * DEFAULT_CONCURRENCY * len(setup.worker_pids), "--no-cache")
     provider.reset()
 
 
