@@ -72,7 +72,7 @@ def finish(setup, cases, *options):
 
 
 def warm_up(setup, provider):
-    """Gives every worker tasks, so that it has loaded the client and found the server's capacity."""
+    """Gives every worker tasks, so that it loads the client and finds the server's capacity."""
     finish(setup, 2 * DEFAULT_CONCURRENCY * len(setup.worker_pids), "--no-cache")
     provider.reset()
 

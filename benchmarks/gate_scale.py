@@ -17,11 +17,21 @@ def store_gated_runs(url, cases):
     from evalq_core.store.database import Database
 
     gate = {"first": {"min": 0.2, "slices": [{"by": "topic"}]}}
-    rows = [{"input": f"Question {n}?", "topic": n % 10, "label": n % 2} for n in range(cases)]
+    rows = [{"input": f"Question {n}?", "topic": n % 10} for n in range(cases)]
     with Database(url) as database:
         store_runs(
             database, rows, {"parts": {"unsupported": 0.25, "contradicted": 0.25}}, gate=gate
         )
+
+
+def store_labelled_runs(url, cases):
+    """A `label` column counts only for recorded answers."""
+    from benchmarks.rig.stored_runs import store_runs
+    from evalq_core.store.database import Database
+
+    rows = [{"output": f"Answer {n}.", "topic": n % 10, "label": n % 2} for n in range(cases)]
+    with Database(url) as database:
+        store_runs(database, rows, {}, target=None)
 
 
 def measure(url, command):
@@ -34,11 +44,13 @@ def measure(url, command):
 
     with Database(url) as database:
         run, baseline = list_runs(database, benchmark="scale", limit=2)
-        {
+        result = {
             "gate": lambda: gate_run(database, run, baseline),
             "compare": lambda: compare_runs(database, [baseline, run]),
             "calibrate": lambda: calibrate_run(database, run, "first"),
         }[command]()
+    if command == "calibrate" and result.scored != run.cases:
+        raise SystemExit(f"Only {result.scored} cases were calibrated.")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     wall, cpu = time.perf_counter() - started, time.process_time()
     print(f"{command}: {wall:.1f} s, {cpu:.1f} CPU s, {peak:.0f} MB")
@@ -60,8 +72,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         url = options.database or f"sqlite:///{folder}/evalq.db"
         apart(store_gated_runs, url, options.cases)
-        for command in ("gate", "compare", "calibrate"):
+        for command in ("gate", "compare"):
             apart(measure, url, command)
+        apart(store_labelled_runs, url, options.cases)
+        apart(measure, url, "calibrate")
 
 
 if __name__ == "__main__":

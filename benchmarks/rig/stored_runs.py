@@ -28,7 +28,8 @@ def store_runs(database, rows, scored, **settings):
         )
         for name in METRICS
     ]
-    config = RunConfig(metrics=metrics, target={"model": "a"}, slices=["topic"], **settings)
+    settings.setdefault("target", {"model": "a"})
+    config = RunConfig(metrics=metrics, slices=["topic"], **settings)
     dataset = freeze_dataset(database, read_dataset(rows))
     runs = []
     for scale in (1000.0, 1050.0):
