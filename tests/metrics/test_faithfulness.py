@@ -58,15 +58,10 @@ def test_a_context_that_fits_takes_one_call(provider, score):
 
 
 def test_an_invented_quote_is_dropped_and_the_verdict_stands(provider, score):
-    call_context = DirectCallContext()
-    provider.script = in_turn({"claims": [claim("", "supported", "leaves at six")]})
-    score("faithfulness", "At six.", context=["It leaves at six."], call_context=call_context)
-    assert not any("quote" in note for note in call_context.notes)
     provider.script = in_turn({"claims": [claim("", "supported", "It leaves at seven.")]})
-    result = score("faithfulness", "Six.", context=["It leaves at six."], call_context=call_context)
+    result = score("faithfulness", "Six.", context=["It leaves at six."])
     assert result.value == 1
     assert result.details["claims"] == [{**claim("", "supported", None), "quote_dropped": True}]
-    assert any("quote that is not in the context" in note for note in call_context.notes)
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_reported_usage_is_priced_or_unknown(provider, call_context, usage, cost
         (DROP, TransientError, "connection"),
         (Raw("", 401), RunBlocked, "headers"),
         (Raw("", 403), CaseFailed, "403"),
-        (Raw("", 404), CaseFailed, "`url`.*404"),
+        (Raw("", 404), CaseFailed, "404.*`url`"),
         (Raw("<html>"), CaseFailed, "not JSON"),
         (Raw({"answer": "Yes."}), CaseFailed, "keys are answer. Check `response.output"),
         (Raw({"s3cret": 1}), CaseFailed, r"keys are \[hidden\]"),

@@ -16,6 +16,7 @@ from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.control import pause_run
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.queries.totals import unsent_notices
+from evalq_core.store.queue.recovery import holders
 from evalq_core.store.runs import get_run, list_runs
 from evalq_core.store.schema.service_tables import Notice
 from evalq_core.store.service.outbox import tell_ending, untold_endings, watch_run
@@ -186,8 +187,10 @@ def test_the_verdict_is_told_once_after_a_preference_is_resumed(steps, told_of_p
     paused = steps.judged()
     if told_of_pause:
         steps.tell()
+    # A refusal that is still in flight would pause the run again.
+    wait_until(lambda: not holders(steps.database, paused.id))
     steps.judge = judge
-    steps.ended(steps.service.resume(paused))
+    assert steps.ended(steps.service.resume(paused)).status == "complete"
     assert steps.told(run) == [*told_of_pause, "pass"]
 
 

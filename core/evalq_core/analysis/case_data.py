@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import select
 
 from evalq_core.cases.case import Case
 from evalq_core.cases.known_shapes import HOPS_LEFT_OUT, PASSAGES_SPLIT, without_hops
 from evalq_core.jsontext import digest
 from evalq_core.store.database import Database
 from evalq_core.store.datasets import StoredCases
-from evalq_core.store.runs import get_run
-from evalq_core.store.schema.tables import RUNS, Run
+from evalq_core.store.runs import first_run_on
+from evalq_core.store.schema.tables import Run
 
 Hashes = NDArray[np.int64]  # By position, and 0 for an empty cell.
 
@@ -65,9 +64,8 @@ class CaseData:
     @cached_property
     def read_by_first_release(self) -> bool:
         """Whether release 0.1.0 stored these cases, which a later run may reuse by rescoring."""
-        runs = select(RUNS.c.id).where(RUNS.c.dataset_id == self._run.dataset_id)
-        oldest = self._database.scalars(runs.order_by(RUNS.c.created_at).limit(1))
-        return any(not get_run(self._database, id_).config.leaves_out_reasoning for id_ in oldest)
+        first = first_run_on(self._database, self._run.dataset_id) or self._run
+        return not first.config.leaves_out_reasoning
 
     def missing_correction(self, readings: Iterable[str], metric: str) -> str | None:
         """The first of another run's readings that would have changed what the metric read here."""

@@ -17,6 +17,7 @@ __all__ = [
     "Run",
     "active_runs",
     "find_run",
+    "first_run_on",
     "get_run",
     "label_of",
     "list_runs",
@@ -127,6 +128,11 @@ def list_runs(
         if environment:
             query = query.where(in_any_case(connection, RUNS.c.environment, environment))
         return list(session.exec(query))
+
+
+def first_run_on(database: Database, dataset_id: str) -> Run | None:
+    query = select(Run).where(RUNS.c.dataset_id == dataset_id).order_by(RUNS.c.created_at)
+    return next(iter(database.objects(query.limit(1))), None)
 
 
 def active_runs(database: Database) -> list[Run]:

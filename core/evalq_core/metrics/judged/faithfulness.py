@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Literal
 
 from evalq_core.cases.case import Answer, Case
@@ -64,11 +63,6 @@ class Faithfulness(Judged[FaithfulnessOptions]):
             score.details["uncovered"] = uncovered
             call_context.note(
                 "Faithfulness may be too high: the judge left some sentences uncovered."
-            )
-        if any(each.verdict == "supported" and each.quote_dropped for each in chain(*votes)):
-            call_context.note(
-                "Faithfulness may be too high: the judge supported some claims with a quote that "
-                "is not in the context."
             )
         return score
 
