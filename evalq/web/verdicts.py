@@ -11,10 +11,9 @@ from evalq_core.analysis.gate.group import GroupGate, worst_of
 from evalq_core.analysis.gate.result import GateResult, Verdict
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.errors import NotFound
-from evalq_core.spec.derived import PREFERENCE, group_for
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.database import Database
-from evalq_core.store.runs import get_run, list_runs
+from evalq_core.store.runs import get_run, newest_preference
 from evalq_core.store.schema.tables import Run
 from evalq_core.store.service.verdicts import Kept, keep_verdict, kept_result, kept_verdict
 
@@ -178,12 +177,10 @@ class Verdicts:
         if baseline is None:
             return Kept(_state(run))
         states = [_state(baseline)]
-        if run.config.gate.max_preference_drop is not None:
-            group = group_for(PREFERENCE, baseline.id, run.id)
-            judged = list_runs(self._database, group=group, limit=1)
-            for each in judged:
-                state = "active" if each.is_active else f"{each.status}:{_state(each)}"
-                states.append(f"{each.id}:{state}")
+        has_rule = run.config.gate.max_preference_drop is not None
+        if has_rule and (judged := newest_preference(self._database, baseline, run)):
+            state = "active" if judged.is_active else f"{judged.status}:{_state(judged)}"
+            states.append(f"{judged.id}:{state}")
         return Kept(_state(run), baseline.id, " ".join(states))
 
 

@@ -7,7 +7,7 @@ from sqlmodel import select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from evalq_core.errors import InputError, NotFound
-from evalq_core.spec.derived import PURPOSES, group_for, purpose_of
+from evalq_core.spec.derived import PREFERENCE, PURPOSES, group_for, purpose_of
 from evalq_core.store.database import Database, session_on
 from evalq_core.store.schema.columns import in_any_case
 from evalq_core.store.schema.tables import ACTIVE, RUNS, Run
@@ -22,6 +22,7 @@ __all__ = [
     "label_of",
     "list_runs",
     "lock_run",
+    "newest_preference",
     "require_benchmark_run",
 ]
 
@@ -128,6 +129,11 @@ def list_runs(
         if environment:
             query = query.where(in_any_case(connection, RUNS.c.environment, environment))
         return list(session.exec(query))
+
+
+def newest_preference(database: Database, before: Run, after: Run) -> Run | None:
+    group = group_for(PREFERENCE, before.id, after.id)
+    return next(iter(list_runs(database, group=group, limit=1)), None)
 
 
 def first_run_on(database: Database, dataset_id: str) -> Run | None:

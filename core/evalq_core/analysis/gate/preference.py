@@ -6,7 +6,7 @@ from evalq_core.analysis.records import record_of
 from evalq_core.spec.derived import PREFERENCE, group_for
 from evalq_core.statistics.paired import ALPHA, fewest_pairs
 from evalq_core.store.database import Database
-from evalq_core.store.runs import Run, list_runs
+from evalq_core.store.runs import Run, newest_preference
 from evalq_core.wording import count
 
 
@@ -18,14 +18,15 @@ def is_up_to_date(judged: Run, run: Run, baseline: Run) -> bool:
 
 
 def check_newest_preference(database: Database, run: Run, baseline: Run, margin: float) -> Check:
-    lack = "No judge has compared the run with its baseline."
-    for judged in list_runs(database, group=group_for(PREFERENCE, baseline.id, run.id), limit=1):
-        if not is_up_to_date(judged, run, baseline):
-            lack = f"The run or its baseline was resumed after preference run {judged.id} began."
-            break
-        if judged.is_active:
-            reason = f"The judge has not finished comparing the answers, in run {judged.id}."
-            return Check(rule="preference", verdict="incomplete", reason=reason)
+    judged = newest_preference(database, baseline, run)
+    if judged is None:
+        lack = "No judge has compared the run with its baseline."
+    elif not is_up_to_date(judged, run, baseline):
+        lack = f"The run or its baseline was resumed after preference run {judged.id} began."
+    elif judged.is_active:
+        reason = f"The judge has not finished comparing the answers, in run {judged.id}."
+        return Check(rule="preference", verdict="incomplete", reason=reason)
+    else:
         found = record_of(database, judged)
         assert isinstance(found, Preference)
         return check_preference(found, margin)

@@ -2,6 +2,7 @@
 
 import json
 
+from sqlalchemy import ColumnElement
 from sqlmodel import select
 
 from evalq_core.jsontext import digest
@@ -29,15 +30,13 @@ def untold_endings(database: Database) -> list[Run]:
 
 def is_untold(database: Database, run: Run) -> bool:
     """Whether a server has yet to announce this run's ending."""
-    untold = WATCHES.c.run_id == run.id, WATCHES.c.endings_told <= run.resumes
-    return bool(database.scalars(select(WATCHES.c.run_id).where(*untold)))
+    return bool(database.scalars(select(WATCHES.c.run_id).where(_untold(run))))
 
 
 def tell_ending(database: Database, run: Run, body: str | None) -> None:
     """Puts the message about a run's end in the outbox, once however many servers see it."""
-    untold = WATCHES.c.run_id == run.id, WATCHES.c.endings_told <= run.resumes
     with database.write() as connection:
-        told = WATCHES.update().where(*untold).values(endings_told=run.resumes + 1)
+        told = WATCHES.update().where(_untold(run)).values(endings_told=run.resumes + 1)
         if connection.execute(told).rowcount and body is not None:
             connection.execute(NOTICES.insert().values(_notice(f"{run.id}_{run.resumes}", body)))
 
@@ -67,6 +66,10 @@ def defer_notice(database: Database, notice_id: str, delay: float) -> None:
 
 def drop_notice(database: Database, notice_id: str) -> None:
     database.change(NOTICES.delete().where(NOTICES.c.id == notice_id))
+
+
+def _untold(run: Run) -> ColumnElement[bool]:
+    return (WATCHES.c.run_id == run.id) & (WATCHES.c.endings_told <= run.resumes)
 
 
 def _notice(occasion: str, body: str) -> dict[str, object]:

@@ -14,9 +14,8 @@ from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import MetricComparison
 from evalq_core.errors import InputError
-from evalq_core.spec.derived import PREFERENCE, group_for
 from evalq_core.store.baselines import baseline_for
-from evalq_core.store.runs import find_run, list_runs
+from evalq_core.store.runs import find_run, list_runs, newest_preference
 
 _RUNS_OFFERED = 50
 
@@ -61,9 +60,7 @@ def comparison_routes(service: Service) -> APIRouter:
             view=view,
             gate=gate,
             unpaired=int(unpaired),
-            preferences=list_runs(
-                database, group=group_for(PREFERENCE, earlier.id, later.id), limit=1
-            ),
+            preference=newest_preference(database, earlier, later),
             metric=metric,
             moved=moved,
             changes=changes,
