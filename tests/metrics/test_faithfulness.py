@@ -65,6 +65,30 @@ def test_an_invented_quote_is_dropped_and_the_verdict_stands(provider, score):
 
 
 @pytest.mark.parametrize(
+    ("answer", "verdict", "quote", "doubts"),
+    [
+        ("The ferry leaves at six.", "supported", "leaves at six", []),
+        ("The ferry leaves at six.", "contradicted", "leaves at seven", []),
+        ("The ferry leaves at six.", "supported", "leaves at seven", ["not in the context"]),
+        (
+            "The ferry leaves at six. Tickets cost twelve euros.",
+            "supported",
+            "leaves at six",
+            ["uncovered"],
+        ),
+    ],
+)
+def test_the_run_is_told_when_a_score_may_be_too_high(
+    provider, score, answer, verdict, quote, doubts
+):
+    provider.script = in_turn({"claims": [claim("The ferry leaves at six.", verdict, quote)]})
+    calls = DirectCallContext()
+    score("faithfulness", answer, context=["It leaves at six."], call_context=calls)
+    for doubt, note in zip(doubts, calls.notes, strict=True):
+        assert "may be too high" in note and doubt in note
+
+
+@pytest.mark.parametrize(
     ("quote", "found"),
     [
         ("l'été  est\nCHAUD", "L’été est chaud"),

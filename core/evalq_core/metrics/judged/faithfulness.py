@@ -40,6 +40,10 @@ class ClaimVerdict:
     def weight(self) -> tuple[int, bool, bool]:
         return _PRECEDENCE[self.verdict], self.evidence is not None, self.quote_dropped
 
+    @property
+    def is_unproven_support(self) -> bool:
+        return self.verdict == "supported" and self.quote_dropped
+
 
 class FaithfulnessOptions(JudgeOptions):
     context: Literal["passages", "tool_results", "both"] = "passages"
@@ -63,6 +67,11 @@ class Faithfulness(Judged[FaithfulnessOptions]):
             score.details["uncovered"] = uncovered
             call_context.note(
                 "Faithfulness may be too high: the judge left some sentences uncovered."
+            )
+        if any(each.is_unproven_support for findings in votes for each in findings):
+            call_context.note(
+                "Faithfulness may be too high: the judge supported some claims with quotes that "
+                "are not in the context."
             )
         return score
 
