@@ -70,6 +70,22 @@ def test_a_claim_whose_reply_was_lost_can_be_made_again(database):
     assert claim(database, "a", run, task_id).id == task_id
 
 
+def test_only_an_obstacle_met_since_the_resume_pauses_the_run(database):
+    run = new_run(database, cases=2)
+    first, late = (claim(database, "a", run, task_id) for task_id in send(database, run))
+
+    def refuse(task):
+        commit(database, "a", Save(run.id, task, result=Requeue(), pause="No credit."))
+        return get_run(database, run.id).status
+
+    assert refuse(first) == "paused"
+    control.reopen_run(database, run, None)
+    assert refuse(late) == "queued"
+    again = [claim(database, "a", run, task_id) for task_id in send(database, run)]
+    assert {task.id for task in again} == {first.id, late.id}
+    assert refuse(again[0]) == "paused"
+
+
 def test_a_commit_that_is_repeated_counts_once(database):
     run = new_run(database)
     write = paid(run, claim(database, "a", run, *send(database, run)), 1.0, "c1")

@@ -98,7 +98,9 @@ class Committer:
         reservations.release(connection, run.id, saves, requests if again else ())
         if run.status not in ACTIVE or run.owner != self.owner:
             return None
-        if pause := next((save.pause for save in saves if save.pause), None):
+        # A resume may have removed the obstacle that an earlier claim met.
+        pauses = (s.pause for s in saves if s.pause and s.task.run_resumes == run.resumes)
+        if pause := next(pauses, None):
             _set_status(connection, run, "paused", pause)
             return None
         try:
