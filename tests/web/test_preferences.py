@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from sqlmodel import select
 
+from evalq.web.pages import links
 from evalq.web.upkeep import Upkeep
 from evalq_core.analysis.gate.verdict import gate_run
 from evalq_core.loading.overrides import Overrides
@@ -16,7 +17,6 @@ from evalq_core.store.baselines import baseline_for, pin_baseline
 from evalq_core.store.control import pause_run
 from evalq_core.store.creation import NewRun, create_run
 from evalq_core.store.queries.totals import unsent_notices
-from evalq_core.store.queue.recovery import holders
 from evalq_core.store.runs import get_run, list_runs
 from evalq_core.store.schema.service_tables import Notice
 from evalq_core.store.service.outbox import tell_ending, untold_endings, watch_run
@@ -166,6 +166,20 @@ def test_mended_answers_get_a_new_preference(steps, provider):
     assert (first.tasks_failed, second.tasks_failed, second.calls) == (1, 0, 2)
 
 
+def test_the_comparison_page_says_how_the_preference_stands(steps, provider):
+    target, gate = {"url": f"{provider.url}/ask"}, {"max_preference_drop": 0}
+    steps.server.add(cases=6, target=target, gate=gate, max_error_rate=0.5)
+    run = steps.run("good", failures=1)
+    page = links.comparison(baseline_for(steps.database, run).id, run.id)
+    assert "its preference" not in steps.server.get(page).text
+    steps.tell()
+    assert "A judge has not finished comparing their" in steps.server.get(page).text
+    steps.judged()
+    assert "A judge has chosen" in steps.server.get(page).text
+    steps.ended(steps.service.resume(run, retry_errors=True))
+    assert "before one of the runs was resumed" in steps.server.get(page).text
+
+
 def test_preferences_against_two_baselines_share_the_cap(steps):
     other = steps.run("bad too")
     tell_ending(steps.database, other, None)
@@ -187,8 +201,6 @@ def test_the_verdict_is_told_once_after_a_preference_is_resumed(steps, told_of_p
     paused = steps.judged()
     if told_of_pause:
         steps.tell()
-    # A refusal that is still in flight would pause the run again.
-    wait_until(lambda: not holders(steps.database, paused.id))
     steps.judge = judge
     assert steps.ended(steps.service.resume(paused)).status == "complete"
     assert steps.told(run) == [*told_of_pause, "pass"]

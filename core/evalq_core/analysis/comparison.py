@@ -90,6 +90,7 @@ def _compare(database: Database, reference: Run, run: Run, pairing: Pairing) -> 
         metrics=metrics,
         latency_delta=_minus(*(r.latency.p95 if r.latency else None for r in (after, before))),
         cost_delta=_minus(answer_cost(after), answer_cost(before)),
+        shares_too_few=pairing.shares_too_few,
     )
 
 

@@ -128,6 +128,7 @@ class RunComparison(Figures):
     """One run against the reference. `reasons` say why it is not `comparable`.
 
     `latency_delta` is of the p95 in seconds, and `cost_delta` of the answers' cost in US dollars.
+    `shares_too_few` says that the runs have too few cases in common to be compared in pairs.
     """
 
     run: str
@@ -138,6 +139,7 @@ class RunComparison(Figures):
     metrics: dict[str, MetricComparison]
     latency_delta: float | None = None
     cost_delta: float | None = None
+    shares_too_few: bool = False
 
 
 class Comparison(Figures):

@@ -13,6 +13,7 @@ from evalq.web.pages.views.edition import Edition
 from evalq.web.pages.views.moves import Direction, Moves
 from evalq.web.service import Service
 from evalq_core.analysis.comparison_result import MetricComparison
+from evalq_core.analysis.gate.preference import is_up_to_date
 from evalq_core.errors import InputError
 from evalq_core.store.baselines import baseline_for
 from evalq_core.store.runs import find_run, list_runs, newest_preference
@@ -54,13 +55,15 @@ def comparison_routes(service: Service) -> APIRouter:
         recent = list_runs(database, benchmark=later.benchmark, limit=_RUNS_OFFERED)
         choices = {run.id: run for run in (*recent, earlier, later)}.values()
         baseline = baseline_for(database, later)
+        preference = newest_preference(database, earlier, later)
         return show(
             request,
             "comparison.html",
             view=view,
             gate=gate,
             unpaired=int(unpaired),
-            preference=newest_preference(database, earlier, later),
+            preference=preference,
+            is_outdated=preference and not is_up_to_date(preference, later, earlier),
             metric=metric,
             moved=moved,
             changes=changes,

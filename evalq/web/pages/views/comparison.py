@@ -6,7 +6,6 @@ from evalq.web.pages.charts.axis import Axis
 from evalq.web.pages.views.run import SLICES_SHOWN
 from evalq_core.analysis.comparison import compare_runs
 from evalq_core.analysis.comparison_result import Difference, RunComparison
-from evalq_core.analysis.pairing import UNPAIRED_ADVICE
 from evalq_core.analysis.pareto import cost_per_1000_answers
 from evalq_core.record import RunRecord
 from evalq_core.store.database import Database
@@ -43,10 +42,6 @@ class ComparisonView:
     @property
     def is_unpaired(self) -> bool:
         return any(each.cases_after is not None for each in self.found.metrics.values())
-
-    @property
-    def shares_too_few(self) -> bool:
-        return any(UNPAIRED_ADVICE in reason for reason in self.found.reasons)
 
     @property
     def axis(self) -> Axis:
