@@ -65,27 +65,19 @@ def test_an_invented_quote_is_dropped_and_the_verdict_stands(provider, score):
 
 
 @pytest.mark.parametrize(
-    ("answer", "verdict", "quote", "doubts"),
+    ("more", "verdict", "quote", "notes"),
     [
-        ("The ferry leaves at six.", "supported", "leaves at six", []),
-        ("The ferry leaves at six.", "contradicted", "leaves at seven", []),
-        ("The ferry leaves at six.", "supported", "leaves at seven", ["not in the context"]),
-        (
-            "The ferry leaves at six. Tickets cost twelve euros.",
-            "supported",
-            "leaves at six",
-            ["uncovered"],
-        ),
+        ("", "supported", "leaves at six", 0),
+        ("", "contradicted", "leaves at seven", 0),
+        ("", "supported", "leaves at seven", 1),
+        (" Tickets cost twelve euros.", "supported", "leaves at six", 1),
     ],
 )
-def test_the_run_is_told_when_a_score_may_be_too_high(
-    provider, score, answer, verdict, quote, doubts
-):
-    provider.script = in_turn({"claims": [claim("The ferry leaves at six.", verdict, quote)]})
-    calls = DirectCallContext()
-    score("faithfulness", answer, context=["It leaves at six."], call_context=calls)
-    for doubt, note in zip(doubts, calls.notes, strict=True):
-        assert "may be too high" in note and doubt in note
+def test_the_run_is_told_when_a_score_may_be_too_high(provider, score, more, verdict, quote, notes):
+    said, calls = "The ferry leaves at six.", DirectCallContext()
+    provider.script = in_turn({"claims": [claim(said, verdict, quote)]})
+    score("faithfulness", said + more, context=["It leaves at six."], call_context=calls)
+    assert ["may be too high" in note for note in calls.notes] == [True] * notes
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from evalq_core.spec.model import ModelSpec
 _MOST_CLAIMS_A_CALL = 25
 _WINDOW_TOKENS_PER_CLAIM = 800
 _CHARACTERS_IN_A_USUAL_CLAIM = 80
+_MAY_BE_TOO_HIGH = "Faithfulness may be too high: uncovered sentences or invented quotes."
 # Among sections, any support counts, and then any contradiction.
 _PRECEDENCE = {"unsupported": 0, "contradicted": 1, "supported": 2}
 
@@ -65,14 +66,8 @@ class Faithfulness(Judged[FaithfulnessOptions]):
         score = _tally(claims, votes)
         if uncovered := uncovered_sentences(answer.text, claims):
             score.details["uncovered"] = uncovered
-            call_context.note(
-                "Faithfulness may be too high: the judge left some sentences uncovered."
-            )
-        if any(each.is_unproven_support for findings in votes for each in findings):
-            call_context.note(
-                "Faithfulness may be too high: the judge supported some claims with quotes that "
-                "are not in the context."
-            )
+        if uncovered or any(each.is_unproven_support for vote in votes for each in vote):
+            call_context.note(_MAY_BE_TOO_HIGH)
         return score
 
     def estimate(self, case: Case, answer: Answer) -> list[tuple[ModelSpec, Usage]]:
